@@ -1,0 +1,1 @@
+"""The assembled config, the model registry, and train, check and load."""

@@ -1,0 +1,1 @@
+"""Structures and interatomic potentials."""

@@ -1,0 +1,19 @@
+"""The failures that are the user's business. Anything else is a bug and keeps its traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Input was refused. The message says what, where, the value found and what to do."""
+
+
+class GaveUp(RuntimeError):
+    """Training cannot be kept alive. The message gives the reason."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that points from a wrong name to the nearest right one, or to all of them."""
+    names = list(known)
+    nearest = get_close_matches(word.lower(), names, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."

@@ -1,0 +1,96 @@
+"""Typed settings: strict about names, with messages for people."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from trainkeel.base.errors import InputError, suggest
+
+
+class _UnknownKey(ValueError):
+    def __init__(self, key: str, hint: str) -> None:
+        super().__init__(hint)
+        self.key = key
+
+
+class Section(BaseModel):
+    """A section of the config. The docstring under each field is its documentation."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_names(cls, values: Any) -> Any:
+        if values is None:  # a YAML heading with nothing under it
+            return {}
+        for key, value in values.items() if isinstance(values, Mapping) else ():
+            if key not in cls.model_fields:
+                raise _UnknownKey(str(key), suggest(str(key), cls.model_fields))
+            kind = str(cls.model_fields[key].annotation)
+            if isinstance(value, bool) and "bool" not in kind and "Any" not in kind:
+                raise ValueError(f"{key} is {str(value).lower()}, but it is not a switch")
+        return values
+
+
+S = TypeVar("S", bound=BaseModel)
+
+
+def parse(kind: type[S], values: Any, source: str) -> S:
+    """Validate `values`, or refuse with one line for each setting that is wrong."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for item in error.errors():
+            key = _path(item["loc"], values)
+            cause = item.get("ctx", {}).get("error")
+            if isinstance(cause, _UnknownKey):
+                key = f"{key}.{cause.key}".lstrip(".")
+                problems[key] = f"unknown key '{key}'. {cause}"
+            elif cause is not None:
+                problems[key] = f"{key}: {cause}." if key else f"{cause}."
+            elif item["type"] == "missing":
+                name = f"{key}.{item['loc'][-1]}".lstrip(".")
+                problems[name] = f"{name} is missing. Give it a value."
+            else:
+                wanted = item["msg"].replace("Input should", "It should")
+                if item["type"] == "model_type":
+                    wanted = "It should be a section of keys and values"
+                problems.setdefault(key, f"{key} is {item['input']!r:.60}. {wanted}.")
+        raise InputError(f"{source}: " + "\n  ".join(problems.values())) from None
+
+
+def _path(location: tuple[int | str, ...], values: Any) -> str:
+    """The dotted key, less the names of union members that pydantic puts among its parts."""
+    parts = []
+    for part in location:
+        if (isinstance(values, Mapping) and part in values) or (
+            isinstance(values, list) and isinstance(part, int) and part < len(values)
+        ):
+            parts.append(str(part))
+            values = values[part]  # type: ignore[index]
+    return ".".join(parts)
+
+
+def assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key, making the sections on the way."""
+    *sections, name = key.split(".")
+    for section in sections:
+        if tree.get(section) is None:
+            tree[section] = {}
+        tree = tree[section]
+        if not isinstance(tree, dict):
+            raise InputError(f"cannot set {key}: {section} is {tree!r:.60}, not a section.")
+    tree[name] = value
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every setting under its dotted key."""
+    for name, value in tree.items():
+        if isinstance(value, Mapping) and value:
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value

@@ -1,0 +1,120 @@
+"""Nested state as one safetensors file: the tensors, and JSON for the rest. Never a pickle."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from trainkeel.base.errors import InputError
+
+#: The present version of each stored format. Changing one takes a migration and a new fixture.
+VERSIONS = {"bundle": 1, "checkpoint": 1, "incident": 1, "model": 1, "run": 1}
+
+
+def stamp(kind: str) -> dict[str, Any]:
+    """The two keys that every stored format starts with."""
+    return {"format": f"trainkeel.{kind}", "version": VERSIONS[kind]}
+
+
+def check_stamp(header: Mapping[str, Any], kind: str, path: Path) -> None:
+    if header.get("format") != stamp(kind)["format"]:
+        found = header.get("format", "another kind of file")
+        raise InputError(f"{path} is not a trainkeel {kind}: it is {found}.")
+    if header["version"] > VERSIONS[kind]:
+        raise InputError(
+            f"{path} has {kind} format {header['version']}, and this trainkeel reads up to "
+            f"{VERSIONS[kind]}. Upgrade trainkeel."
+        )
+
+
+def dumps(kind: str, tree: Any) -> bytes:
+    """Serialise dicts, lists, tuples, tensors, arrays and scalars. Anything else is a TypeError."""
+    stored: dict[str, Tensor] = {}
+
+    def encode(node: Any, name: str) -> Any:
+        if isinstance(node, Tensor | np.ndarray):
+            while name in stored:
+                name += "'"
+            # A copy, because safetensors refuses tensors that share memory, as tied weights do.
+            tensor = node.detach() if isinstance(node, Tensor) else torch.tensor(node.copy())
+            stored[name] = tensor.to("cpu", copy=True).contiguous()
+            return {"tensor" if isinstance(node, Tensor) else "array": name}
+        if isinstance(node, Mapping):
+            return {"dict": [[encode(k, name), encode(v, _join(name, k))] for k, v in node.items()]}
+        if isinstance(node, list | tuple):
+            items = [encode(item, _join(name, i)) for i, item in enumerate(node)]
+            return items if isinstance(node, list) else {"tuple": items}
+        if isinstance(node, np.generic):
+            node = node.item()
+        if node is None or isinstance(node, int | float | str):
+            return node
+        raise TypeError(f"{name} is a {type(node).__name__}, which is neither a tensor nor JSON")
+
+    header = json.dumps({**stamp(kind), "tree": encode(tree, "")})
+    return save(stored, metadata={"trainkeel": header})
+
+
+def load(kind: str, path: Path) -> Any:
+    """The tree that `dumps` stored, on the CPU."""
+    try:
+        with safe_open(path, framework="pt") as file:
+            header = json.loads((file.metadata() or {}).get("trainkeel", "{}"))
+            check_stamp(header, kind, path)
+            # Cloned, so that nothing depends on the file or on its alignment.
+            return _decode(header["tree"], lambda name: file.get_tensor(name).clone())
+    except (OSError, SafetensorError, KeyError, json.JSONDecodeError) as error:
+        raise InputError(f"{path} cannot be read as a trainkeel {kind}: {error}") from None
+
+
+def _join(prefix: str, key: Any) -> str:
+    return f"{prefix}/{key}" if prefix else str(key)
+
+
+def _decode(node: Any, fetch: Callable[[str], Tensor]) -> Any:
+    match node:
+        case {"tensor": name}:
+            return fetch(name)
+        case {"array": name}:
+            return fetch(name).numpy()
+        case {"dict": pairs}:
+            return {_decode(key, fetch): _decode(value, fetch) for key, value in pairs}
+        case {"tuple": items}:
+            return tuple(_decode(item, fetch) for item in items)
+        case list():
+            return [_decode(item, fetch) for item in node]
+    return node
+
+
+def named_tensors(tree: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Every tensor in nested dicts, lists and tuples, with the path to it."""
+    if isinstance(tree, Tensor):
+        yield name, tree
+    elif isinstance(tree, Mapping | list | tuple):
+        for key, node in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from named_tensors(node, _join(name, key))
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """The same nesting, with `function` applied to each tensor."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, Mapping):
+        mapped = {key: map_tensors(function, node) for key, node in tree.items()}
+        if hasattr(tree, "_metadata"):  # a module's state_dict, with the versions of its layers
+            mapped = type(tree)(mapped)  # type: ignore[assignment,call-arg]
+            mapped._metadata = tree._metadata  # type: ignore[attr-defined]
+        return mapped
+    if isinstance(tree, list | tuple):
+        items = [map_tensors(function, node) for node in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return tree
+
+
+def cpu_copy(tree: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), tree)

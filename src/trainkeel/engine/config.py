@@ -1,0 +1,107 @@
+"""The settings of the training loop."""
+
+import re
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from trainkeel.base.settings import Section
+from trainkeel.guard.config import GuardConfig
+from trainkeel.optim.config import OptimizerConfig, ScheduleConfig
+from trainkeel.tracking.config import LogConfig
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
+        return sum(int(n or 0) * s for n, s in zip(clock.groups(), _UNITS.values(), strict=True))
+    if re.fullmatch(r"(\d+(\.\d+)?[dhms] ?)+|\d+(\.\d+)?", text):
+        parts = re.findall(r"([\d.]+)([dhms]?)", text)
+        return sum(float(number) * _UNITS[unit or "s"] for number, unit in parts)
+    raise ValueError(f"{value!r} is not a time; write it as 90s, 45m, 1h30m or 23:50:00")
+
+
+def _batch_size(value: Any) -> Any:
+    if isinstance(value, str) and value.strip().isdecimal():
+        return int(value)
+    if isinstance(value, str) and not re.fullmatch(r"auto|(auto|max|filter|mixed):[1-9]\d*", value):
+        raise ValueError(f"{value!r} is not a batch size; give a number, auto, auto:N or max:N")
+    return value
+
+
+Seconds = Annotated[PositiveFloat, BeforeValidator(_seconds)]
+BatchSize = Annotated[PositiveInt | list[PositiveInt] | str, BeforeValidator(_batch_size)]
+
+
+class TrainConfig(Section):
+    steps: PositiveInt | None = None
+    """Length of the run in batches. With no `epochs` either: 10,000."""
+    epochs: PositiveFloat | None = None
+    """Length of the run in passes over the data."""
+    batch_size: BatchSize = "auto"
+    """Samples in one update. For structures also `auto:N` (N atoms or more) or `max:N`."""
+    accumulate: PositiveInt = 1
+    """Cut each batch into this many pieces, to save memory. The gradient is the same."""
+    seed: NonNegativeInt = 0
+    """Decides the initial weights, the split, the order of the data and dropout."""
+    init: str | None = None
+    """A model to start from, for fine-tuning."""
+    ema: float | None = Field(None, gt=0, lt=1)
+    """Decay of a moving average of the weights, which is then what is validated and saved."""
+    validate_every: PositiveInt | None = None
+    """In steps. By default once an epoch, but at most every 100 steps."""
+    valid_batches: PositiveInt | None = None
+    """Validate on this many batches, always the same and spread over the set. By default, all."""
+    patience: PositiveInt | None = None
+    """Stop after this many validations in a row with no new best."""
+    min_steps: NonNegativeInt = 0
+    """`patience` does not stop the run before this step."""
+    min_epochs: float = Field(0, ge=0)
+    """Nor before this many epochs."""
+    max_time: Seconds | None = None
+    """Save and exit with status 75 after this long, such as `23h50m`."""
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    """`auto` is CUDA if there is one, else the CPU."""
+    threads: PositiveInt | None = None
+    """CPU threads. By default PyTorch's choice, which follows `OMP_NUM_THREADS`."""
+    deterministic: bool = True
+    """Turning this off can be faster on a GPU, and gives up bit-for-bit results there."""
+    fast_path: bool = True
+    """Use the model's fast path, which checks itself against the plain one."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError(f"steps ({self.steps}) and epochs ({self.epochs:g}) are both set")
+        return self
+
+
+class CheckpointConfig(Section):
+    every: PositiveInt = 1000
+    """In steps."""
+    every_time: Seconds | None = 900
+    """Also save when this long has passed since the last checkpoint."""
+    keep: int = Field(3, ge=2)
+    """How many to keep. At least two, so that a damaged one has one before it."""
+
+
+class EngineConfig(Section):
+    """All that `Trainer` needs beside the task."""
+
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    guard: GuardConfig = GuardConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()

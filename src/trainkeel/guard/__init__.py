@@ -1,0 +1,1 @@
+"""Keeps a run alive, and names what harmed it."""

@@ -1,0 +1,1 @@
+"""Configs and weights of other tools, translated to ours."""

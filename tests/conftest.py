@@ -1,0 +1,24 @@
+import os
+from pathlib import Path
+
+# Tests run side by side, and their subprocesses inherit this.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real data and reference numbers beside the checkout."""
+    if not (SHARED / "reference").is_dir():
+        reason = "needs the reference data in ../shared"
+        if os.environ.get("CI") == "true":
+            pytest.fail(reason)
+        pytest.skip(reason)
+    return SHARED
