@@ -1,10 +1,30 @@
 """The settings of the optimizer and its schedule."""
 
-from typing import Literal
+from collections.abc import Iterable
+from typing import Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from trainkeel.base.settings import Section
+
+_ENDS = ("final_lr", "final_ratio")
+_CYCLE = ("max_lr", "half_period")
+#: What each schedule reads, beside the warm-up.
+_READS = {
+    "constant": (),
+    "exponential": (*_ENDS, "decay_steps", "decay_rate", "staircase"),
+    "cosine": _ENDS,
+    "plateau": (*_ENDS, "factor", "patience"),
+    "one_cycle": (*_ENDS, *_CYCLE),
+    "cyclical": (*_CYCLE, "policy", "scale_mode", "gamma"),
+}
 
 
 class OptimizerConfig(Section):
@@ -29,6 +49,12 @@ class OptimizerConfig(Section):
     clip_global_norm: PositiveFloat | None = None
     """Limit the norm of the whole gradient. Applied last."""
 
+    @model_validator(mode="after")
+    def _check_use(self) -> Self:
+        unused = ("beta1", "beta2", "epsilon") if self.name == "sgd" else ("momentum",)
+        _refuse_unused(self, unused, f"with the optimizer '{self.name}'")
+        return self
+
 
 class ScheduleConfig(Section):
     name: Literal["constant", "exponential", "cosine", "plateau", "one_cycle", "cyclical"] = (
@@ -36,8 +62,8 @@ class ScheduleConfig(Section):
     )
     """The shape of the schedule."""
     final_lr: NonNegativeFloat | None = None
-    """Where `exponential`, `cosine` and `one_cycle` end, and the floor of `plateau`."""
-    final_ratio: NonNegativeFloat | None = None
+    """Where `cosine` and `one_cycle` end, and the floor of `exponential` and `plateau`."""
+    final_ratio: float | None = Field(None, ge=0, le=1)
     """`final_lr` as a share of the base rate. With neither, and no `decay_rate`: 0.01."""
     decay_steps: PositiveInt | None = None
     """`exponential`: the length of a stair. By default the decay is smooth."""
@@ -65,3 +91,35 @@ class ScheduleConfig(Section):
     """`cyclical`: what they shrink with. By default `cycle`, but `iterations` for `exponential`."""
     gamma: float = Field(1.0, gt=0, le=1)
     """`cyclical` with `exponential`: the factor."""
+
+    @model_validator(mode="after")
+    def _check_use(self) -> Self:
+        others = [key for keys in _READS.values() for key in keys if key not in _READS[self.name]]
+        _refuse_unused(self, others, f"with the schedule '{self.name}'")
+        if self.policy != "exponential":
+            unused = ("gamma", "scale_mode") if self.policy == "triangular" else ("gamma",)
+            _refuse_unused(self, unused, f"with the policy '{self.policy}'")
+        if not self.warmup_steps and not self.warmup_ratio:
+            _refuse_unused(self, ["warmup_from"], "without warmup_steps or warmup_ratio")
+        return self
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> Self:
+        if self.final_lr is not None and self.final_ratio is not None:
+            raise ValueError("final_lr and final_ratio are both given. Keep one")
+        if self.warmup_steps and self.warmup_ratio is not None:
+            raise ValueError("warmup_steps and warmup_ratio are both given. Keep one")
+        if self.decay_rate is not None and self.decay_steps is None:
+            raise ValueError("decay_rate needs decay_steps. Give 1 for a factor at every step")
+        missing = [key for key in _CYCLE if key in _READS[self.name] and getattr(self, key) is None]
+        if missing:
+            raise ValueError(f"the schedule '{self.name}' needs {' and '.join(missing)}")
+        return self
+
+
+def _refuse_unused(section: Section, keys: Iterable[str], where: str) -> None:
+    # Defaults pass, because a saved config spells them all out.
+    for key in keys:
+        value = getattr(section, key)
+        if value != type(section).model_fields[key].default:
+            raise ValueError(f"{key} is {value!r}, which has no effect {where}. Remove it")

@@ -1,8 +1,15 @@
 """The settings of the logs."""
 
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt, field_validator
 
+from trainkeel.base.files import PARTIAL
 from trainkeel.base.settings import Section
+
+_TAKEN = {
+    "checkpoints", "config.yaml", "incidents", "lock", "metrics.jsonl", "report.html",
+    "status.json", "tensorboard",
+}  # fmt: skip
+_LONGEST_NAME = 200  # bytes; file systems allow 255
 
 
 class LogConfig(Section):
@@ -12,5 +19,18 @@ class LogConfig(Section):
     """Write scalars for TensorBoard."""
     histograms_every: PositiveInt | None = None
     """Steps between histograms of the weights and their gradients. By default there are none."""
-    lcurve: str | None = Field(None, pattern=r"^[^/\\]+$")
+    lcurve: str | None = None
     """The name of a learning curve in DeePMD-kit's format, in the run folder."""
+
+    @field_validator("lcurve")
+    @classmethod
+    def _check_name(cls, name: str | None) -> str | None:
+        if name is None:
+            return None
+        plain = name.strip() and name.isprintable() and not {"/", "\\"} & set(name)
+        if not plain or name.startswith(".") or len(name.encode()) > _LONGEST_NAME:
+            raise ValueError(f"{name!r:.60} is not a plain file name. Give one such as lcurve.out")
+        # Some file systems ignore letter case.
+        if name.lower() in _TAKEN or name.lower().endswith((".safetensors", PARTIAL)):
+            raise ValueError(f"the run folder needs the name {name!r}. Give one such as lcurve.out")
+        return name

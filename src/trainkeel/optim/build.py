@@ -1,0 +1,126 @@
+"""From settings to an optimizer, its clipping and its schedule."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.nn import Parameter
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from trainkeel.base.errors import InputError
+from trainkeel.optim.clipping import Clipping
+from trainkeel.optim.config import OptimizerConfig, ScheduleConfig
+from trainkeel.optim.schedules import (
+    Constant,
+    Cosine,
+    Cyclical,
+    Exponential,
+    OneCycle,
+    ReduceOnPlateau,
+    Schedule,
+    Warmup,
+)
+
+log = logging.getLogger("trainkeel")
+
+_FINAL_RATIO = 0.01
+_LEAST_TARGET = 1e-10  # an exponential cannot aim at zero
+
+
+def build_optimizer(parameters: Iterable[Parameter], config: OptimizerConfig) -> Optimizer:
+    weights = list(parameters)
+    if not any(weight.requires_grad for weight in weights):
+        raise InputError("the model has no trainable weights. Make at least one part trainable.")
+    kernel = "fused" if all(map(_can_fuse, weights)) else "foreach"
+    common: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay, kernel: True}
+    if config.name != "sgd":
+        kind = AdamW if config.name == "adamw" else Adam
+        return kind(weights, betas=(config.beta1, config.beta2), eps=config.epsilon, **common)
+    optimizer = SGD(weights, momentum=config.momentum, **common)
+    # Fused SGD fails if a weight gets its first gradient later than the others, as a second head
+    # does. A buffer of zeros gives the same update as none.
+    for weight in weights:
+        if config.momentum and weight.requires_grad:
+            optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+    return optimizer
+
+
+def build_clipping(config: OptimizerConfig) -> Clipping | None:
+    limits = (config.clip_adaptive, config.clip_tensor_norm, config.clip_global_norm)
+    return Clipping(*limits) if any(limits) else None
+
+
+def build_schedule(config: ScheduleConfig, lr: float, total_steps: int) -> Schedule:
+    warmup = config.warmup_steps or int((config.warmup_ratio or 0) * total_steps)
+    if warmup >= total_steps:
+        raise InputError(
+            f"schedule.warmup_steps is {warmup:,}, and the run has only {total_steps:,} steps. "
+            "Shorten the warm-up, or give it as schedule.warmup_ratio."
+        )
+    schedule = _after_warmup(config, lr, total_steps - warmup)
+    return Warmup(schedule, warmup, config.warmup_from) if warmup else schedule
+
+
+def depends_on_length(config: ScheduleConfig) -> bool:
+    """Whether a longer run would have other rates at the same steps."""
+    fitted = config.name == "exponential" and config.decay_rate is None
+    return fitted or config.name == "cosine" or bool(config.warmup_ratio)
+
+
+def _can_fuse(weight: Parameter) -> bool:
+    return (
+        weight.device.type in ("cpu", "cuda")
+        and weight.dtype in (torch.float32, torch.float64)
+        and weight.is_contiguous()
+    )
+
+
+def _after_warmup(config: ScheduleConfig, lr: float, steps: int) -> Schedule:
+    final = _final_lr(config, lr)
+    match config.name:
+        case "constant":
+            return Constant(lr)
+        case "exponential":
+            return _exponential(config, lr, final, steps)
+        case "cosine":
+            return Cosine(lr, steps, final)
+        case "plateau":
+            return ReduceOnPlateau(lr, config.factor, config.patience, final)
+    peak, half_period = config.max_lr, config.half_period
+    assert peak is not None  # the config's validator saw to both
+    assert half_period is not None
+    if peak < lr:
+        raise InputError(f"schedule.max_lr is {peak:g}, below the base rate {lr:g}. Raise it.")
+    if config.name == "one_cycle":
+        return OneCycle(lr, peak, half_period, final)
+    return Cyclical(lr, peak, half_period, config.policy, config.scale_mode, config.gamma)
+
+
+def _final_lr(config: ScheduleConfig, lr: float) -> float:
+    if config.final_ratio is not None:
+        return lr * config.final_ratio
+    if config.final_lr is None:
+        return 0.0 if config.decay_rate else lr * _FINAL_RATIO
+    if config.final_lr > lr:
+        raise InputError(
+            f"schedule.final_lr is {config.final_lr:g}, above the base rate {lr:g}. "
+            "Lower it, or raise optimizer.lr."
+        )
+    return config.final_lr
+
+
+def _exponential(config: ScheduleConfig, lr: float, final: float, steps: int) -> Exponential:
+    stair = config.decay_steps or steps
+    if config.decay_rate is not None:
+        return Exponential(lr, config.decay_rate, stair, config.staircase, final)
+    fall = min(1.0, max(final, _LEAST_TARGET) / lr)
+    if config.decay_steps is None or not config.staircase:
+        return Exponential(lr, fall, steps, final_lr=final)
+    if stair >= steps:
+        stair = 100 if steps >= 1010 else steps // 100 + 1  # DeePMD-kit's choice
+        log.info(
+            f"schedule.decay_steps is {config.decay_steps:,}, and the decay has only {steps:,} "
+            f"steps. Using {stair} instead, so that the rate falls."
+        )
+    return Exponential(lr, fall ** (stair / steps), stair, staircase=True, final_lr=final)

@@ -1,0 +1,73 @@
+"""Gradient clipping. The factors stay tensors, so a GPU is never waited for."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trainkeel.base.errors import InputError
+from trainkeel.optim.arguments import convert, positive
+
+# From Brock et al. 2021: a unit whose weights are zero must still be able to move.
+_LEAST_WEIGHT_NORM = 1e-3
+_LEAST_GRADIENT_NORM = 1e-6
+
+
+@dataclass(frozen=True)
+class Clipping:
+    """Called with parameters, clips their `.grad` in place, in the order of these fields.
+
+    Nothing is added to a norm, so a gradient within its limit keeps every bit.
+    """
+
+    adaptive: float | None = None
+    """Limit each unit's gradient norm to this times its weight norm (AGC). A unit is one index of
+    the first axis, which in torch is an output channel; a vector is one unit."""
+    tensor_norm: float | None = None
+    """Limit the norm of each tensor's gradient."""
+    global_norm: float | None = None
+    """Limit the norm of all gradients together."""
+
+    def __post_init__(self) -> None:
+        convert(self, **{name: positive for name, v in vars(self).items() if v is not None})
+
+    @torch.no_grad()
+    def __call__(self, parameters: Iterable[Tensor]) -> None:
+        # Tied weights may be listed twice, and must count once.
+        unique = [parameters] if isinstance(parameters, Tensor) else dict.fromkeys(parameters)
+        pairs = [(weight, weight.grad) for weight in unique if weight.grad is not None]
+        if not pairs:
+            return
+        gradients = [gradient for _, gradient in pairs]
+        if any(gradient.layout != torch.strided for gradient in gradients):
+            raise InputError("Clipping: a gradient is sparse. Leave its parameter out.")
+        if self.adaptive is not None:
+            for weight, gradient in pairs:
+                _clip_units(weight, gradient, self.adaptive)
+        if self.tensor_norm is not None:
+            for gradient in gradients:
+                gradient.mul_(_factor(_norm(gradient), self.tensor_norm))
+        if self.global_norm is not None:
+            norms = torch.stack([_norm(gradient).to(gradients[0].device) for gradient in gradients])
+            factor = _factor(_norm(norms), self.global_norm)
+            for gradient in gradients:
+                gradient.mul_(factor.to(gradient.device))
+
+
+def _clip_units(weight: Tensor, gradient: Tensor, ratio: float) -> None:
+    axes = tuple(range(1, weight.ndim))
+    limit = ratio * _norm(weight, axes).clamp(min=_LEAST_WEIGHT_NORM)
+    norm = _norm(gradient, axes)
+    gradient.mul_(torch.where(norm < limit, 1.0, limit / norm.clamp(min=_LEAST_GRADIENT_NORM)))
+
+
+def _factor(norm: Tensor, limit: float) -> Tensor:
+    # Not limit / max(norm, limit): torch multiplies by the reciprocal, which may not give 1.
+    return torch.where(norm <= limit, 1.0, limit / norm)
+
+
+def _norm(tensor: Tensor, axes: tuple[int, ...] = ()) -> Tensor:
+    """Over `axes`, or over everything; in float32 at least, as half precision would overflow."""
+    dtype = torch.promote_types(tensor.dtype, torch.float32)
+    return torch.linalg.vector_norm(tensor, dim=axes or None, keepdim=bool(axes), dtype=dtype)

@@ -1,0 +1,1 @@
+"""What a run reports: the metrics file, TensorBoard, the learning curve and progress."""

@@ -1,0 +1,79 @@
+"""A file that grows by whole entries, on a disk that may fill up or go away for a while."""
+
+import logging
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from trainkeel.base.files import write_whole
+
+log = logging.getLogger("trainkeel")
+
+_BACKLOG = 16 * 2**20  # bytes
+
+
+class Journal:
+    """Entries that cannot be written wait in memory, and go out with the next that can.
+
+    The file is opened for each write, so one that was deleted or moved is begun again.
+    """
+
+    def __init__(self, path: Path, header: bytes = b"") -> None:
+        self.path = path
+        self._header = header
+        self._waiting = bytearray()
+        self._torn_at: int | None = None
+        self._overflowed = False
+
+    def add(self, entry: bytes) -> None:
+        if len(self._waiting) < _BACKLOG:
+            self._waiting += entry
+        elif not self._overflowed:
+            self._overflowed = True
+            log.warning(f"{self.path} still cannot be written. It will lack records from here.")
+
+    def flush(self, *, durable: bool = False) -> None:
+        with self.path.open("ab", buffering=0) as file:
+            size = file.seek(0, os.SEEK_END)
+            if self._torn_at is not None and size > self._torn_at:
+                size = file.truncate(self._torn_at)
+            self._torn_at = size
+            rest = memoryview((b"" if size else self._header) + self._waiting)
+            try:
+                while rest:
+                    rest = rest[file.write(rest) :]
+            except OSError:
+                with suppress(OSError):  # if this fails too, the next flush does it
+                    file.truncate(size)
+                raise
+        # Only now, as a network file system may report a full disk on closing.
+        self._torn_at = None
+        self._waiting.clear()
+        if durable:
+            with self.path.open("ab") as file:
+                os.fsync(file.fileno())
+
+
+def rewind(path: Path, step: int, step_of: Callable[[bytes], int]) -> list[bytes]:
+    """Cut a text log back to the whole lines up to `step`, atomically, and return them."""
+    try:
+        content = path.read_bytes()
+    except FileNotFoundError:
+        return []
+    whole_lines = content.split(b"\n")[:-1] if step else []
+    kept, damaged = [], 0
+    for line in filter(bytes.strip, whole_lines):
+        try:
+            if step_of(line) <= step:
+                kept.append(line + b"\n")
+        except (ValueError, TypeError, KeyError, RecursionError):
+            damaged += 1
+    rest = b"".join(kept)
+    if not content.startswith(rest):
+        write_whole(path, rest)
+    elif rest != content:
+        os.truncate(path, len(rest))  # the usual case, and it works on a full disk
+    if damaged:
+        log.warning(f"{path}: removed {damaged:,} line(s) that could not be read.")
+    return kept
