@@ -1,0 +1,61 @@
+"""Structures as the tensors that a potential works on."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainkeel.atoms.neighbours import Pairs
+from trainkeel.atoms.structures import Frame
+from trainkeel.base.errors import InputError
+
+
+class Graph(NamedTuple):
+    """Frames side by side. Energies depend on positions and cells only through `vectors`."""
+
+    sizes: Tensor  # (frames,) atoms in each
+    frame: Tensor  # (atoms,) the frame of each atom
+    types: Tensor  # (atoms,) index into the model's elements
+    centre: Tensor  # (pairs,) sorted
+    neighbour: Tensor  # (pairs,)
+    vectors: Tensor  # (pairs, 3) neighbour minus centre, in Å, float64
+
+    def with_pairs(self, keep: Tensor) -> "Graph":
+        return self._replace(
+            centre=self.centre[keep], neighbour=self.neighbour[keep], vectors=self.vectors[keep]
+        )
+
+
+def build_graph(
+    frames: Sequence[Frame], elements: Sequence[str], neighbours: Callable[[Frame], Pairs]
+) -> Graph:
+    lists = [neighbours(frame) for frame in frames]
+    sizes = np.array([len(frame) for frame in frames])
+    starts = np.cumsum(sizes) - sizes
+    arrays = (
+        sizes,
+        np.repeat(np.arange(len(frames)), sizes),
+        np.concatenate([element_indices(frame, elements) for frame in frames]),
+        np.concatenate([pairs.centre + start for pairs, start in zip(lists, starts, strict=True)]),
+        np.concatenate([p.neighbour + start for p, start in zip(lists, starts, strict=True)]),
+        np.concatenate([p.vectors(frame) for p, frame in zip(lists, frames, strict=True)]),
+    )
+    # Copied into torch's own aligned memory: the last bits of a BLAS result depend on alignment.
+    return Graph(*map(torch.tensor, arrays))
+
+
+def element_indices(frame: Frame, elements: Sequence[str]) -> np.ndarray:
+    matches = frame.symbols[:, None] == np.array(elements)
+    if not (known := matches.any(axis=1)).all():
+        raise InputError(
+            f"{frame.origin} has the element {frame.symbols[~known][0]}, but the model knows only "
+            f"{', '.join(elements)}. Use a model that was trained with it."
+        )
+    return matches.argmax(axis=1)
+
+
+def sum_by(values: Tensor, index: Tensor, count: int) -> Tensor:
+    """Add the rows of `values` into `count` rows."""
+    return values.new_zeros(count, *values.shape[1:]).index_add(0, index, values)
