@@ -1,0 +1,61 @@
+"""Checks of structures that have been read. docs/check.md lists what they find."""
+
+import numpy as np
+
+from trainkeel.atoms.checks import labels, magnitudes
+from trainkeel.atoms.checks.elements import (
+    neighbour_counts,
+    small_sel,
+    unknown_elements,
+    untrained_elements,
+)
+from trainkeel.atoms.checks.geometry import overlap, overlaps
+from trainkeel.atoms.checks.labels import missing_labels
+from trainkeel.atoms.checks.summary import summarise
+from trainkeel.atoms.checks.survey import Survey
+from trainkeel.atoms.neighbours import NeighbourCache, Pairs
+from trainkeel.atoms.structures import Frame, Structures
+from trainkeel.base.findings import Finding
+
+__all__ = [
+    "check_structures",
+    "diagnose",
+    "missing_labels",
+    "neighbour_counts",
+    "overlaps",
+    "small_sel",
+    "summarise",
+    "unknown_elements",
+]
+
+
+def check_structures(
+    train: Structures, valid: Structures | None, neighbours: NeighbourCache
+) -> list[Finding]:
+    """Every finding that needs no model. Each error names a sample, which is to be left out."""
+    data = Structures([*train, *valid]) if valid else train
+    if not data:
+        return []
+    # NaN, Inf and overflow are what is looked for here. The order matters: each step judges
+    # only the frames that the steps before it left sound.
+    with np.errstate(all="ignore"):
+        survey = Survey(data, neighbours)
+        labels.reject_unusable(survey)
+        warnings = list(magnitudes.check_forces(survey))
+        warnings += magnitudes.net_forces(survey)
+        warnings += labels.placeholders(survey)
+        warnings += labels.coverage(survey)
+    if valid:
+        warnings += untrained_elements(train, valid)
+    # A file given for both training and validation would have each finding twice.
+    return list(dict.fromkeys([*survey.errors, *warnings]))
+
+
+def diagnose(frame: Frame, pairs: Pairs) -> tuple[list[int], str] | None:
+    """The atoms at fault (none, if it is the whole frame) and why, if that is certain."""
+    with np.errstate(all="ignore"):
+        return (
+            overlap(frame, pairs)
+            or labels.not_finite(frame)
+            or magnitudes.impossible_forces(frame, pairs)
+        )

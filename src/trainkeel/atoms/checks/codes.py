@@ -1,0 +1,42 @@
+"""Every finding of these checks, with its severity. Codes are stable; docs/check.md lists them."""
+
+from typing import Literal
+
+from trainkeel.base.findings import Finding, Origin
+
+CODES: dict[str, Literal["error", "warning"]] = {
+    "atoms-overlap": "error",
+    "coordinates-huge": "error",
+    "element-unknown": "error",
+    "label-not-finite": "error",
+    "frame-unlabelled": "error",
+    "label-absent": "error",
+    "force-outlier": "error",
+    "stress-outlier": "error",
+    "energy-outlier": "error",
+    "label-coverage": "warning",
+    "label-zero": "warning",
+    "force-high": "warning",
+    "force-net": "warning",
+    "force-sign": "warning",
+    "force-units": "warning",
+    "stress-sign": "warning",
+    "stress-units": "warning",
+    "length-units": "warning",
+    "energy-unusual": "warning",
+    "energy-baselines": "warning",
+    "energy-per-atom": "warning",
+    "energy-float32": "warning",
+    "split-leak": "warning",
+    "labels-conflict": "warning",
+    "types-swapped": "warning",
+    "element-untrained": "warning",
+    "sel-small": "warning",
+}
+
+
+def finding(code: str, message: str, place: Origin | str | None = None) -> Finding:
+    """`place` is a sample, a file, or None for the whole set."""
+    if isinstance(place, Origin):
+        return Finding(code, CODES[code], message, place.file, place.index)
+    return Finding(code, CODES[code], message, place)

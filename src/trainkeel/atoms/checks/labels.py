@@ -1,0 +1,103 @@
+"""Labels that are absent, not finite, or only placeholders."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from trainkeel.atoms.checks.codes import finding
+from trainkeel.atoms.checks.geometry import Fault, lengths
+from trainkeel.atoms.checks.survey import Survey, listing
+from trainkeel.atoms.neighbours import Pairs
+from trainkeel.atoms.structures import LABELS, Frame, Structures
+from trainkeel.base.findings import Finding
+
+_INTERACTING = 3.0  # Å; atoms farther apart may feel nothing of each other
+_PROBED_ATOMS = 8
+
+
+def missing_labels(
+    data: Structures, labels: Iterable[str], keys_present: Sequence[str]
+) -> list[Finding]:
+    """An error on the set for each of `labels`, those weighted in the loss, that no frame has."""
+    return [
+        finding(
+            "label-absent",
+            f"the loss weights {label}, but no frame has that label (keys present: "
+            f"{listing(keys_present)}); set loss.{label} to 0 or name the key in data.keys.{label}"
+            + (" or data.keys.stress" if label == "virial" else ""),
+        )
+        for label in labels
+        if not data.has[label].any()
+    ]
+
+
+def not_finite(frame: Frame) -> Fault | None:
+    if frame.forces is not None and not (finite := np.isfinite(frame.forces)).all():
+        atoms = np.flatnonzero(~finite.all(axis=1)).tolist()
+        more = f" (and of {len(atoms) - 1} more)" if atoms[1:] else ""
+        return atoms, f"the force label of atom {atoms[0]}{more} is {_word(frame.forces)}"
+    for name, value in (("energy", frame.energy), ("stress or virial", frame.virial)):
+        if value is not None and not np.isfinite(value).all():
+            return [], f"the {name} label is {_word(np.asarray(value))}"
+    return None
+
+
+def reject_unusable(survey: Survey) -> None:
+    data = survey.data
+    bad = ~(np.isfinite(data.energy) & np.isfinite(data.virial).all(axis=(1, 2)))
+    bad[survey.owner[~np.isfinite(data.forces).all(axis=1)]] = True
+    for i in np.flatnonzero(bad).tolist():
+        if fault := not_finite(data[i]):
+            survey.reject(i, "label-not-finite", f"{fault[1]}; recompute or remove the frame")
+    for i in np.flatnonzero(~_labelled(data)).tolist():
+        message = "has no energy, forces or stress; label it, or name the keys in data.keys"
+        survey.reject(i, "frame-unlabelled", message)
+
+
+def coverage(survey: Survey) -> Iterator[Finding]:
+    data = survey.data
+    for label, has in data.has.items():
+        if has.any() and len(lacking := np.flatnonzero(~has & _labelled(data))):
+            yield finding(
+                "label-coverage",
+                f"{has.sum():,} of {len(data):,} frames have {label}; the loss leaves that label "
+                f"out for {survey.name(lacking)}",
+            )
+
+
+def placeholders(survey: Survey) -> Iterator[Finding]:
+    """Exact zeros where atoms interact. Symmetry can cancel forces, so those must be lopsided."""
+    data = survey.data
+    zero = {
+        "energy": data.energy == 0,
+        "forces": survey.peak_force == 0,
+        "virial": ~data.virial.any(axis=(1, 2)),
+    }
+    for label in LABELS:
+        suspects = survey.usable(label) & zero[label] & (survey.closest < _INTERACTING)
+        for i in np.flatnonzero(suspects).tolist():
+            if label != "forces" or _lopsided(*survey.view(i)):
+                yield finding(
+                    "label-zero",
+                    f"the {label} label is exactly zero, and will be learnt as such; "
+                    "if it is a placeholder, remove it from the frame",
+                    data.origin(i),
+                )
+
+
+def _lopsided(frame: Frame, pairs: Pairs) -> bool:
+    """Whether a simple repulsion would move one of the first few atoms."""
+    end = int(np.count_nonzero(pairs.centre < _PROBED_ATOMS))
+    few = Pairs(pairs.centre[:end], pairs.neighbour[:end], pairs.shift[:end], pairs.closest)
+    vectors = few.vectors(frame)
+    weight = (pairs.closest / lengths(vectors)) ** 8 / pairs.closest
+    push = np.array([np.bincount(few.centre, weight * v, 1) for v in vectors.T])
+    return bool(np.abs(push).max() > 0.05)
+
+
+def _labelled(data: Structures) -> np.ndarray:
+    return np.any(list(data.has.values()), axis=0)
+
+
+def _word(values: np.ndarray) -> str:
+    return "NaN" if np.isnan(values).any() else "infinite"

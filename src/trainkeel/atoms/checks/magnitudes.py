@@ -1,0 +1,96 @@
+"""Forces and stresses that are too large.
+
+A rare, hard, correct frame is the most valuable in the set. So an error takes two witnesses: the
+label is far beyond the rest of the data, and the frame's own geometry cannot produce it.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from trainkeel.atoms.checks.codes import finding
+from trainkeel.atoms.checks.geometry import STRONGEST_BOND, Fault, force_limits, lengths, numbers
+from trainkeel.atoms.checks.survey import Survey, typical
+from trainkeel.atoms.neighbours import Pairs
+from trainkeel.atoms.structures import Frame
+from trainkeel.base.findings import Finding
+
+_FAR = 25  # times the usual value
+_ABSURD = 200.0  # eV/Å, for a force that no close neighbour explains
+_HOT = 3.0  # eV/Å: the median force at thousands of kelvin
+
+
+def impossible_forces(frame: Frame, pairs: Pairs) -> Fault | None:
+    """For a frame with no others to compare with. Without elements, nothing is certain."""
+    if frame.forces is None or not len(frame) or not numbers(frame.symbols).all():
+        return None
+    return _excess(lengths(frame.forces), force_limits(frame, pairs), _HOT)
+
+
+def check_forces(survey: Survey) -> Iterator[Finding]:
+    data, usual = survey.data, _usual_force(survey)
+    high = (survey.peak_force > np.maximum(STRONGEST_BOND, _FAR * usual)) & survey.usable("forces")
+    for i in np.flatnonzero(high).tolist():
+        force = survey.force[data.offsets[i] : data.offsets[i + 1]]
+        limits = force_limits(*survey.view(i))
+        if fault := _excess(force, limits, usual[i]):
+            message = f"{fault[1]}, against a usual {usual[i]:.3g}; check the frame's units"
+            survey.reject(i, "force-outlier", f"{message}, or remove it")
+        elif (force > limits).any():
+            atom = int(np.argmax(force / limits))
+            yield finding(
+                "force-high",
+                f"the force on atom {atom} is {force[atom]:.3g} eV/Å, with no neighbour close "
+                "enough to explain it; the frame is kept, but check that it converged",
+                data.origin(i),
+            )
+
+
+def net_forces(survey: Survey) -> Iterator[Finding]:
+    net = lengths(survey.total(survey.data.forces))
+    gross = survey.total(survey.force[:, None])[:, 0]
+    for i in np.flatnonzero(survey.usable("forces") & (net > 0.5) & (net > 0.2 * gross)).tolist():
+        yield finding(
+            "force-net",
+            f"the forces sum to {net[i]:.3g} eV/Å, where any potential gives zero; "
+            "look for constraints, an external field or a wrong column",
+            survey.data.origin(i),
+        )
+
+
+def reject_stresses(survey: Survey, excused: np.ndarray) -> None:
+    """`excused` marks the frames of files whose whole stress is in another unit."""
+    data = survey.data
+    judged = survey.usable("virial") & ~excused
+    virial = np.abs(data.virial).max(axis=(1, 2)) / data.sizes
+    usual = typical(virial[judged])
+    for i in np.flatnonzero(judged & (virial > max(STRONGEST_BOND, 2 * _FAR * usual))).tolist():
+        # Each force acts over about an ångström, so the bound in eV/Å serves in eV.
+        if virial[i] > force_limits(*survey.view(i)).mean():
+            survey.reject(
+                i,
+                "stress-outlier",
+                f"the virial (-volume × stress) reaches {virial[i]:.3g} eV/atom, against a usual "
+                f"{usual:.3g}; check the frame's units, or remove it",
+            )
+
+
+def _excess(force: np.ndarray, limits: np.ndarray, usual: float) -> Fault | None:
+    median = typical(force)
+    if median > _FAR * usual and typical(force / limits) > 1:
+        return [], f"the force labels are too large, with a median of {median:.3g} eV/Å"
+    atoms = np.flatnonzero(force > np.maximum(max(_ABSURD, 2 * _FAR * usual), 3 * limits))
+    if not len(atoms):
+        return None
+    worst = int(atoms[np.argmax(force[atoms])])
+    return atoms.tolist(), f"the force label of atom {worst} is {force[worst]:.3g} eV/Å"
+
+
+def _usual_force(survey: Survey) -> np.ndarray:
+    """(frames,). A type that is no element may be anything, so it is held to its own kind."""
+    usable = survey.usable("forces")
+    usual = np.full(len(usable), typical(survey.median_force[usable]))
+    for present in survey.composition.T[numbers(survey.data.elements) == 0] > 0:
+        own = typical(survey.median_force[present & usable])
+        usual[present] = np.maximum(usual[present], own)
+    return usual

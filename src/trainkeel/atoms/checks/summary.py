@@ -1,0 +1,45 @@
+"""A data set in a few lines."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from trainkeel.atoms.checks.survey import listing
+from trainkeel.atoms.structures import LABELS, Structures
+
+
+def summarise(name: str, data: Structures, keys: Mapping[str, Sequence[str]]) -> str:
+    """`keys` gives the keys that each label was read from; `stress` counts towards `virial`."""
+    if not len(data):
+        return f"{name}: no frames"
+    low, high = data.sizes.min(), data.sizes.max()
+    atoms = _count(high, "atom") if low == high else f"{low:,} to {high:,} atoms"
+    lines = [
+        f"{name}: {_count(len(data), 'frame')} of {atoms} in {_count(len(data.files), 'file')}",
+        f"  elements  {listing(data.elements)}",
+    ]
+    for label in LABELS:
+        used = [*keys.get(label, ()), *(keys.get("stress", ()) if label == "virial" else ())]
+        source = f", from {listing(dict.fromkeys(used))}" if used else ""
+        text = "none"
+        if labelled := int(data.has[label].sum()):
+            text = f"{labelled:,} of {_count(len(data), 'frame')}, {_range(data, label)}{source}"
+        lines.append(f"  {label:<8}  {text}")
+    return "\n".join(lines)
+
+
+def _range(data: Structures, label: str) -> str:
+    has = data.has[label]
+    if label == "forces":
+        values, unit = data.forces[np.repeat(has, data.sizes)], "eV/Å"
+    else:
+        values, unit = getattr(data, label)[has].T / data.sizes[has], "eV/atom"
+    values = values[np.isfinite(values)]
+    if not values.size:
+        return "no finite value"
+    digits = 7 if label == "energy" else 3
+    return f"{values.min():.{digits}g} to {values.max():.{digits}g} {unit}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,115 @@
+"""The one pass over the frames, and the per-frame numbers that the checks share."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from trainkeel.atoms.checks.codes import finding
+from trainkeel.atoms.checks.geometry import FARTHEST, Search, lengths, overlap
+from trainkeel.atoms.neighbours import NeighbourCache, Pairs
+from trainkeel.atoms.structures import Frame, Structures
+from trainkeel.base.findings import Finding
+
+_MOST_PARTS = 32
+_NAMED = 3
+
+
+class Survey:
+    """Collects the errors on samples, so that no later statistic rests on a faulty frame."""
+
+    def __init__(self, data: Structures, neighbours: NeighbourCache) -> None:
+        self.data = data
+        self.errors: list[Finding] = []
+        self.sound = np.ones(len(data), dtype=bool)
+        self.owner = np.repeat(np.arange(len(data)), data.sizes)  # each atom's frame
+        self.composition = data.composition()
+        self.volume = np.abs(np.linalg.det(data.cell))
+        self.force = lengths(data.forces)  # (atoms,)
+        self.median_force, self.peak_force = self._median_and_peak(self.force)
+        self.closest = np.full(len(data), np.inf)
+        self.coordination = np.zeros(len(data))  # neighbours an atom, within the cutoff
+        self._search = Search(data, neighbours)
+        self._measure_geometry()
+        self.parts = self._parts()
+
+    def reject(self, i: int, code: str, message: str) -> None:
+        self.sound[i] = False
+        self.errors.append(finding(code, message, self.data.origin(i)))
+
+    def usable(self, label: str) -> np.ndarray:
+        """(frames,) of bool: has the label, and no error so far."""
+        return self.sound & self.data.has[label]
+
+    def view(self, i: int) -> tuple[Frame, Pairs]:
+        frame = self.data[i]
+        return frame, self._search(i, frame)
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        """Sums (atoms, k) over each frame's atoms, to (frames, k)."""
+        return np.stack([np.bincount(self.owner, v, len(self.data)) for v in values.T], axis=1)
+
+    def name(self, indices: np.ndarray) -> str:
+        """Some frames in a few words, such as `a.xyz[0-9, 12], b.xyz`."""
+        data = self.data
+        files = np.unique(data.file_index[indices])
+        names = []
+        for k in files[:_NAMED]:
+            own = indices[data.file_index[indices] == k]
+            whole = len(own) == np.count_nonzero(data.file_index == k)
+            runs = "" if whole else f"[{_runs(np.unique(data.index_in_file[own]))}]"
+            names.append(f"{data.files[k] or 'samples'}{runs}")
+        more = len(files) - _NAMED
+        return ", ".join(names) + (f" and {more:,} more files" if more > 0 else "")
+
+    def _median_and_peak(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        data = self.data
+        median, peak = np.zeros((2, len(data)))
+        for size in np.unique(data.sizes[data.sizes > 0]):
+            frames = np.flatnonzero(data.sizes == size)
+            rows = np.sort(values[data.offsets[frames, None] + np.arange(size)], axis=1)
+            median[frames], peak[frames] = rows[:, (size - 1) // 2], rows[:, -1]
+        return median, peak
+
+    def _measure_geometry(self) -> None:
+        data = self.data
+        reach = np.abs(data.cell).max(axis=(1, 2))
+        np.maximum.at(reach, self.owner, np.abs(data.positions).max(axis=1))
+        for i, frame in enumerate(data):
+            if reach[i] > FARTHEST:
+                message = f"a position or cell vector reaches {reach[i]:.3g} Å; remove the frame"
+                self.reject(i, "coordinates-huge", message)
+                continue
+            pairs = self._search(i, frame)
+            self.closest[i] = pairs.closest
+            self.coordination[i] = len(pairs.centre) / max(len(frame), 1)
+            if fault := overlap(frame, pairs):
+                self.reject(i, "atoms-overlap", f"{fault[1]}; correct or remove the frame")
+
+    def _parts(self) -> list[tuple[str | None, np.ndarray]]:
+        """Conventions belong to a file. Of very many files, the smaller are judged together."""
+        files = sorted(self.data.by_file().items(), key=lambda item: -len(item[1]))
+        if len(files) <= _MOST_PARTS:
+            return files
+        rest = np.concatenate([frames for _, frames in files[_MOST_PARTS:]])
+        return [*files[:_MOST_PARTS], (None, rest)]
+
+
+def spread(indices: np.ndarray, most: int) -> np.ndarray:
+    """At most `most` of the indices, evenly spaced."""
+    return indices[np.linspace(0, len(indices) - 1, min(most, len(indices))).astype(int)]
+
+
+def typical(values: np.ndarray) -> float:
+    """The lower median, which is always one of the values; 0 if there are none."""
+    middle = (len(values) - 1) // 2
+    return float(np.partition(values, middle)[middle]) if len(values) else 0.0
+
+
+def listing(words: Iterable[object]) -> str:
+    return ", ".join(map(str, words)) or "none"
+
+
+def _runs(indices: np.ndarray) -> str:
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) > 1)[:_NAMED] + 1)
+    words = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_NAMED]]
+    return listing([*words, "..."] if runs[_NAMED:] else words)
