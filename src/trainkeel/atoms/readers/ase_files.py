@@ -1,0 +1,159 @@
+"""Whatever ASE reads."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import ase.db
+import ase.io
+import numpy as np
+from ase import Atoms
+from ase.io.formats import (
+    UnknownFileTypeError,
+    filetype,
+    get_compression,
+    ioformats,
+    open_with_compression,
+)
+
+from trainkeel.atoms.config import DataConfig, Units
+from trainkeel.atoms.readers.assembly import Assembler
+from trainkeel.atoms.readers.extxyz import HEADER, read_extxyz
+from trainkeel.atoms.readers.labels import LabelFinder
+from trainkeel.atoms.readers.ledger import Fault, Ledger, brief
+from trainkeel.atoms.readers.text import lines_of
+from trainkeel.atoms.readers.vasp import outcar_steps, vasprun_steps
+from trainkeel.atoms.structures import Frame
+from trainkeel.base.errors import InputError
+from trainkeel.base.findings import Origin
+
+_VASP = {"vasp-out": outcar_steps, "vasp-xml": vasprun_steps}
+_ADVICE = "Give extxyz, another format that ASE reads, or a DeePMD-kit system's folder."
+
+
+def read_file(
+    path: Path, config: DataConfig, ledger: Ledger, labels: bool
+) -> Iterator[tuple[Frame, Atoms]]:
+    kind = _format(path, ledger.file)
+    if kind in _VASP and config.units != Units():
+        message = "VASP's units and signs are known, so data.units is not applied to this file."
+        ledger.warn("units-not-applied", message)
+    assemble = Assembler(Units() if kind in _VASP else config.units, ledger)
+    finder = LabelFinder(config.keys, ledger) if labels else None
+    for atoms in _guarded(path, kind, ledger):
+        origin = ledger.next_origin()
+        try:
+            if isinstance(atoms, Fault):
+                raise atoms
+            vasp = kind in _VASP or getattr(atoms.calc, "name", None) == "vasp"
+            found = finder(atoms, vasp=vasp) if finder and len(atoms) else {}
+            if found is None:
+                continue
+            symbols = np.array(atoms.get_chemical_symbols(), dtype=str)
+            frame = assemble(origin, symbols, atoms.positions, atoms.cell.array, atoms.pbc, found)
+        except Fault as fault:
+            ledger.error(fault, origin)
+        else:
+            yield frame, atoms
+    if not ledger.count:
+        raise InputError(f"{ledger.file} holds no structure. {_ADVICE}")
+    if finder:
+        finder.close()
+
+
+def _format(path: Path, name: str) -> str:
+    # The suffix comes first: by its name alone, ASE takes OUTCAR.extxyz for an OUTCAR.
+    if get_compression(path.name)[0].lower().endswith((".xyz", ".extxyz")):
+        return "extxyz"
+    try:
+        # Absolute, or ASE takes a file called mysql_runs.db for a server's address.
+        kind = filetype(str(path.absolute()))
+    except UnknownFileTypeError:
+        kind = ""
+    except Exception as error:  # each decompressor has exceptions of its own
+        raise InputError(f"{name} cannot be read: {brief(error)}. Copy it again.") from None
+    if kind in ioformats and ioformats[kind].can_read:
+        return "extxyz" if kind == "xyz" else kind
+    if any(HEADER.search(line) for line in islice(lines_of(path), 10)):
+        return "extxyz"
+    raise InputError(f"{name} is in no known format. {_ADVICE}")
+
+
+def _guarded(path: Path, kind: str, ledger: Ledger) -> Iterator[Atoms | Fault]:
+    """The file's frames, with a `Fault` in place of each that cannot be parsed."""
+    try:
+        if kind == "extxyz":
+            yield from read_extxyz(path, ledger)
+        else:
+            with _uncompressed(path) as plain:
+                yield from _frames(plain, kind, ledger)
+    except Exception as error:  # ASE's parsers raise whatever they run into
+        if not ledger.count:
+            message = f"{ledger.file} cannot be read as {kind}: {brief(error)}. {_ADVICE}"
+            raise InputError(message) from None
+        # On the file, not on a frame, since there is no telling how many are lost.
+        message = f"Reading stopped at frame {ledger.count}: {brief(error)}. Copy the file again."
+        ledger.error(Fault("unreadable-file", message))
+
+
+@contextmanager
+def _uncompressed(path: Path) -> Iterator[Path]:
+    """ASE decompresses only for the formats that it reads as a stream."""
+    name, compression = get_compression(path.name)
+    if compression is None:
+        yield path.absolute()
+        return
+    with TemporaryDirectory() as folder:
+        plain = Path(folder, name)
+        with open_with_compression(str(path), "rb") as source, plain.open("wb") as target:
+            shutil.copyfileobj(source, target)
+        yield plain
+
+
+def _frames(path: Path, kind: str, ledger: Ledger) -> Iterator[Atoms | Fault]:
+    if kind in ("db", "json"):
+        return _rows(path, kind)
+    if kind == "traj":
+        return _trajectory(path)
+    frames = ase.io.iread(path, ":", kind, parallel=False, do_not_split_by_at_sign=True)
+    return _vasp(frames, path, kind, ledger) if kind in _VASP else frames
+
+
+def _rows(path: Path, kind: str) -> Iterator[Atoms]:
+    """`ase.io.read` would leave a row's key-value pairs and data behind, and labels with them."""
+    kind = "aselmdb" if path.suffix == ".aselmdb" else kind
+    for row in ase.db.connect(path, type=kind, use_lock_file=False, serial=True).select():
+        atoms = row.toatoms()
+        atoms.info.update({**row.data, **row.key_value_pairs})
+        yield atoms
+
+
+def _trajectory(path: Path) -> Iterator[Atoms | Fault]:
+    with ase.io.Trajectory(path) as trajectory:
+        for i in range(len(trajectory)):
+            try:
+                yield trajectory[i]
+            except Exception as error:
+                message = f"The frame cannot be parsed ({brief(error)}). Copy the file again."
+                yield Fault("broken-frame", message)
+
+
+def _vasp(
+    frames: Iterator[Atoms], path: Path, kind: str, ledger: Ledger
+) -> Iterator[Atoms | Fault]:
+    steps = _VASP[kind](path)
+    for step, atoms in enumerate(islice(frames, len(steps.iterations))):
+        if not steps.converged(step):
+            ledger.warn(
+                "not-converged",
+                f"The electronic loop stopped at NELM = {steps.limit}, so the labels may be wrong. "
+                "Compute the frame again, or remove it.",
+                Origin(ledger.file, step),
+            )
+        yield atoms
+    if steps.cut_short:
+        message = "The file ends inside this ionic step. Let the run finish, or copy it again."
+        yield Fault("truncated-frame", message)

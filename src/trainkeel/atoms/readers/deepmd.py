@@ -1,0 +1,194 @@
+"""One DeePMD-kit system: npy sets or raw text, plain or mixed-type, in a folder or in HDF5."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from trainkeel.atoms.config import Units
+from trainkeel.atoms.readers.assembly import Assembler
+from trainkeel.atoms.readers.ledger import Fault, Ledger, brief
+from trainkeel.atoms.readers.trees import Rows, Tree
+from trainkeel.atoms.structures import Frame
+
+_LABELS = {"energy": "energy", "force": "forces", "virial": "virial"}
+_TYPES = "real_atom_types"
+# These change what DeePMD-kit learns, or are a label under a name that it does not know either.
+_UNUSED = {
+    *("fparam", "aparam", "numb_copy", "atom_ener", "atom_pref", "spin", "force_mag", "efield"),
+    *("hessian", "drdq", "energies", "forces", "virials", "stress"),
+}
+_MAX_TYPES = 10_000
+
+
+def read_system(
+    tree: Tree, units: Units, type_names: Sequence[str] | None, ledger: Ledger, labels: bool
+) -> Iterator[Frame]:
+    try:
+        system = _System(tree, units, type_names, ledger, labels)
+    except Fault as fault:
+        ledger.error(fault)
+        return
+    sets = {e: part for e in tree.entries if e.startswith("set.") and (part := tree.child(e))}
+    for name, part in sets.items():
+        yield from system.frames(part, f"{name}/", ".npy")
+    if not sets:
+        yield from system.frames(tree, "", ".raw")
+    entries = {entry for part in sets.values() or [tree] for entry in part.entries}
+    if unused := sorted(e for e in entries if e[:-4] in _UNUSED and e.endswith((".npy", ".raw"))):
+        ledger.warn("unused-data", f"Not read, and so without effect: {', '.join(unused)}.")
+
+
+class _System:
+    def __init__(
+        self, tree: Tree, units: Units, names: Sequence[str] | None, ledger: Ledger, labels: bool
+    ) -> None:
+        self._ledger, self._assemble = ledger, Assembler(units, ledger)
+        self._labels = _LABELS if labels else {}
+        self._pbc = np.full(3, "nopbc" not in tree.entries)
+        self._types = _read_types(tree)
+        self._named_by = "the model's element list"
+        if "type_map.raw" in tree.entries:
+            names, self._named_by = tree.words("type_map.raw"), "type_map.raw"
+        elif names is None:
+            names, self._named_by = [str(i) for i in range(_MAX_TYPES)], "the limit"
+            message = "There is no type_map.raw, so the types are called 0, 1, ... Add the file."
+            ledger.warn("unnamed-types", message)
+        self._names = np.array(names, dtype=str)
+
+    def frames(self, part: Tree, prefix: str, suffix: str) -> Iterator[Frame]:
+        """The frames of one set. A fault in a whole file leaves them all out."""
+        tables = self._tables(part, prefix, suffix)
+        if tables is None:
+            return
+        files = {stem: prefix + stem + suffix for stem in tables}
+        for stem in tables:
+            if stem in _LABELS:
+                self._ledger.keys[_LABELS[stem], stem + suffix] = None
+        symbols = None if _TYPES in tables else self._names[self._types.astype(int)]
+        for i in range(len(tables["coord"])):
+            origin = self._ledger.next_origin()
+            try:
+                row = {stem: self._row(stem, files[stem], rows[i]) for stem, rows in tables.items()}
+                names = self._drop_virtual(row, files[_TYPES]) if symbols is None else symbols
+                cell = row["box"].reshape(3, 3) if "box" in row else np.zeros((3, 3))
+                labels = {_LABELS[k]: v for k, v in row.items() if k in _LABELS and v.size}
+                positions = row["coord"].reshape(-1, 3)
+                yield self._assemble(origin, names, positions, cell, self._pbc, labels)
+            except Fault as fault:
+                self._ledger.error(fault, origin)
+
+    def _tables(self, part: Tree, prefix: str, suffix: str) -> dict[str, Rows] | None:
+        required = ["coord", "box"] if self._pbc[0] else ["coord"]
+        optional = [stem for stem in (_TYPES, *self._labels) if stem + suffix in part.entries]
+        tables: dict[str, Rows] = {}
+        frames, faults = None, []
+        for stem in required + optional:
+            file = prefix + stem + suffix
+            try:
+                if stem + suffix not in part.entries:
+                    raise _missing(stem, file)
+                rows = _load(part, prefix, stem + suffix)
+                rows = _by_frame(rows, self._width(stem), frames)
+                frames = len(rows) if stem == "coord" else frames
+                self._check_table(stem, file, rows, frames, f"{prefix}coord{suffix}")
+                tables[stem] = rows
+            except Fault as fault:
+                faults.append(fault)
+        if _TYPES not in optional and (unnamed := self._type_fault(self._types, "type.raw")):
+            faults.append(unnamed)
+        for found in faults:
+            self._ledger.error(found)
+        self._ledger.count += (frames or 0) if faults else 0
+        return None if faults else tables
+
+    def _width(self, stem: str) -> int:
+        atoms = len(self._types)
+        return {"coord": 3 * atoms, "force": 3 * atoms, _TYPES: atoms, "energy": 1}.get(stem, 9)
+
+    def _check_table(
+        self, stem: str, file: str, rows: Rows, frames: int | None, coord: str
+    ) -> None:
+        if frames is not None and len(rows) != frames:
+            word = next((row for row in rows if isinstance(row, str)), None)
+            hint = f" It holds the text '{brief(word)}'." if word else ""
+            message = f"{file} has {len(rows):,} frames, but {coord} has {frames:,}.{hint}"
+            raise Fault("frame-count-mismatch", f"{message} Export the system again.")
+        if not len(rows):
+            raise Fault("unreadable-file", f"{file} holds no frame. Export it again.")
+        if not any(not isinstance(row, str) and len(row) == self._width(stem) for row in rows):
+            self._row(stem, file, rows[0])  # no row fits, so the first one's fault is the file's
+
+    def _row(self, stem: str, file: str, row: np.ndarray | str) -> np.ndarray:
+        if isinstance(row, str):
+            code = "non-numeric-label" if stem in _LABELS else "broken-frame"
+            raise Fault(code, f"{file} holds '{brief(row)}', which is not a number. Correct it.")
+        if len(row) == self._width(stem):
+            return row
+        code = "label-shape" if stem in _LABELS else "broken-frame"
+        problem = f"{len(row):,} values a frame in place of {self._width(stem)}"
+        if stem in ("coord", "force", _TYPES):
+            code = "label-shape" if stem == "force" else "atom-count-mismatch"
+            atoms = len(row) if stem == _TYPES else len(row) / 3
+            problem = f"{len(row):,} values a frame ({atoms:g} atoms), but type.raw has "
+            problem += f"{len(self._types)} atoms"
+        raise Fault(code, f"{file} has {problem}. Export the system again.")
+
+    def _drop_virtual(self, row: dict[str, np.ndarray], file: str) -> np.ndarray:
+        """Takes the padding atoms out of a mixed-type frame, and gives the others' names."""
+        real = row[_TYPES] != -1
+        types = row[_TYPES][real]
+        if fault := self._type_fault(types, file):
+            raise fault
+        for stem in row.keys() & {"coord", "force"}:
+            row[stem] = row[stem].reshape(-1, 3)[real].ravel()
+        return self._names[types.astype(int)]
+
+    def _type_fault(self, types: np.ndarray, file: str) -> Fault | None:
+        named = (types >= 0) & (types < len(self._names)) & (types == types.round())
+        if named.all():
+            return None
+        return Fault(
+            "bad-types",
+            f"{file} has type {types[named.argmin()]:g}, but {self._named_by} has "
+            f"{len(self._names):,} types, counted from 0. Correct one or the other.",
+        )
+
+
+def _read_types(tree: Tree) -> np.ndarray:
+    words = tree.words("type.raw")
+    try:
+        types = np.array(words, dtype=float)  # np.savetxt writes integers as 1.0e+00
+    except ValueError:
+        types = np.empty(0)
+    if not types.size:
+        found = f"holds '{brief(' '.join(words), 40)}'" if words else "is empty"
+        raise Fault("bad-types", f"type.raw {found}. Give one whole number for each atom.")
+    return types
+
+
+def _load(part: Tree, prefix: str, entry: str) -> Rows:
+    try:
+        return part.rows(entry)
+    except Fault as fault:
+        raise Fault(fault.code, f"{prefix}{fault}") from None
+
+
+def _by_frame(rows: Rows, width: int, frames: int | None) -> Rows:
+    """One flat row for each frame. `frames` is None until the coordinates have told it."""
+    if isinstance(rows, list):
+        if len(rows) != 1 or isinstance(rows[0], str):
+            return rows
+        rows = rows[0]
+    if rows.size == width * (frames or 1) and (rows.ndim == 1 or frames in (None, 1)):
+        return rows.reshape(-1, width)
+    if rows.ndim == 1:
+        return rows.reshape((-1, 1) if width == 1 or not rows.size else (1, -1))
+    return rows.reshape(len(rows), int(np.prod(rows.shape[1:])))
+
+
+def _missing(stem: str, file: str) -> Fault:
+    if stem == "box":
+        message = "Add it, or an empty file called nopbc if the system is not periodic."
+    else:
+        message = "A system needs set.*/coord.npy, or coord.raw beside type.raw."
+    return Fault("missing-file", f"There is no {file}. {message}")

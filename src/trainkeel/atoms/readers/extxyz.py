@@ -1,0 +1,164 @@
+"""Cuts an XYZ file into frames, and has ASE parse each.
+
+Given the whole file, ASE stops in silence at a blank line, and gives up at the first broken frame.
+"""
+
+import io
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
+from ase.io.extxyz import key_val_str_to_dict, read_xyz
+from ase.stress import voigt_6_to_full_3x3_stress
+
+from trainkeel.atoms.readers.ledger import Fault, Ledger, brief
+from trainkeel.atoms.readers.text import lines_of, plain_exponents
+
+HEADER = re.compile(r"(?<!\S)(lattice|properties)\s*=", re.IGNORECASE)
+_COUNT = re.compile(r"\d{1,12}")
+# Quoted text is matched first, so that nothing inside it is taken for a key.
+_SPECIAL_KEY = re.compile(
+    r'"(?:\\.|[^"\\])*"|(?<!\S)((?i:lattice|properties|pbc)|stress|virial)(?=\s*=)'
+)
+# ASE knows the first three in one spelling only, and refuses the last two with six values.
+_SPELLING = {
+    "lattice": "Lattice",
+    "properties": "Properties",
+    "pbc": "pbc",
+    "stress": "\0stress",
+    "virial": "\0virial",
+}
+
+
+@dataclass
+class _Block:
+    line: int  # where it starts, counted from 1 as editors do
+    count: int | None = None
+    comment: str | None = None
+    rows: list[str] = field(default_factory=list)
+    last: bool = False
+
+
+def read_extxyz(path: Path, ledger: Ledger) -> Iterator[Atoms | Fault]:
+    unread: list[str] = []
+    for block in _blocks(lines_of(path)):
+        if block.count is None and block.comment is None:
+            unread.append(f"the text '{brief(block.rows[0])}' before the first frame")
+            continue
+        try:
+            yield _parse(block, unread)
+        except Fault as fault:
+            yield fault
+    if unread:
+        more = f", and {len(unread) - 1:,} more such" if unread[1:] else ""
+        ledger.warn("unused-data", f"Not read: {unread[0]}{more}.")
+
+
+def _blocks(lines: Iterable[str]) -> Iterator[_Block]:
+    """Frames are told by how they begin, never by their count, so a wrong one costs one frame."""
+    block = _Block(1)
+    for number, line in enumerate(lines, 1):
+        header = "=" in line and HEADER.search(line)
+        if block.count is not None and block.comment is None:
+            block.comment = line
+        elif header and block.count is not None and not block.comment and not block.rows:
+            block.comment = line  # after a blank line
+        elif (count := _COUNT.fullmatch(line)) or (header and not line.startswith("#")):
+            if block.rows or block.comment is not None:
+                yield block
+            block = _Block(number, count=int(line)) if count else _Block(number, comment=line)
+        elif line and not line.startswith("#"):
+            block.rows.append(line)
+    if block.count is not None or block.comment is not None:
+        block.last = True
+        yield block
+
+
+def _parse(block: _Block, unread: list[str]) -> Atoms:
+    where = f"The frame at line {block.line}"
+    if block.count is None:
+        raise Fault("broken-frame", f"{where} has no atom count above it. Add the count.")
+    vectors = [row for row in block.rows[-3:] if row.startswith("VEC")]
+    rows = block.rows[: len(block.rows) - len(vectors)]
+    if len(rows) == block.count + 1 and len(rows[-1].split()) < 4:
+        unread.append(f"the text '{brief(rows.pop())}' after the frame at line {block.line}")
+    widths = [len(row.split()) for row in rows]
+    if block.last and (len(rows) < block.count or (rows and widths[-1] < widths[0])):
+        message = f"{where} has {block.count} atoms, but the file ends in row {len(rows)} of them."
+        raise Fault("truncated-frame", f"{message} Remove the frame, or copy the file again.")
+    if len(rows) != block.count:
+        message = f"{where} says {block.count} atoms, but {len(rows)} rows follow."
+        raise Fault("broken-frame", f"{message} Correct or remove the frame.")
+    try:
+        info = _info(block.comment or "")
+        _check_columns(info.get("Properties"), widths, where, unread)
+        return _atoms(block.count, info, rows + vectors)
+    except Fault:
+        raise
+    except Exception as error:  # ASE's parser raises whatever it runs into
+        reason = f"unknown element {error}" if isinstance(error, KeyError) else brief(error)
+        message = f"{where} cannot be parsed ({reason}). Correct or remove it."
+        raise Fault("broken-frame", message) from None
+
+
+def _info(comment: str) -> dict[str, Any]:
+    comment = _SPECIAL_KEY.sub(lambda m: _SPELLING[m[1].lower()] if m[1] else m[0], comment)
+    parsed = key_val_str_to_dict(comment) if comment else {}
+    info = {key.lstrip("\0"): _fortran(value) for key, value in parsed.items()}
+    if isinstance(info.get("pbc"), str):  # ASE would take any text for "periodic"
+        raise ValueError(f"pbc is '{info['pbc']}' in place of three of T and F")
+    for key in ("stress", "virial"):
+        if isinstance(value := info.get(key), np.ndarray) and value.shape == (6,):
+            info[key] = voigt_6_to_full_3x3_stress(value)
+        elif isinstance(value, np.ndarray) and value.shape == (9,):
+            info[key] = value.reshape(3, 3, order="F")  # as ASE writes it
+    return info
+
+
+def _fortran(value: Any) -> Any:
+    if not isinstance(value, str) or (plain := plain_exponents(value)) == value:
+        return value
+    try:
+        return np.array(plain.split(), dtype=float).squeeze()[()]
+    except ValueError:
+        return value
+
+
+def _check_columns(
+    properties: str | None, widths: list[int], where: str, unread: list[str]
+) -> None:
+    """ASE drops surplus columns, and one stray value would shift the forces."""
+    if properties is None:
+        if max(widths, default=0) > 4:
+            unread.append("columns after the positions, which no Properties key names")
+        return
+    declared = sum(map(int, properties.split(":")[2::3]))
+    for atom, width in enumerate(widths):
+        if width != declared:
+            message = f"{where} declares {declared} columns, but atom {atom} has {width}."
+            raise Fault("broken-frame", f"{message} Correct or remove the frame.")
+
+
+def _atoms(count: int, info: dict[str, Any], rows: list[str]) -> Atoms:
+    stress = info.pop("stress", None)  # ASE would keep only its upper triangle
+    if "Properties" in info and "pos" not in info["Properties"].split(":")[::3]:
+        info["Properties"] = _name_positions(info["Properties"])
+    text = plain_exponents("\n".join([str(count), "-", *rows, ""]))
+    atoms = next(read_xyz(io.StringIO(text), 0, properties_parser=lambda _: info))
+    if stress is not None:
+        atoms.calc = atoms.calc or SinglePointCalculator(atoms)
+        atoms.calc.results["stress"] = stress
+    return atoms
+
+
+def _name_positions(properties: str) -> str:
+    """Without a column that it knows, ASE puts every atom at the origin."""
+    named, found = re.subn(r"(?i)(?<![^:])pos(itions?)?(?=:R:3)", "pos", properties)
+    if not found:
+        raise ValueError("Properties has no pos:R:3")
+    return re.sub(r"(?i)(?<![^:])species(?=:S:1)", "species", named)

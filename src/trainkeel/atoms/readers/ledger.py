@@ -1,0 +1,41 @@
+"""The account that a reader keeps of one file or system."""
+
+from dataclasses import dataclass, field
+
+from trainkeel.base.findings import Finding, Origin
+
+
+class Fault(Exception):
+    """Something cannot be read. Whoever catches it knows whether it costs a frame or a file."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+@dataclass
+class Ledger:
+    file: str
+    findings: list[Finding]  # shared by all the ledgers of a reading
+    count: int = 0  # frames met, left-out ones included
+    keys: dict[tuple[str, str], None] = field(default_factory=dict)  # (label, key), in order
+
+    def next_origin(self) -> Origin:
+        self.count += 1
+        return Origin(self.file, self.count - 1)
+
+    def error(self, fault: Fault, origin: Origin | None = None) -> None:
+        index = origin.index if origin else None
+        self.findings.append(Finding(fault.code, "error", str(fault), self.file, index))
+
+    def warn(self, code: str, message: str, origin: Origin | None = None) -> None:
+        index = origin.index if origin else None
+        self.findings.append(Finding(code, "warning", message, self.file, index))
+
+
+def brief(value: object, limit: int = 80) -> str:
+    """A value or another library's exception, on one short line."""
+    text = " ".join(str(value).split())
+    if isinstance(value, Exception) and (not text or isinstance(value, LookupError)):
+        text = f"{type(value).__name__} {text}".strip()
+    return text if len(text) <= limit else text[:limit] + "..."

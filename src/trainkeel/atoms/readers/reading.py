@@ -1,0 +1,136 @@
+"""Reads many paths in one pass, and gathers what was found wrong on the way."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from ase import Atoms
+from ase.data import atomic_numbers
+
+from trainkeel.atoms.config import DataConfig
+from trainkeel.atoms.readers.ase_files import read_file
+from trainkeel.atoms.readers.deepmd import read_system
+from trainkeel.atoms.readers.ledger import Ledger, brief
+from trainkeel.atoms.readers.search import sources
+from trainkeel.atoms.structures import Frame, Structures
+from trainkeel.base.errors import InputError
+from trainkeel.base.findings import Finding
+
+_DEFAULT = DataConfig()
+
+
+@dataclass
+class Reading:
+    structures: Structures
+    findings: list[Finding]
+    total: int
+    """Frames met, left-out ones included."""
+    files: list[str]
+    """Every system or file met, in order, even if all its frames were left out."""
+    keys: dict[str, list[str]]
+    """For `energy`, `forces` and `virial`, the keys that it was read from, a stress's included."""
+
+
+def read(
+    paths: Sequence[str],
+    config: DataConfig = _DEFAULT,
+    type_names: Sequence[str] | None = None,
+    *,
+    labels: bool = True,
+) -> Reading:
+    """Every usable frame, in eV and Å, and a finding for each that is not.
+
+    `type_names` names the types of DeePMD-kit systems that have no `type_map.raw`. A path that is
+    missing, unreadable or without any structure raises `InputError`. Label values are not judged.
+    """
+    ledgers: list[Ledger] = []
+    findings: list[Finding] = []
+    frames = _frames(paths, config, type_names, labels, ledgers, findings)
+    structures = Structures(frame for frame, _ in frames)
+    keys: dict[str, list[str]] = {}
+    for label, key in dict.fromkeys(pair for ledger in ledgers for pair in ledger.keys):
+        keys.setdefault("virial" if label == "stress" else label, []).append(key)
+    total = sum(ledger.count for ledger in ledgers)
+    return Reading(structures, _once(findings), total, [ledger.file for ledger in ledgers], keys)
+
+
+def read_atoms(
+    path: str, config: DataConfig = _DEFAULT, type_names: Sequence[str] | None = None
+) -> Iterator[tuple[Frame, Atoms]]:
+    """Each frame's geometry, with an `Atoms` in Å that keeps the file's info and arrays.
+
+    Raises `InputError` at the first frame that cannot be used, so that none is ever skipped.
+    """
+    findings: list[Finding] = []
+    for frame, atoms in _frames([path], config, type_names, False, [], findings):
+        _refuse_errors(findings)
+        if atoms is None:
+            atoms = _as_atoms(frame)
+        atoms.positions, atoms.cell = frame.positions, frame.cell
+        yield frame, atoms
+    _refuse_errors(findings)
+
+
+def _frames(
+    paths: Sequence[str],
+    config: DataConfig,
+    type_names: Sequence[str] | None,
+    labels: bool,
+    ledgers: list[Ledger],
+    findings: list[Finding],
+) -> Iterator[tuple[Frame, Atoms | None]]:
+    if not paths:
+        raise InputError("No data was given. Name a file, or a folder of DeePMD-kit systems.")
+    seen: set[Hashable] = set()
+    for given in map(str, paths):
+        try:
+            for source in sources(given, config.patterns, findings):
+                ledger = Ledger(source if isinstance(source, str) else source.name, findings)
+                ledgers.append(ledger)
+                if isinstance(source, str):
+                    path = Path(source).expanduser() if source.startswith("~/") else Path(source)
+                    _note(path.resolve(), seen, ledger)
+                    yield from read_file(path, config, ledger, labels)
+                else:
+                    _note(source.identity, seen, ledger)
+                    for frame in read_system(source, config.units, type_names, ledger, labels):
+                        yield frame, None
+        except OSError as error:
+            reason = brief(error.strerror or error)
+            raise InputError(f"{error.filename or given} cannot be read: {reason}.") from None
+
+
+def _note(identity: Hashable, seen: set[Hashable], ledger: Ledger) -> None:
+    if identity in seen:
+        ledger.warn("repeated-path", "It is named again, so its frames count once more.")
+    seen.add(identity)
+
+
+def _once(findings: list[Finding]) -> list[Finding]:
+    """A warning that holds for many files is given for the first, with a count of the others."""
+    alike: dict[Hashable, list[Finding]] = {}
+    for f in findings:
+        shared = f.severity == "warning" and f.index is None
+        alike.setdefault((f.code, f.message) if shared else f, []).append(f)
+    merged = []
+    for first, *rest in alike.values():
+        others = len({f.file for f in rest} - {first.file})
+        more = f" The same holds for {others:,} more." if others else ""
+        merged.append(replace(first, message=first.message + more) if more else first)
+    return merged
+
+
+def _refuse_errors(findings: list[Finding]) -> None:
+    for finding in findings:
+        if finding.severity == "error":
+            raise InputError(f"{finding.place}: {finding.message}")
+    findings.clear()
+
+
+def _as_atoms(frame: Frame) -> Atoms:
+    """Types that are no element become ASE's X, and keep their names in the array `type_name`."""
+    atoms = Atoms([atomic_numbers.get(name, 0) for name in frame.symbols], pbc=frame.pbc)
+    if not atomic_numbers.keys() >= set(frame.symbols):
+        atoms.new_array("type_name", np.array(frame.symbols))
+    return atoms

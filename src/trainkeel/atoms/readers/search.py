@@ -1,0 +1,136 @@
+"""From a path as the user gives it to the files and systems that it means."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+
+import h5py
+
+from trainkeel.atoms.readers.ledger import brief
+from trainkeel.atoms.readers.trees import Folder, Group, Tree
+from trainkeel.base.errors import InputError
+from trainkeel.base.findings import Finding
+
+_STRUCTURE_FILES = (
+    "*.extxyz",
+    "*.xyz",
+    "*.traj",
+    "*.db",
+    "*.hdf5",
+    "*.h5",
+    "OUTCAR",
+    "vasprun.xml",
+)
+
+
+def sources(
+    given: str, patterns: Sequence[str] | None, findings: list[Finding]
+) -> Iterator[str | Tree]:
+    """Each system as a tree, which is open until the next is asked for; each other file by name."""
+    file, group = given, ""
+    if "#" in given and not _path(given).exists():
+        file, _, group = given.partition("#/") if "#/" in given else (given.rstrip("#"), "", "")
+    seen: set[Hashable] = set()
+    for name in _matches(file):
+        path = _path(name)
+        if path.is_file() and not path.stat().st_size:
+            raise InputError(f"{name} is empty. Copy or export it again.")
+        if path.is_file() and h5py.is_hdf5(path):
+            with h5py.File(path, "r", locking=False) as store:
+                yield from _systems(_group(store, name, group), patterns, seen, findings)
+        elif group or (path.is_file() and path.suffix.lower() in (".h5", ".hdf5")):
+            raise InputError(f"{name} is not an HDF5 file. Check the path, or copy it again.")
+        elif path.is_dir():
+            yield from _systems(Folder(path, name.rstrip("/") or "/"), patterns, seen, findings)
+        elif path.is_file():
+            yield name
+        else:
+            raise InputError(f"{name} is neither a regular file nor a folder. Give one of those.")
+
+
+def _path(name: str) -> Path:
+    return Path(name).expanduser() if name.startswith("~/") else Path(name)
+
+
+def _matches(name: str) -> list[str]:
+    path = _path(name)
+    if name and path.exists():
+        return [name]
+    if not set(name) & set("*?["):
+        raise InputError(f"{name or repr(name)} does not exist. Check the path.")
+    try:
+        # Unlike the glob module's, this ** follows no link, and so no loop.
+        found = sorted(Path(path.anchor).glob(str(path.relative_to(path.anchor))))
+    except ValueError as error:
+        raise InputError(f"{name} is not a valid pattern: {brief(error)}.") from None
+    # As in a shell, * skips hidden files, such as the ._NAME that macOS leaves beside NAME.
+    names = [str(p) for p in found if path.name.startswith(".") or not p.name.startswith(".")]
+    if not names:
+        raise InputError(f"Nothing matches {name}. Check the pattern.")
+    return names
+
+
+def _group(store: h5py.File, name: str, inner: str) -> Group:
+    inner = inner.strip("/")
+    group = store.get(inner or "/")
+    if not isinstance(group, h5py.Group):
+        raise InputError(f"{name} has no group /{inner}. It holds: {brief(', '.join(store))}.")
+    return Group(group, f"{name}#/{inner}" if inner else name)
+
+
+def _systems(
+    root: Tree, patterns: Sequence[str] | None, seen: set[Hashable], findings: list[Finding]
+) -> Iterator[Tree]:
+    found = matched = False
+    for tree, parts in _walk(root):
+        if "type.raw" in tree.entries:
+            found = True
+            if not (parts and patterns) or any(_ends_with(parts, p) for p in patterns or ()):
+                matched = True
+                if tree.identity not in seen:
+                    seen.add(tree.identity)
+                    yield tree
+        elif any(e == "coord.raw" or e.startswith("set.0") for e in tree.entries):
+            message = "This looks like a system but has no type.raw, so it is not read."
+            findings.append(Finding("unused-data", "warning", message, tree.name))
+    if not found:
+        raise InputError(f"{root.name} holds no DeePMD-kit system (no type.raw). {_advice(root)}")
+    if not matched:
+        raise InputError(f"No system in {root.name} matches {patterns}. Check data.patterns.")
+
+
+def _walk(root: Tree) -> Iterator[tuple[Tree, tuple[str, ...]]]:
+    """Depth first in sorted order, through links, and to each place once."""
+    stack: list[tuple[Tree, tuple[str, ...]]] = [(root, ())]
+    visited = set()
+    while stack:
+        tree, parts = stack.pop()
+        if (identity := tree.identity) in visited:
+            continue
+        visited.add(identity)
+        yield tree, parts
+        system = "type.raw" in tree.entries
+        for entry in reversed(tree.entries):
+            if not (system and entry.startswith("set.")) and (child := tree.child(entry)):
+                stack.append((child, (*parts, entry)))
+
+
+def _ends_with(parts: Sequence[str], pattern: str) -> bool:
+    """Whether `Path.rglob(pattern)` would give this relative path."""
+    ends = set(range(len(parts) + 1))  # how many parts the pattern so far can have used up
+    for piece in PurePosixPath(pattern).parts:
+        if piece == "**":
+            ends = set(range(min(ends, default=len(parts) + 1), len(parts) + 1))
+        else:
+            ends = {i + 1 for i in ends if i < len(parts) and fnmatchcase(parts[i], piece)}
+    return len(parts) in ends
+
+
+def _advice(root: Tree) -> str:
+    if isinstance(root, Folder):
+        if (root.path.parent / "type.raw").exists():
+            return f"Give the system's own folder, {root.path.parent}."
+        for pattern in (depth + name for depth in ("", "*/") for name in _STRUCTURE_FILES):
+            if any(root.path.glob(pattern)):
+                return f"Name other files one by one or by a pattern: '{root.name}/{pattern}'."
+    return "Give a system, a folder above some, or the structure files themselves."

@@ -1,0 +1,115 @@
+"""A folder and an HDF5 group behind one interface, since DeePMD-kit lays both out alike."""
+
+from collections.abc import Hashable
+from functools import cached_property
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from trainkeel.atoms.readers.ledger import Fault, brief
+from trainkeel.atoms.readers.text import lines_of, plain_exponents
+
+Rows = np.ndarray | list[np.ndarray | str]
+"""An array; or the lines of a text file, each as its numbers or as the word that is not one."""
+
+
+class Folder:
+    def __init__(self, path: Path, name: str) -> None:
+        self.path, self.name = path, name
+
+    @property
+    def identity(self) -> Hashable:
+        return self.path.resolve()
+
+    @cached_property
+    def entries(self) -> list[str]:
+        return sorted(entry.name for entry in self.path.iterdir())
+
+    def child(self, entry: str) -> "Folder | None":
+        path = self.path / entry
+        return Folder(path, f"{self.name.rstrip('/')}/{entry}") if path.is_dir() else None
+
+    def words(self, entry: str) -> list[str]:
+        return " ".join(self._lines(entry)).replace(",", " ").split()
+
+    def rows(self, entry: str) -> Rows:
+        if entry.endswith(".raw"):
+            return [_row(line) for line in self._lines(entry)]
+        try:
+            with (self.path / entry).open("rb") as file:
+                return _numeric(np.lib.format.read_array(file, allow_pickle=False))
+        except Exception as error:  # a damaged header can raise nearly anything
+            raise _unreadable(entry, error) from None
+
+    def _lines(self, entry: str) -> list[str]:
+        try:
+            lines = [line.partition("#")[0] for line in lines_of(self.path / entry)]
+        except OSError as error:
+            raise _unreadable(entry, error) from None
+        return [line for line in lines if line]
+
+
+class Group:
+    def __init__(self, group: h5py.Group, name: str) -> None:
+        self._group, self.name = group, name
+
+    @property
+    def identity(self) -> Hashable:
+        return Path(self._group.file.filename).resolve(), h5py.h5o.get_info(self._group.id).addr
+
+    @cached_property
+    def entries(self) -> list[str]:
+        return sorted(self._group)
+
+    def child(self, entry: str) -> "Group | None":
+        child = self._group.get(entry)
+        name = f"{self.name}{'/' if '#/' in self.name else '#/'}{entry}"
+        return Group(child, name) if isinstance(child, h5py.Group) else None
+
+    def words(self, entry: str) -> list[str]:
+        values = self._array(entry).ravel().tolist()
+        texts = (v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values)
+        return " ".join(texts).split()
+
+    def rows(self, entry: str) -> Rows:
+        try:
+            return _numeric(self._array(entry))
+        except ValueError as error:
+            raise _unreadable(entry, error) from None
+
+    def _array(self, entry: str) -> np.ndarray:
+        try:
+            return np.asarray(self._group[entry][()])
+        except (OSError, KeyError, TypeError) as error:
+            raise _unreadable(entry, error) from None
+
+
+Tree = Folder | Group
+
+
+def _row(line: str) -> np.ndarray | str:
+    words = plain_exponents(line).split()
+    try:
+        return np.array(words, dtype=float)
+    except ValueError:
+        return next(word for word in words if not _is_number(word))
+
+
+def _is_number(word: str) -> bool:
+    try:
+        float(word)
+    except ValueError:
+        return False
+    return True
+
+
+def _numeric(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind not in "fiu":
+        raise ValueError(f"it holds {array.dtype}, not numbers")
+    return np.atleast_1d(array).astype(float, copy=False)
+
+
+def _unreadable(entry: str, error: Exception) -> Fault:
+    reason = "it holds pickled objects" if "allow_pickle" in str(error) else brief(error)
+    return Fault("unreadable-file", f"{entry} cannot be read: {reason}. Export it again.")
