@@ -32,17 +32,19 @@ def build_optimizer(parameters: Iterable[Parameter], config: OptimizerConfig) ->
     weights = list(parameters)
     if not any(weight.requires_grad for weight in weights):
         raise InputError("the model has no trainable weights. Make at least one part trainable.")
-    kernel = "fused" if all(map(_can_fuse, weights)) else "foreach"
-    common: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay, kernel: True}
-    if config.name != "sgd":
+    fused = all(map(_can_fuse, weights))
+    common: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
+    common["fused" if fused else "foreach"] = True
+    optimizer: Optimizer
+    if config.name == "sgd":
+        optimizer = SGD(weights, momentum=config.momentum, **common)
+        if config.momentum:
+            _start_momentum(optimizer, weights)
+    else:
         kind = AdamW if config.name == "adamw" else Adam
-        return kind(weights, betas=(config.beta1, config.beta2), eps=config.epsilon, **common)
-    optimizer = SGD(weights, momentum=config.momentum, **common)
-    # Fused SGD fails if a weight gets its first gradient later than the others, as a second head
-    # does. A buffer of zeros gives the same update as none.
-    for weight in weights:
-        if config.momentum and weight.requires_grad:
-            optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        optimizer = kind(weights, betas=(config.beta1, config.beta2), eps=config.epsilon, **common)
+    if fused:
+        optimizer.register_step_pre_hook(_align_gradients)
     return optimizer
 
 
@@ -74,6 +76,24 @@ def _can_fuse(weight: Parameter) -> bool:
         and weight.dtype in (torch.float32, torch.float64)
         and weight.is_contiguous()
     )
+
+
+def _start_momentum(optimizer: Optimizer, weights: list[Parameter]) -> None:
+    """Fused SGD fails if one weight's first gradient comes late, as a second head's does.
+
+    A buffer of zeros gives the same update as none.
+    """
+    for weight in weights:
+        if weight.requires_grad:
+            optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+
+
+def _align_gradients(optimizer: Optimizer, *_: object) -> None:
+    """The fused CPU kernels ignore strides, and `autograd.grad` may return a transposed view."""
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if weight.grad is not None and not weight.grad.is_contiguous():
+                weight.grad = weight.grad.contiguous()
 
 
 def _after_warmup(config: ScheduleConfig, lr: float, steps: int) -> Schedule:

@@ -25,18 +25,24 @@ class _TextLog:
         self._journal = Journal(path, header.encode())
         self._start_step = start_step
         self._step_of = step_of
-        self._earlier: list[bytes] | None = None
+        self._rewound = False
 
     def flush(self, *, durable: bool = False) -> None:
         # Nothing is appended until the rewind has worked, or a step could stand twice.
-        if self._earlier is None:
-            self._earlier = rewind(self._journal.path, self._start_step, self._step_of)[-8:]
+        if not self._rewound:
+            self._recall(rewind(self._journal.path, self._start_step, self._step_of))
+            self._rewound = True
         self._journal.flush(durable=durable)
+
+    def _recall(self, lines: list[bytes]) -> None:
+        """Take what is needed from the lines of earlier starts."""
 
 
 class MetricsFile(_TextLog):
     def __init__(self, path: Path, start_step: int) -> None:
         super().__init__(path, start_step, lambda line: json.loads(line)["step"])
+        #: The sample count and the time of the last training record before the resume.
+        self.last_count: tuple[float, float] = (0, 0.0)
 
     def add(self, record: Record) -> None:
         line = {"step": record.step, "split": record.split, "time": round(record.time, 6)}
@@ -45,20 +51,18 @@ class MetricsFile(_TextLog):
             line.setdefault(name, value if finite else None)
         self._journal.add(json.dumps(line, allow_nan=False).encode() + b"\n")
 
-    def last_count(self) -> tuple[float, float]:
-        """The sample count and the time of the last training record before the resume."""
-        for line in reversed(self._earlier or []):
+    def _recall(self, lines: list[bytes]) -> None:
+        for line in reversed(lines):
             match json.loads(line):
                 case {"split": "train", "samples": int(samples), "time": float(time)}:
-                    return samples, time
-        return 0, 0.0
+                    self.last_count = (samples, time)
+                    return
 
 
 class LearningCurve(_TextLog):
     def __init__(self, path: Path, start_step: int, terms: Sequence[str], validates: bool) -> None:
-        self._columns = dict(
-            [("rmse", "objective"), *(v for k, v in _COLUMNS.items() if k in terms)]
-        )
+        weighted = [column for term, column in _COLUMNS.items() if term in terms]
+        self._columns = {"rmse": "objective", **dict(weighted)}
         self._sides = ("val", "trn") if validates else ("trn",)
         self._valid: Record | None = None
         names = self._cells(lambda column, side: f"{column}_{side}".rjust(11))

@@ -59,7 +59,7 @@ class Tracker:
         with suppress(OSError):  # each log reports it
             folder.mkdir(parents=True, exist_ok=True)
         self._flush()
-        self._counted = metrics.last_count()
+        self._counted = metrics.last_count
         self._progress = Progress(start_step, total_steps)
         self._step = start_step
         self._next_draw = 0.0
