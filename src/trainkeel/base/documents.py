@@ -86,6 +86,8 @@ def _check_depth(depth: int) -> None:
 
 def _at(text: str, line: int, column: int, problem: str) -> ValueError:
     """A syntax error with the text around it. Lines and columns count from 1."""
+    if "\xa0" in text:  # invisible, and common in text copied from a web page
+        problem += ", perhaps for the no-break spaces (U+00A0) in the text"
     row = "".join(text.split("\n")[line - 1 : line])
     near = row[max(column - 30, 0) : column + 30].strip(" ")
     return ValueError(f"line {line}, column {column}: {problem}" + (f": {near!r}" if near else "."))

@@ -161,8 +161,9 @@ def _schedule(rate: keys.LearningRate, version_1_steps: int | None) -> dict[str,
         "name": "exponential" if rate.type == "exp" else "cosine",
         "warmup_steps": rate.warmup_steps,
         "warmup_ratio": rate.warmup_ratio,
-        "warmup_from": rate.warmup_start_factor,
     }
+    if rate.warmup_steps or rate.warmup_ratio:
+        schedule["warmup_from"] = rate.warmup_start_factor
     if rate.type == "exp":
         schedule |= {"decay_steps": rate.decay_steps, "staircase": not rate.smooth}
         if rate.decay_rate and version_1_steps:

@@ -172,6 +172,8 @@ class LearningRate(Part):
     def _consistent(self) -> Self:
         if self.stop_lr is not None and self.stop_lr_ratio is not None:
             raise ValueError("stop_lr and stop_lr_ratio are both set; keep one")
+        if (self.stop_lr or 0) > self.start_lr:
+            raise ValueError(f"stop_lr ({self.stop_lr}) must not exceed start_lr ({self.start_lr})")
         if self.warmup_steps and self.warmup_ratio is not None:
             raise ValueError("warmup_steps and warmup_ratio are both set; keep one")
         return self

@@ -74,12 +74,17 @@ def _parts(part: type[Part]) -> dict[str, type[Part]]:
     }
 
 
+def _type(part: type[Part], value: Any) -> str | None:
+    """The supported type that `value` names, in any letter case."""
+    return {name.lower(): name for name in part.types}.get(str(value).strip().lower())
+
+
 def _wrong_types(part: type[Part], tree: Any, prefix: str) -> Iterator[str]:
     if not isinstance(tree, dict):
         return
     for name, inner in _parts(part).items():
         yield from _wrong_types(inner, tree.get(name), f"{prefix}{name}.")
-    if part.types and (found := tree.get("type", part.types[0])) not in part.types:
+    if part.types and "type" in tree and not _type(part, found := tree["type"]):
         choices = " or ".join(part.types)
         yield f"{prefix}type is {found!r:.60}, which is not supported. Use {choices}."
 
@@ -103,11 +108,11 @@ def _honoured(part: type[Part], tree: Any, prefix: str, problems: list[str]) -> 
             kept[name] = _honoured(_parts(part)[name], value, f"{prefix}{name}.", problems)
         elif name in part.model_fields:
             # The last one wins, so that `--set` works whichever name the file has.
-            if kept.get(name, value) != value:
+            if name in kept and kept[name] != value:
                 log.warning(
                     f"{prefix}{key} = {value!r} replaces {kept[name]!r}, given by another name."
                 )
-            kept[name] = value
+            kept[name] = _type(part, value) if name == "type" else value
         elif key not in known_keys(part):
             problems.append(f"unknown key '{prefix}{key}'. {_hint(key, part)}")
         elif key in part.unsupported and not _is_off(key, value, part.unsupported[key]):

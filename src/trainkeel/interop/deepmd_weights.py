@@ -211,7 +211,12 @@ def _build(stored: _Stored, path: Path) -> DeepPot:
     state["offsets"] = offsets + stored.out_bias.double().flatten()
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
         model = DeepPot(stored.config)
-    _check(state, model.state_dict(), path)
+    wanted = model.state_dict()
+    if stored.config.variant == "tensorflow":
+        # The converter invents a timestep wherever PyTorch would have a skip. The graph has none.
+        spare = {key for key in state if re.fullmatch(r"fitting\..*\.timestep", key)} - set(wanted)
+        state = {key: value for key, value in state.items() if key not in spare}
+    _check(state, wanted, path)
     model.load_state_dict(state)
     return model
 
