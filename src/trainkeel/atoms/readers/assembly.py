@@ -51,7 +51,7 @@ class Assembler:
         pbc: np.ndarray,
         labels: Mapping[str, np.ndarray],
     ) -> Frame:
-        """Labels are flat float64 arrays of the right size. Raises `Fault` for an unusable frame."""
+        """Labels are flat float64 arrays of the right size. An unusable frame raises `Fault`."""
         positions, cell = _scaled(positions, self._length), _scaled(cell, self._length)
         bare = Frame(origin, symbols, positions, cell, pbc)
         if finding := geometry_fault(bare):

@@ -42,6 +42,7 @@ class _Block:
     comment: str | None = None
     rows: list[str] = field(default_factory=list)
     last: bool = False
+    open_ended: bool = False  # the file ends with no newline
 
 
 def read_extxyz(path: Path, ledger: Ledger) -> Iterator[Atoms | Fault]:
@@ -61,7 +62,7 @@ def read_extxyz(path: Path, ledger: Ledger) -> Iterator[Atoms | Fault]:
 
 def _blocks(lines: Iterable[str]) -> Iterator[_Block]:
     """Frames are told by how they begin, never by their count, so a wrong one costs one frame."""
-    block = _Block(1)
+    block, line = _Block(1), ""
     for number, line in enumerate(lines, 1):
         header = "=" in line and HEADER.search(line)
         if block.count is not None and block.comment is None:
@@ -75,7 +76,7 @@ def _blocks(lines: Iterable[str]) -> Iterator[_Block]:
         elif line and not line.startswith("#"):
             block.rows.append(line)
     if block.count is not None or block.comment is not None:
-        block.last = True
+        block.last, block.open_ended = True, bool(line)
         yield block
 
 
@@ -88,7 +89,7 @@ def _parse(block: _Block, unread: list[str]) -> Atoms:
     if len(rows) == block.count + 1 and len(rows[-1].split()) < 4:
         unread.append(f"the text '{brief(rows.pop())}' after the frame at line {block.line}")
     widths = [len(row.split()) for row in rows]
-    if block.last and (len(rows) < block.count or (rows and widths[-1] < widths[0])):
+    if block.last and (len(rows) < block.count or _ends_early(rows, block.open_ended)):
         message = f"{where} has {block.count} atoms, but the file ends in row {len(rows)} of them."
         raise Fault("truncated-frame", f"{message} Remove the frame, or copy the file again.")
     if len(rows) != block.count:
@@ -104,6 +105,19 @@ def _parse(block: _Block, unread: list[str]) -> Atoms:
         reason = f"unknown element {error}" if isinstance(error, KeyError) else brief(error)
         message = f"{where} cannot be parsed ({reason}). Correct or remove it."
         raise Fault("broken-frame", message) from None
+
+
+def _ends_early(rows: list[str], open_ended: bool) -> bool:
+    """Whether the last row lacks columns, or stops inside a number of a fixed-width format."""
+    if not rows:
+        return False
+    first, last = rows[0].split(), rows[-1].split()
+    if len(last) < len(first):
+        return True
+    others = [*last[-2:-1], *(row.split()[-1] for row in rows[:-1])]
+    decimals = {len(word.partition(".")[2]) for word in others}
+    fixed = len(decimals) == 1 and min(decimals) >= 6 and "." in first[-1]
+    return open_ended and fixed and len(last[-1].partition(".")[2]) < min(decimals)
 
 
 def _info(comment: str) -> dict[str, Any]:

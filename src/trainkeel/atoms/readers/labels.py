@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -61,8 +62,8 @@ class LabelFinder:
                 self._questions.setdefault(label, self._question(label, list(values)))
         if candidates["energy"] == ["energy"] and not self._declared["energy"]:
             free = entries.get("free_energy")
-            self._free_energy_differs |= isinstance(free, float) and bool(
-                abs(free - labels["energy"][0]) > 1e-6
+            self._free_energy_differs |= isinstance(free, Real) and bool(
+                abs(float(free) - float(labels["energy"][0])) > 1e-6
             )
         return labels if clear else None
 

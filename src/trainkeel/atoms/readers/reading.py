@@ -1,8 +1,8 @@
 """Reads many paths in one pass, and gathers what was found wrong on the way."""
 
+import logging
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 from ase import Atoms
@@ -13,9 +13,10 @@ from trainkeel.atoms.readers.ase_files import read_file
 from trainkeel.atoms.readers.deepmd import read_system
 from trainkeel.atoms.readers.ledger import Ledger, brief
 from trainkeel.atoms.readers.search import sources
+from trainkeel.atoms.readers.trees import File
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.errors import InputError
-from trainkeel.base.findings import Finding
+from trainkeel.base.findings import Finding, render
 
 _DEFAULT = DataConfig()
 
@@ -63,13 +64,17 @@ def read_atoms(
     Raises `InputError` at the first frame that cannot be used, so that none is ever skipped.
     """
     findings: list[Finding] = []
+    judged = 0
     for frame, atoms in _frames([path], config, type_names, False, [], findings):
-        _refuse_errors(findings)
+        _refuse_errors(findings[judged:])
+        judged = len(findings)
         if atoms is None:
             atoms = _as_atoms(frame)
         atoms.positions, atoms.cell = frame.positions, frame.cell
         yield frame, atoms
-    _refuse_errors(findings)
+    _refuse_errors(findings[judged:])
+    if findings:
+        logging.getLogger("trainkeel").warning(render(_once(findings)))
 
 
 def _frames(
@@ -86,25 +91,18 @@ def _frames(
     for given in map(str, paths):
         try:
             for source in sources(given, config.patterns, findings):
-                ledger = Ledger(source if isinstance(source, str) else source.name, findings)
-                ledgers.append(ledger)
-                if isinstance(source, str):
-                    path = Path(source).expanduser() if source.startswith("~/") else Path(source)
-                    _note(path.resolve(), seen, ledger)
-                    yield from read_file(path, config, ledger, labels)
+                ledgers.append(ledger := Ledger(source.name, findings))
+                if source.identity in seen:
+                    ledger.warn("repeated-path", "It is named again, so its frames count again.")
+                seen.add(source.identity)
+                if isinstance(source, File):
+                    yield from read_file(source.path, config, ledger, labels)
                 else:
-                    _note(source.identity, seen, ledger)
                     for frame in read_system(source, config.units, type_names, ledger, labels):
                         yield frame, None
         except OSError as error:
             reason = brief(error.strerror or error)
             raise InputError(f"{error.filename or given} cannot be read: {reason}.") from None
-
-
-def _note(identity: Hashable, seen: set[Hashable], ledger: Ledger) -> None:
-    if identity in seen:
-        ledger.warn("repeated-path", "It is named again, so its frames count once more.")
-    seen.add(identity)
 
 
 def _once(findings: list[Finding]) -> list[Finding]:
@@ -125,7 +123,6 @@ def _refuse_errors(findings: list[Finding]) -> None:
     for finding in findings:
         if finding.severity == "error":
             raise InputError(f"{finding.place}: {finding.message}")
-    findings.clear()
 
 
 def _as_atoms(frame: Frame) -> Atoms:

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 import h5py
 
 from trainkeel.atoms.readers.ledger import brief
-from trainkeel.atoms.readers.trees import Folder, Group, Tree
+from trainkeel.atoms.readers.trees import File, Folder, Group, Tree
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding
 
@@ -25,8 +25,8 @@ _STRUCTURE_FILES = (
 
 def sources(
     given: str, patterns: Sequence[str] | None, findings: list[Finding]
-) -> Iterator[str | Tree]:
-    """Each system as a tree, which is open until the next is asked for; each other file by name."""
+) -> Iterator[File | Tree]:
+    """Each system as a tree, which is open until the next is asked for, and each other file."""
     file, group = given, ""
     if "#" in given and not _path(given).exists():
         file, _, group = given.partition("#/") if "#/" in given else (given.rstrip("#"), "", "")
@@ -43,7 +43,7 @@ def sources(
         elif path.is_dir():
             yield from _systems(Folder(path, name.rstrip("/") or "/"), patterns, seen, findings)
         elif path.is_file():
-            yield name
+            yield File(path, name)
         else:
             raise InputError(f"{name} is neither a regular file nor a folder. Give one of those.")
 

@@ -13,13 +13,16 @@ _STRAYS = str.maketrans({"\ufeff": None, "\x1a": None, "\u2212": "-", "\u00a0": 
 
 
 def lines_of(path: Path) -> Iterator[str]:
-    """Stripped lines, blank ones included."""
+    """Stripped lines, blank ones included. A final newline gives a last, empty line."""
     with open_with_compression(str(path), "rb") as file:
         wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         file.seek(0)
         encoding, errors = ("utf-16", "replace") if wide else ("utf-8", "surrogateescape")
+        line = ""
         for line in io.TextIOWrapper(file, encoding, errors):
             yield (line if line.isascii() and "\x1a" not in line else _mend(line)).strip()
+        if line.endswith("\n"):
+            yield ""
 
 
 def _mend(line: str) -> str:

@@ -1,6 +1,7 @@
 """A folder and an HDF5 group behind one interface, since DeePMD-kit lays both out alike."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -14,14 +15,21 @@ Rows = np.ndarray | list[np.ndarray | str]
 """An array; or the lines of a text file, each as its numbers or as the word that is not one."""
 
 
-class Folder:
-    def __init__(self, path: Path, name: str) -> None:
-        self.path, self.name = path, name
+@dataclass
+class _OnDisk:
+    path: Path
+    name: str  # as the user gave it
 
     @property
     def identity(self) -> Hashable:
         return self.path.resolve()
 
+
+class File(_OnDisk):
+    """A file for ASE to read."""
+
+
+class Folder(_OnDisk):
     @cached_property
     def entries(self) -> list[str]:
         return sorted(entry.name for entry in self.path.iterdir())

@@ -46,7 +46,7 @@ def vasprun_steps(path: Path) -> Steps:
                         steps.iterations.append(len(element.findall("scstep")))
                         element.clear()
                 elif element.tag == "parameters" and event == "end":
-                    # The first NELM is the electronic loop's; a later one is for response functions.
+                    # The first one is the electronic loop's; response functions have another.
                     limit = element.findtext(".//i[@name='NELM']", "").strip()
                     steps.limit = int(limit) if limit.isdecimal() else None
         except ElementTree.ParseError:
