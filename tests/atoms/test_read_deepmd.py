@@ -150,6 +150,13 @@ def test_a_bad_raw_line_costs_one_frame(tmp_path):
     assert faults(read([path], labels=False)) == []
 
 
+@pytest.mark.parametrize("line", ["Water", "#N/A"])
+def test_text_that_upsets_the_frame_count_is_named(tmp_path, line):
+    path, coord = system(tmp_path / "a", raw=True), tmp_path / "a/coord.raw"
+    coord.write_text(f"{line}\n{coord.read_text()}")
+    assert f"coord.raw holds the text '{line}'" in read([path]).findings[0].message
+
+
 def test_type_names(tmp_path):
     path = system(tmp_path / "a")
     assert list(read([path], type_names=["C", "N"]).structures[0].symbols) == ["H", "O", "H"]

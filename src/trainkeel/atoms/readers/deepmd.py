@@ -87,10 +87,12 @@ class _System:
             try:
                 if stem + suffix not in part.entries:
                     raise _missing(stem, file)
-                rows = _load(part, prefix, stem + suffix)
-                rows = _by_frame(rows, self._width(stem), frames)
-                frames = len(rows) if stem == "coord" else frames
-                self._check_table(stem, file, rows, frames, f"{prefix}coord{suffix}")
+                rows = _by_frame(_load(part, prefix, stem + suffix), self._width(stem), frames)
+                if stem == "coord":
+                    coord, frames = rows, len(rows)
+                elif frames is not None and len(rows) != frames:
+                    raise _miscounted({file: rows, f"{prefix}coord{suffix}": coord})
+                self._check_widths(stem, file, rows)
                 tables[stem] = rows
             except Fault as fault:
                 faults.append(fault)
@@ -105,14 +107,7 @@ class _System:
         atoms = len(self._types)
         return {"coord": 3 * atoms, "force": 3 * atoms, _TYPES: atoms, "energy": 1}.get(stem, 9)
 
-    def _check_table(
-        self, stem: str, file: str, rows: Rows, frames: int | None, coord: str
-    ) -> None:
-        if frames is not None and len(rows) != frames:
-            word = next((row for row in rows if isinstance(row, str)), None)
-            hint = f" It holds the text '{brief(word)}'." if word else ""
-            message = f"{file} has {len(rows):,} frames, but {coord} has {frames:,}.{hint}"
-            raise Fault("frame-count-mismatch", f"{message} Export the system again.")
+    def _check_widths(self, stem: str, file: str, rows: Rows) -> None:
         if not len(rows):
             raise Fault("unreadable-file", f"{file} holds no frame. Export it again.")
         if not any(not isinstance(row, str) and len(row) == self._width(stem) for row in rows):
@@ -184,6 +179,17 @@ def _by_frame(rows: Rows, width: int, frames: int | None) -> Rows:
     if rows.ndim == 1:
         return rows.reshape((-1, 1) if width == 1 or not rows.size else (1, -1))
     return rows.reshape(len(rows), int(np.prod(rows.shape[1:])))
+
+
+def _miscounted(tables: dict[str, Rows]) -> Fault:
+    counts = ", but ".join(f"{file} has {len(rows):,} frames" for file, rows in tables.items())
+    for file, rows in tables.items():
+        if word := next((row for row in rows if isinstance(row, str)), None):
+            cure = f"A line of {file} holds the text '{brief(word)}': if a title, start it with #."
+            break
+    else:
+        cure = "Export the system again."
+    return Fault("frame-count-mismatch", f"{counts}. {cure}")
 
 
 def _missing(stem: str, file: str) -> Fault:

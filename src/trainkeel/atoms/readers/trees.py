@@ -1,5 +1,6 @@
 """A folder and an HDF5 group behind one interface, since DeePMD-kit lays both out alike."""
 
+import re
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +11,8 @@ import numpy as np
 
 from trainkeel.atoms.readers.ledger import Fault, brief
 from trainkeel.atoms.readers.text import lines_of, plain_exponents
+
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # a spreadsheet's #N/A or #NUM! is a value
 
 Rows = np.ndarray | list[np.ndarray | str]
 """An array; or the lines of a text file, each as its numbers or as the word that is not one."""
@@ -52,7 +55,7 @@ class Folder(_OnDisk):
 
     def _lines(self, entry: str) -> list[str]:
         try:
-            lines = [line.partition("#")[0] for line in lines_of(self.path / entry)]
+            lines = [_COMMENT.sub("", line) for line in lines_of(self.path / entry)]
         except OSError as error:
             raise _unreadable(entry, error) from None
         return [line for line in lines if line]
