@@ -3,12 +3,15 @@
 import numpy as np
 
 from trainkeel.atoms.checks import labels, magnitudes
+from trainkeel.atoms.checks.conventions import check_conventions
+from trainkeel.atoms.checks.duplicates import check_duplicates
 from trainkeel.atoms.checks.elements import (
     neighbour_counts,
     small_sel,
     unknown_elements,
     untrained_elements,
 )
+from trainkeel.atoms.checks.energies import check_energies
 from trainkeel.atoms.checks.geometry import overlap, overlaps
 from trainkeel.atoms.checks.labels import missing_labels
 from trainkeel.atoms.checks.summary import summarise
@@ -42,6 +45,15 @@ def check_structures(
         survey = Survey(data, neighbours)
         labels.reject_unusable(survey)
         warnings = list(magnitudes.check_forces(survey))
+        # A file in another unit has one fault, not one in each frame.
+        odd_stress, odd_energy = np.zeros((2, len(data)), dtype=bool)
+        for warning, frames in check_conventions(survey):
+            warnings.append(warning)
+            odd_stress[frames] |= warning.code.endswith("-units")
+            odd_energy[frames] |= warning.code == "force-units"
+        magnitudes.reject_stresses(survey, excused=odd_stress)
+        warnings += check_energies(survey, excused=odd_energy)
+        warnings += check_duplicates(survey, first_valid=len(train))
         warnings += magnitudes.net_forces(survey)
         warnings += labels.placeholders(survey)
         warnings += labels.coverage(survey)

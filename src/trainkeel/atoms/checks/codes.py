@@ -6,7 +6,6 @@ from trainkeel.base.findings import Finding, Origin
 
 CODES: dict[str, Literal["error", "warning"]] = {
     "atoms-overlap": "error",
-    "coordinates-huge": "error",
     "element-unknown": "error",
     "label-not-finite": "error",
     "frame-unlabelled": "error",

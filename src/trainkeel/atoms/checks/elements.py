@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from trainkeel.atoms.checks.codes import finding
-from trainkeel.atoms.checks.geometry import FARTHEST, Search, overlaps
+from trainkeel.atoms.checks.geometry import overlaps
 from trainkeel.atoms.checks.survey import listing
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.structures import Structures
@@ -45,22 +45,18 @@ def neighbour_counts(
 ) -> list[int]:
     """For each of `elements`, the most neighbours of it that any atom has.
 
-    Frames with other elements or a broken geometry are passed over, as training leaves them out.
+    Frames with other elements or overlapping atoms are passed over, as training leaves them out.
     """
     column = {name: k for k, name in enumerate(elements)}
     types = np.array([column.get(name, -1) for name in data.elements], dtype=np.int64)[data.species]
-    search = Search(data, neighbours)
     most = np.zeros(len(elements), dtype=np.int64)
     for i, frame in enumerate(data):
         own = types[data.offsets[i] : data.offsets[i + 1]]
-        reach = max(np.abs(frame.positions).max(initial=0), np.abs(frame.cell).max())
-        if own.min(initial=0) < 0 or reach > FARTHEST or overlaps(frame, pairs := search(i, frame)):
+        if own.min() < 0 or overlaps(frame, pairs := neighbours(frame)):
             continue
-        if search.collapsed[i]:
-            pairs = neighbours(frame)
         slots = own.take(pairs.neighbour) * len(frame) + pairs.centre
         counts = np.bincount(slots, minlength=len(most) * len(frame))
-        np.maximum(most, counts.reshape(len(most), len(frame)).max(axis=1, initial=0), out=most)
+        np.maximum(most, counts.reshape(len(most), len(frame)).max(axis=1), out=most)
     return most.tolist()
 
 

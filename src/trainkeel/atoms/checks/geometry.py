@@ -5,17 +5,15 @@ from functools import cache
 import numpy as np
 from ase.data import atomic_numbers, covalent_radii
 
-from trainkeel.atoms.neighbours import NeighbourCache, Pairs, find_pairs
-from trainkeel.atoms.structures import Frame, Structures
+from trainkeel.atoms.neighbours import Pairs
+from trainkeel.atoms.structures import Frame
 
 Fault = tuple[list[int], str]  # the atoms at fault, and a phrase
 
-FARTHEST = 1e7  # Å; no simulation reaches a millimetre
 STRONGEST_BOND = 25.0  # eV/Å; N2 breaks at about 15
 _NEAREST = 0.3  # Å
 _RADII_SHARE = 0.25
 _ALWAYS_APART = _RADII_SHARE * 2 * float(covalent_radii.max())
-_CROWDED = 0.5  # Å³ an atom
 # The universal screening function of Ziegler, Biersack and Littmark.
 _ZBL_WEIGHTS = np.array([0.18175, 0.50986, 0.28022, 0.02817])
 _ZBL_DECAYS = np.array([3.19980, 0.94229, 0.40290, 0.20162])
@@ -35,6 +33,12 @@ def radii(symbols: np.ndarray) -> np.ndarray:
 
 def lengths(vectors: np.ndarray) -> np.ndarray:
     return np.sqrt(np.einsum("...k,...k->...", vectors, vectors))
+
+
+def first_atoms(pairs: Pairs, count: int) -> Pairs:
+    """The pairs around the first atoms only, to bound the cost of a large frame."""
+    end = int(np.count_nonzero(pairs.centre < count))
+    return Pairs(pairs.centre[:end], pairs.neighbour[:end], pairs.shift[:end], pairs.closest)
 
 
 @cache
@@ -74,22 +78,3 @@ def force_limits(frame: Frame, pairs: Pairs) -> np.ndarray:
     decay = _ZBL_DECAYS[:, None] * (zi**0.23 + zj**0.23) / 0.4685
     push = _COULOMB * zi * zj / r * (_ZBL_WEIGHTS @ (np.exp(-decay * r) * (decay + 1 / r)))
     return STRONGEST_BOND + 2 * np.bincount(pairs.centre, push, len(frame))
-
-
-class Search:
-    """Pairs by frame index, safe on a collapsed cell, whose full list would fill the memory."""
-
-    def __init__(self, data: Structures, neighbours: NeighbourCache) -> None:
-        self._neighbours = neighbours
-        edge = np.where(data.pbc, lengths(data.cell), np.inf).min(axis=1)
-        with np.errstate(all="ignore"):
-            room = np.abs(np.linalg.det(data.cell)) / data.sizes
-        spacing = np.where(data.pbc.all(axis=1) & (room < _CROWDED), np.cbrt(room), np.inf)
-        # Some pair always lies within these distances, so the closest is still found.
-        self._reach = np.minimum(1.5 * spacing, np.where(edge < _NEAREST, 1.5 * edge, np.inf))
-        self.collapsed = np.isfinite(self._reach)
-
-    def __call__(self, i: int, frame: Frame) -> Pairs:
-        if self.collapsed[i]:
-            return find_pairs(frame, float(self._reach[i]))
-        return self._neighbours(frame)

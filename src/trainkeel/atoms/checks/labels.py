@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from trainkeel.atoms.checks.codes import finding
-from trainkeel.atoms.checks.geometry import Fault, lengths
+from trainkeel.atoms.checks.geometry import Fault, first_atoms, lengths
 from trainkeel.atoms.checks.survey import Survey, listing
 from trainkeel.atoms.neighbours import Pairs
 from trainkeel.atoms.structures import LABELS, Frame, Structures
@@ -87,8 +87,7 @@ def placeholders(survey: Survey) -> Iterator[Finding]:
 
 def _lopsided(frame: Frame, pairs: Pairs) -> bool:
     """Whether a simple repulsion would move one of the first few atoms."""
-    end = int(np.count_nonzero(pairs.centre < _PROBED_ATOMS))
-    few = Pairs(pairs.centre[:end], pairs.neighbour[:end], pairs.shift[:end], pairs.closest)
+    few = first_atoms(pairs, _PROBED_ATOMS)
     vectors = few.vectors(frame)
     weight = (pairs.closest / lengths(vectors)) ** 8 / pairs.closest
     push = np.array([np.bincount(few.centre, weight * v, 1) for v in vectors.T])

@@ -17,12 +17,14 @@ from trainkeel.base.findings import Finding
 
 _FAR = 25  # times the usual value
 _ABSURD = 200.0  # eV/Å, for a force that no close neighbour explains
+_CRUSHING = 10.0  # eV/atom: the virial at about 100 GPa
+_LEVER = 0.3  # Å: a sixth of a bond, which turns the forces on an atom into its virial
 _HOT = 3.0  # eV/Å: the median force at thousands of kelvin
 
 
 def impossible_forces(frame: Frame, pairs: Pairs) -> Fault | None:
     """For a frame with no others to compare with. Without elements, nothing is certain."""
-    if frame.forces is None or not len(frame) or not numbers(frame.symbols).all():
+    if frame.forces is None or not numbers(frame.symbols).all():
         return None
     return _excess(lengths(frame.forces), force_limits(frame, pairs), _HOT)
 
@@ -59,14 +61,13 @@ def net_forces(survey: Survey) -> Iterator[Finding]:
 
 
 def reject_stresses(survey: Survey, excused: np.ndarray) -> None:
-    """`excused` marks the frames of files whose whole stress is in another unit."""
+    """`excused` marks the frames of files that are in another unit."""
     data = survey.data
     judged = survey.usable("virial") & ~excused
     virial = np.abs(data.virial).max(axis=(1, 2)) / data.sizes
     usual = typical(virial[judged])
-    for i in np.flatnonzero(judged & (virial > max(STRONGEST_BOND, 2 * _FAR * usual))).tolist():
-        # Each force acts over about an ångström, so the bound in eV/Å serves in eV.
-        if virial[i] > force_limits(*survey.view(i)).mean():
+    for i in np.flatnonzero(judged & (virial > max(_CRUSHING, 2 * _FAR * usual))).tolist():
+        if virial[i] > _LEVER * force_limits(*survey.view(i)).mean():
             survey.reject(
                 i,
                 "stress-outlier",
@@ -77,7 +78,9 @@ def reject_stresses(survey: Survey, excused: np.ndarray) -> None:
 
 def _excess(force: np.ndarray, limits: np.ndarray, usual: float) -> Fault | None:
     median = typical(force)
-    if median > _FAR * usual and typical(force / limits) > 1:
+    # Every atom's force being large says much in a crystal, and little in a dimer.
+    bound = limits - STRONGEST_BOND if len(force) > 4 else 3 * limits
+    if median > max(STRONGEST_BOND, _FAR * usual) and typical(force / bound) > 1:
         return [], f"the force labels are too large, with a median of {median:.3g} eV/Å"
     atoms = np.flatnonzero(force > np.maximum(max(_ABSURD, 2 * _FAR * usual), 3 * limits))
     if not len(atoms):

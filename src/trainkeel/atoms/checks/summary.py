@@ -9,7 +9,7 @@ from trainkeel.atoms.structures import LABELS, Structures
 
 
 def summarise(name: str, data: Structures, keys: Mapping[str, Sequence[str]]) -> str:
-    """`keys` gives the keys that each label was read from; `stress` counts towards `virial`."""
+    """`keys` gives the keys that each label was read from."""
     if not len(data):
         return f"{name}: no frames"
     low, high = data.sizes.min(), data.sizes.max()
@@ -19,8 +19,7 @@ def summarise(name: str, data: Structures, keys: Mapping[str, Sequence[str]]) ->
         f"  elements  {listing(data.elements)}",
     ]
     for label in LABELS:
-        used = [*keys.get(label, ()), *(keys.get("stress", ()) if label == "virial" else ())]
-        source = f", from {listing(dict.fromkeys(used))}" if used else ""
+        source = f", from {listing(keys[label])}" if keys.get(label) else ""
         text = "none"
         if labelled := int(data.has[label].sum()):
             text = f"{labelled:,} of {_count(len(data), 'frame')}, {_range(data, label)}{source}"

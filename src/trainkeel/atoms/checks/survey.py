@@ -5,11 +5,12 @@ from collections.abc import Iterable
 import numpy as np
 
 from trainkeel.atoms.checks.codes import finding
-from trainkeel.atoms.checks.geometry import FARTHEST, Search, lengths, overlap
+from trainkeel.atoms.checks.geometry import lengths, overlap
 from trainkeel.atoms.neighbours import NeighbourCache, Pairs
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.findings import Finding
 
+LEAST_FRAMES = 3  # that can show a convention
 _MOST_PARTS = 32
 _NAMED = 3
 
@@ -28,7 +29,7 @@ class Survey:
         self.median_force, self.peak_force = self._median_and_peak(self.force)
         self.closest = np.full(len(data), np.inf)
         self.coordination = np.zeros(len(data))  # neighbours an atom, within the cutoff
-        self._search = Search(data, neighbours)
+        self._neighbours = neighbours
         self._measure_geometry()
         self.parts = self._parts()
 
@@ -42,7 +43,7 @@ class Survey:
 
     def view(self, i: int) -> tuple[Frame, Pairs]:
         frame = self.data[i]
-        return frame, self._search(i, frame)
+        return frame, self._neighbours(frame)
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """Sums (atoms, k) over each frame's atoms, to (frames, k)."""
@@ -59,39 +60,33 @@ class Survey:
             runs = "" if whole else f"[{_runs(np.unique(data.index_in_file[own]))}]"
             names.append(f"{data.files[k] or 'samples'}{runs}")
         more = len(files) - _NAMED
-        return ", ".join(names) + (f" and {more:,} more files" if more > 0 else "")
+        return ", ".join(names) + (f" and {more:,} more" if more > 0 else "")
 
     def _median_and_peak(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         data = self.data
         median, peak = np.zeros((2, len(data)))
-        for size in np.unique(data.sizes[data.sizes > 0]):
+        for size in np.unique(data.sizes):
             frames = np.flatnonzero(data.sizes == size)
             rows = np.sort(values[data.offsets[frames, None] + np.arange(size)], axis=1)
             median[frames], peak[frames] = rows[:, (size - 1) // 2], rows[:, -1]
         return median, peak
 
     def _measure_geometry(self) -> None:
-        data = self.data
-        reach = np.abs(data.cell).max(axis=(1, 2))
-        np.maximum.at(reach, self.owner, np.abs(data.positions).max(axis=1))
-        for i, frame in enumerate(data):
-            if reach[i] > FARTHEST:
-                message = f"a position or cell vector reaches {reach[i]:.3g} Å; remove the frame"
-                self.reject(i, "coordinates-huge", message)
-                continue
-            pairs = self._search(i, frame)
+        for i, frame in enumerate(self.data):
+            pairs = self._neighbours(frame)
             self.closest[i] = pairs.closest
-            self.coordination[i] = len(pairs.centre) / max(len(frame), 1)
+            self.coordination[i] = len(pairs.centre) / len(frame)
             if fault := overlap(frame, pairs):
                 self.reject(i, "atoms-overlap", f"{fault[1]}; correct or remove the frame")
 
     def _parts(self) -> list[tuple[str | None, np.ndarray]]:
-        """Conventions belong to a file. Of very many files, the smaller are judged together."""
+        """Conventions belong to a file. Files that are tiny, or very many, are judged together."""
         files = sorted(self.data.by_file().items(), key=lambda item: -len(item[1]))
-        if len(files) <= _MOST_PARTS:
+        alone = sum(len(frames) >= LEAST_FRAMES for _, frames in files[:_MOST_PARTS])
+        if len(files) <= alone + 1:
             return files
-        rest = np.concatenate([frames for _, frames in files[_MOST_PARTS:]])
-        return [*files[:_MOST_PARTS], (None, rest)]
+        rest = np.sort(np.concatenate([frames for _, frames in files[alone:]]))
+        return [*files[:alone], (None, rest)]
 
 
 def spread(indices: np.ndarray, most: int) -> np.ndarray:
