@@ -18,12 +18,11 @@ from trainkeel.atoms.structures import Frame
 from trainkeel.base.errors import InputError
 from trainkeel.base.settings import parse
 
-FastPath = Callable[[Graph], tuple[Tensor, Tensor] | None]
-
 
 class DeepPot(Potential):
     """`config` is the `model` section, with `elements` and `sel` given."""
 
+    config: DeepPotConfig
     mean: Tensor  # (elements, 4) of the rows, by the centre's element
     deviation: Tensor  # (elements, 4)
     sel: Tensor  # (elements,) slots for neighbours of each element
@@ -36,8 +35,6 @@ class DeepPot(Potential):
         super().__init__(config.elements, config.cutoff)
         self.config = config
         self.slots = sum(config.sel)
-        #: Takes the place of the plain path while it is set, unless it declines a batch with None.
-        self.fast_path: FastPath | None = None
 
         count = len(self.elements)
         self.embedding = nn.ModuleList(
@@ -69,10 +66,6 @@ class DeepPot(Potential):
             graph = graph.with_pairs(_rank(graph.centre) < self.slots)
         graph = graph.with_pairs(_rank(self._groups(graph)) < sel[graph.types[graph.neighbour]])
         return graph.with_pairs(graph.centre.argsort(stable=True))
-
-    def energies_and_gradient(self, graph: Graph) -> tuple[Tensor, Tensor]:
-        fast = self.fast_path(graph) if self.fast_path else None
-        return fast or super().energies_and_gradient(graph)
 
     def atomic_energies(self, graph: Graph) -> Tensor:
         centre, neighbour = graph.types[graph.centre], graph.types[graph.neighbour]

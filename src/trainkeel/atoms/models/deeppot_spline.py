@@ -19,8 +19,8 @@ from trainkeel.atoms.models.deeppot import DeepPot
 from trainkeel.atoms.models.potential import energies_and_gradient
 
 ORDER = 6  # quintic: each pair touches six coefficients
-#: Knots are even in log(1 + s / KNEE), so they crowd at small s, where most neighbours are.
-KNEE = 0.1
+#: Knots are even in log(1 + s / KNEE): nearly even in s, but sparser for very close pairs.
+KNEE = 3.0
 
 
 def _polynomials() -> Tensor:

@@ -1,7 +1,9 @@
 """What all potentials share: from atomic energies to energy, forces and virial."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,16 +14,21 @@ from trainkeel.atoms.neighbours import Pairs, find_pairs
 from trainkeel.atoms.structures import Frame
 from trainkeel.base.tensorfile import map_tensors
 
+#: Gives what `Potential.energies_and_gradient` does, or None to decline a batch.
+FastPath = Callable[[Graph], tuple[Tensor, Tensor] | None]
+
 
 class Potential(nn.Module):
     """An energy that is a sum over atoms, each a function of the vectors to its neighbours."""
 
+    config: Any  # the `model` section
     offsets: Tensor  # (elements,) reference energies in eV, always float64
 
     def __init__(self, elements: Sequence[str], cutoff: float) -> None:
         super().__init__()
         self.elements = list(elements)
         self.cutoff = cutoff
+        self._fast_path: FastPath | None = None
         self.register_buffer("offsets", torch.zeros(len(elements), dtype=torch.float64))
 
     def atomic_energies(self, graph: Graph) -> Tensor:
@@ -34,6 +41,15 @@ class Potential(nn.Module):
             lambda vectors: self.atomic_energies(graph._replace(vectors=vectors)), graph.vectors
         )
 
+    @contextmanager
+    def using(self, fast_path: FastPath | None) -> Iterator[None]:
+        """Outside of this, a model always takes the plain path."""
+        self._fast_path = fast_path
+        try:
+            yield
+        finally:
+            self._fast_path = None
+
     def graph(
         self, frames: Sequence[Frame], neighbours: Callable[[Frame], Pairs] | None = None
     ) -> Graph:
@@ -43,7 +59,8 @@ class Potential(nn.Module):
 
     def forward(self, graph: Graph, virial: bool = True) -> dict[str, Tensor]:
         """`energy` (frames,), `energies` (atoms,), `forces` (atoms, 3), `virial` (frames, 3, 3)."""
-        energies, gradient = self.energies_and_gradient(graph)
+        fast = self._fast_path(graph) if self._fast_path else None
+        energies, gradient = fast or self.energies_and_gradient(graph)
         energies = energies.double() + self.offsets[graph.types]
         gradient = gradient.double()
         frames, atoms = len(graph.sizes), len(graph.types)

@@ -1,0 +1,3 @@
+from trainkeel.cli import main
+
+main()

@@ -1,0 +1,58 @@
+"""Reproducing an incident from its bundle alone."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainkeel.api.models import family, restore
+from trainkeel.atoms.config import LossConfig
+from trainkeel.atoms.neighbours import NeighbourCache
+from trainkeel.atoms.task import PotentialTask, Split
+from trainkeel.base import tensorfile
+from trainkeel.base.settings import parse
+from trainkeel.engine.objective import TaskWork
+from trainkeel.guard.incidents import BUNDLE, Incident
+from trainkeel.guard.learner import Learner, set_random_state
+from trainkeel.guard.trace import Trace
+
+
+def replay(folder: Path, incident: Incident) -> dict[str, Any]:
+    """`reproduced` (None where a replay cannot tell), a `message`, and what the pass gave."""
+    if not (folder / BUNDLE).exists():
+        return {"reproduced": None, "message": "There is no bundle."}
+    bundle = tensorfile.load("bundle", folder / BUNDLE)
+    if "model" not in bundle:
+        message = (
+            f"Only our own models can be rebuilt. The batch and weights are in {folder / BUNDLE}."
+        )
+        return {"reproduced": None, "message": message}
+
+    model = restore(bundle, folder / BUNDLE)
+    frames, neighbours = PotentialTask.unpack(bundle["batch"]), NeighbourCache(model.cutoff)
+    tuner = family(bundle["model"]["name"]).tuner(model, frames, neighbours)
+    loss = parse(LossConfig, bundle["loss"], str(folder))
+    task = PotentialTask(model, Split.of(frames), loss=loss, tuner=tuner)
+    task.load_state_dict(bundle["task"])
+    task.fast = bundle["task"]["fast"]
+    work = TaskWork(task, list(range(len(frames))), bundle["rate"], {})
+    set_random_state(bundle["random"])
+    with Trace(model) as trace:
+        reading = (
+            Learner(model, torch.optim.SGD(model.parameters())).backward(work, trace=trace).reading
+        )
+
+    if incident.alarm == "nonfinite":
+        reproduced = not reading.finite
+    elif incident.alarm == "out_of_memory":
+        reproduced = False
+    else:
+        reproduced = math.isclose(reading.loss, float(incident.details["loss"]), rel_tol=1e-3)
+    numbers = f"the loss is {reading.loss:.3g} and the gradient norm {reading.norm:.3g}"
+    message = f"{'Reproduced' if reproduced else 'Not reproduced'}: {numbers}."
+    if trace.operation:
+        message += f" Operation: {trace.operation}."
+    elif not reproduced and incident.details.get("poisoned"):
+        message += " The fault was in the optimizer's state, which a bundle does not hold."
+    return {"reproduced": reproduced, "message": message, "operation": trace.operation}

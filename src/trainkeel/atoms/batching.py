@@ -1,0 +1,100 @@
+"""Batch sizes and drawing odds for sets of structures, by DeePMD-kit's rules."""
+
+import logging
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from trainkeel.atoms.structures import Structures
+from trainkeel.base.errors import InputError
+from trainkeel.engine.sampler import Group, batch_count
+
+log = logging.getLogger("trainkeel")
+
+Rule = int | list[int] | str
+
+
+def groups_of(
+    data: Structures, systems: Sequence[str | None], rule: Rule, by_system: bool
+) -> list[Group]:
+    """One group for each of `systems`, empty if none of its frames is left; or one for all."""
+    if not by_system or (isinstance(rule, str) and rule.startswith("mixed:")):
+        if isinstance(rule, list):
+            raise InputError(f"the batch size {rule} is a list, which needs data.by_system: true.")
+        return [_group(np.arange(len(data)), data, rule, "the data")]
+    if isinstance(rule, list) and len(rule) != len(systems):
+        raise InputError(
+            f"the batch size lists {len(rule)} values, but there are {len(systems)} systems. "
+            "Give one for each, or a single value."
+        )
+    frames, nothing = data.by_file(), np.arange(0)
+    rules: Sequence[int | str] = rule if isinstance(rule, list) else [rule] * len(systems)
+    return [
+        _group(frames.get(name, nothing), data, own, name)
+        for name, own in zip(systems, rules, strict=True)
+    ]
+
+
+def _group(indices: np.ndarray, data: Structures, rule: int | str, name: str | None) -> Group:
+    if isinstance(rule, int) or not len(indices):
+        return indices.tolist(), rule if isinstance(rule, int) else 1
+    kind, _, number = rule.partition(":")
+    limit, atoms = int(number or 32), float(data.sizes[indices].mean())
+    if kind == "filter" and atoms > limit:
+        log.warning("The batch size %s leaves out %s, which has %d atoms.", rule, name, atoms)
+        return [], 1
+    sizes = {"auto": math.ceil(limit / atoms), "mixed": limit}
+    return indices.tolist(), sizes.get(kind, max(1, int(limit // atoms)))
+
+
+def shares_of(groups: Sequence[Group], weights: str | list[float] | None) -> np.ndarray:
+    """The odds of drawing each group, from `auto_prob` text or a `sys_probs` list."""
+    batches = np.array([batch_count(group) for group in groups], dtype=float)
+    if weights is None or weights == "prob_sys_size":
+        shares = batches
+    elif weights == "prob_uniform":
+        shares = np.ones_like(batches)
+    elif isinstance(weights, str):
+        shares = _by_blocks(batches, weights)
+    else:
+        shares = _by_list(batches, weights)
+    shares = shares * (batches > 0)
+    if not shares.sum() > 0:
+        raise InputError("the batch size and the system weights leave no system to train on.")
+    if unused := int(((shares == 0) & (batches > 0)).sum()):
+        log.info("The system weights give %d of %d systems no share.", unused, len(groups))
+    return shares / shares.sum()
+
+
+def _by_blocks(batches: np.ndarray, text: str) -> np.ndarray:
+    style, *blocks = (part.strip() for part in text.strip(" ;").split(";"))
+    shares = np.zeros_like(batches)
+    try:
+        if style != "prob_sys_size":
+            raise ValueError
+        for block in blocks:
+            start, end, weight = block.split(":")
+            if not (0 <= int(start) < int(end) <= len(batches) and 0 <= float(weight) < math.inf):
+                raise ValueError
+            own = batches[int(start) : int(end)]
+            shares[int(start) : int(end)] = float(weight) * own / max(own.sum(), 1)
+    except ValueError:
+        raise InputError(
+            f"the system weights (auto_prob) are {text!r}. Write prob_uniform, prob_sys_size, or "
+            f"prob_sys_size;FIRST:END:WEIGHT;... with 0 <= FIRST < END <= {len(batches)}, the "
+            "number of systems."
+        ) from None
+    return shares if blocks else batches
+
+
+def _by_list(batches: np.ndarray, weights: list[float]) -> np.ndarray:
+    given = np.array(weights)
+    left = 1 - given[given > 0].sum()
+    if len(given) != len(batches) or left < -1e-6:
+        raise InputError(
+            f"the system weights (sys_probs) are {weights}. Give one for each of the "
+            f"{len(batches)} systems, adding up to 1 at most."
+        )
+    rest = batches * (given < 0)
+    return np.where(given < 0, max(left, 0) * rest / max(rest.sum(), 1), given)

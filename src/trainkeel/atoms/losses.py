@@ -1,0 +1,125 @@
+"""A potential's errors as sums for each frame, and what those sums are divided by."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainkeel.atoms.config import LossConfig
+from trainkeel.atoms.graph import Graph, sum_by
+from trainkeel.atoms.structures import LABELS, Frame
+
+
+class Labels(NamedTuple):
+    energy: Tensor  # (frames,)
+    forces: Tensor  # (atoms, 3)
+    virial: Tensor  # (frames, 3, 3)
+    has: Tensor  # (frames, 3) in the order of LABELS; where false, the label is a placeholder
+    inverse_volume: Tensor  # (frames,) zero for a frame with no volume, and so no stress
+
+
+def collate_labels(frames: Sequence[Frame]) -> Labels:
+    arrays = (
+        np.array([f.energy or 0.0 for f in frames]),
+        np.concatenate([np.zeros((len(f), 3)) if f.forces is None else f.forces for f in frames]),
+        np.array([np.zeros((3, 3)) if f.virial is None else f.virial for f in frames]),
+        np.array([[getattr(f, label) is not None for label in LABELS] for f in frames]),
+        np.array([1 / f.volume if _has_stress(f) else 0.0 for f in frames]),
+    )
+    return Labels(*map(torch.tensor, arrays))
+
+
+def term_sums(
+    predicted: Mapping[str, Tensor], labels: Labels, graph: Graph, config: LossConfig
+) -> dict[str, Tensor]:
+    """The loss terms, named as the labels, and the sums behind the metrics. Each is (frames,)."""
+    atoms, has = graph.sizes.double(), labels.has
+    energy = torch.where(has[:, 0], predicted["energy"] - labels.energy, 0) / atoms
+    forces = torch.where(has[graph.frame, 1, None], predicted["forces"] - labels.forces, 0)
+
+    def by_frame(values: Tensor) -> Tensor:
+        return sum_by(values.sum(dim=1), graph.frame, len(atoms))
+
+    sums = {
+        "energy": _extensive(energy, atoms, config),
+        "forces": by_frame(_force_penalty(forces, labels.forces, config)),
+    }
+    energy, forces = energy.detach(), forces.detach()
+    sums |= {"energy_abs": energy.abs(), "energy_square": energy.square()}
+    sums |= {"force_abs": by_frame(forces.abs()), "force_square": by_frame(forces.square())}
+    if "virial" in predicted:
+        total = torch.where(has[:, 2:], (predicted["virial"] - labels.virial).flatten(1), 0)
+        virial = total / atoms[:, None]
+        stress = total.detach() * labels.inverse_volume[:, None]
+        sums["virial"] = _extensive(virial, atoms[:, None], config).sum(dim=1)
+        sums["virial_square"] = virial.detach().square().sum(dim=1)
+        sums |= {"stress_abs": stress.abs().sum(dim=1), "stress_square": stress.square().sum(dim=1)}
+    return sums
+
+
+def counts(frames: Sequence[Frame]) -> dict[str, float]:
+    """How many numbers went into each sum."""
+    energies = sum(f.energy is not None for f in frames)
+    forces = sum(f.forces.size for f in frames if f.forces is not None)
+    virials = 9 * sum(f.virial is not None for f in frames)
+    stresses = 9 * sum(map(_has_stress, frames))
+    return {
+        **dict.fromkeys(("energy", "energy_abs", "energy_square"), energies),
+        **dict.fromkeys(("forces", "force_abs", "force_square"), forces),
+        **dict.fromkeys(("virial", "virial_square"), virials),
+        **dict.fromkeys(("stress_abs", "stress_square"), stresses),
+    }
+
+
+def metrics(means: Mapping[str, float]) -> dict[str, float]:
+    """Energy and virial in eV/atom, forces in eV/Å, stress in eV/Å³."""
+    found = {}
+    for name in ("energy", "force", "virial", "stress"):
+        if f"{name}_abs" in means:
+            found[f"{name}_mae"] = means[f"{name}_abs"]
+        if f"{name}_square" in means:
+            found[f"{name}_rmse"] = math.sqrt(means[f"{name}_square"])
+    return found
+
+
+def constant_sums(frame: Frame, offset: float, config: LossConfig) -> dict[str, float]:
+    """The loss terms of predicting the energy `offset`, with no force and no stress."""
+    sums, atoms = dict.fromkeys(LABELS, 0.0), len(frame)
+    if frame.energy is not None:
+        sums["energy"] = _extensive(np.array(frame.energy - offset) / atoms, atoms, config)
+    if frame.forces is not None:
+        sums["forces"] = _force_penalty(frame.forces, frame.forces, config).sum()
+    if frame.virial is not None:
+        sums["virial"] = _extensive(frame.virial / atoms, atoms, config).sum()
+    return sums
+
+
+def _has_stress(frame: Frame) -> bool:
+    return frame.virial is not None and frame.volume > 0
+
+
+# The next three take tensors or NumPy arrays.
+
+
+def _penalty(error: Any, config: LossConfig) -> Any:
+    if config.kind == "mse":
+        return error**2
+    if config.kind == "mae":
+        return abs(error)
+    inner = abs(error).clip(max=config.huber_delta)
+    return inner * (abs(error) - inner / 2)
+
+
+def _extensive(error_per_atom: Any, atoms: Any, config: LossConfig) -> Any:
+    """DeePMD-kit divides a squared total by the atom count, and not by its square."""
+    penalty = _penalty(error_per_atom, config)
+    return penalty * atoms if config.kind == "mse" and not config.intensive else penalty
+
+
+def _force_penalty(error: Any, label: Any, config: LossConfig) -> Any:
+    if config.relative_forces is not None:
+        error = error / ((label**2).sum(1)[:, None] ** 0.5 + config.relative_forces)
+    return _penalty(error, config)

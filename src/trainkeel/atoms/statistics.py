@@ -1,0 +1,53 @@
+"""What is fitted to the data before step 1. It has to withstand faulty frames."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from trainkeel.atoms.checks import overlaps
+from trainkeel.atoms.neighbours import NeighbourCache
+from trainkeel.atoms.structures import Frame, Structures
+from trainkeel.engine.sampler import STATISTICS, stream
+
+log = logging.getLogger("trainkeel")
+
+#: No chemistry moves a frame's energy by this much, in eV/atom.
+_WILD = 10.0
+
+
+def sound_frames(
+    data: Structures, neighbours: NeighbourCache, per_file: int, seed: int
+) -> Iterator[Frame]:
+    """A random few of each file's frames, less any with atoms on top of each other."""
+    for number, indices in enumerate(data.by_file().values()):
+        for i in stream(seed, STATISTICS, number).permutation(indices)[:per_file]:
+            frame = data[i]
+            if not overlaps(frame, neighbours(frame)):
+                yield frame
+
+
+def composition(data: Structures, elements: Sequence[str]) -> np.ndarray:
+    """(frames, elements) atom counts, in the model's order."""
+    return data.composition() @ (data.elements[:, None] == np.array(elements))
+
+
+def fit_offsets(counts: np.ndarray, energies: np.ndarray, rcond: float | None = None) -> np.ndarray:
+    """The smallest least-squares solution of counts @ offsets = energies, less wild frames."""
+    usable = np.abs(energies) < 1e30  # false for NaN too
+    counts, energies = counts[usable].astype(float), energies[usable]
+    if not len(energies):
+        return np.zeros(counts.shape[1])
+    # Least absolute deviations first, from the median: one wild energy would drag a plain fit
+    # so far that every frame looked wild.
+    atoms = counts.sum(axis=1)
+    shares, per_atom = counts / atoms[:, None], energies / atoms
+    misses = np.abs(per_atom - np.median(per_atom))
+    for _ in range(20):
+        weights = 1 / np.sqrt(np.maximum(misses, 0.1))
+        fit = np.linalg.lstsq(shares * weights[:, None], per_atom * weights)[0]
+        misses = np.abs(per_atom - shares @ fit)
+    tame = misses <= max(_WILD, 20 * np.median(misses))
+    if left_out := int((~usable).sum() + (~tame).sum()):
+        log.info("The energy offsets are fitted without %d frames of wild energy.", left_out)
+    return np.linalg.lstsq(counts[tame], energies[tame], rcond=rcond)[0]

@@ -1,0 +1,63 @@
+"""The command line. Commands import what they need when they run, so that --help is quick."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from trainkeel import __version__
+from trainkeel.base.console import speaking
+from trainkeel.base.errors import GaveUp, InputError
+from trainkeel.cli import check, demo, explain, predict, test, train
+from trainkeel.cli.options import GAVE_UP, REFUSED, complain
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (demo.demo, check.check, train.train, test.test, predict.predict, explain.explain):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"trainkeel {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    """Trains scientific models, and keeps the training alive.
+
+    Exit status: 0 done, 2 input refused, 3 recovery gave up, 75 stopped with a checkpoint saved.
+    """
+
+
+def main() -> None:
+    try:
+        with speaking():
+            app(prog_name="trainkeel")
+    except InputError as error:
+        complain(f"error: {error}")
+        sys.exit(REFUSED)
+    except GaveUp as error:
+        complain(f"error: {error}\n`trainkeel explain` on the run's folder tells each incident.")
+        sys.exit(GAVE_UP)
+    finally:
+        _forget_closed_pipes()
+
+
+def _forget_closed_pipes() -> None:
+    """Or Python's last flush would fail, and replace our exit status with 120."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,0 +1,46 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trainkeel.base.findings import render
+from trainkeel.cli import options
+
+if TYPE_CHECKING:
+    from trainkeel.api.checking import Inspection
+
+
+def check(
+    paths: Annotated[
+        list[str], typer.Argument(metavar="CONFIG | DATA...", help="A config, or data files.")
+    ],
+    model: options.ModelName = None,
+    valid: options.Valid = None,
+    target: options.Target = None,
+    pairs: options.Set = None,
+    as_json: options.Json = False,
+) -> None:
+    """Report every fault in the data. Exits with 2 if there is an error."""
+    from trainkeel.api.checking import is_config, survey
+    from trainkeel.api.models import family
+
+    settings = options.settings_from(pairs, target)
+    if model is not None:
+        family(model)
+        settings["model.name"] = model
+    config, data = (paths[0], paths[1:]) if is_config(Path(paths[0])) else (None, paths)
+    inspection = survey(config, data, valid, settings)
+    if as_json:
+        options.print_json({"findings": [asdict(finding) for finding in inspection.findings]})
+    else:
+        report(inspection)
+    if any(finding.severity == "error" for finding in inspection.findings):
+        raise typer.Exit(options.REFUSED)
+
+
+def report(inspection: "Inspection") -> None:
+    findings = inspection.findings
+    errors = sum(finding.severity == "error" for finding in findings)
+    tally = f"Errors: {errors:,}. Warnings: {len(findings) - errors:,}."
+    options.say("\n".join(filter(None, [*inspection.summary, render(findings), tally])))

@@ -1,0 +1,35 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainkeel.cli import options
+
+
+def explain(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a Guard's `out`.")],
+    replay: Annotated[
+        bool, typer.Option("--replay", help="Reproduce each incident from its bundle.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Tell each incident of a run: what happened, the evidence, and what to do."""
+    from trainkeel.engine.run_folder import RunFolder
+    from trainkeel.guard.incidents import read_incidents
+    from trainkeel.guard.story import tell
+
+    records, texts = [], []
+    for folder, incident in read_incidents(run):
+        records.append(incident.to_dict())
+        texts.append(tell(incident))
+        if replay:
+            from trainkeel.api import replaying
+
+            records[-1]["replay"] = replaying.replay(folder, incident)
+            texts[-1] += f"\n  Replay:   {records[-1]['replay']['message']}"
+    status = RunFolder(run).status()
+    if as_json:
+        options.print_json({"incidents": records, "status": status or None})
+    else:
+        ending = [status["reason"]] if status.get("reason") else []
+        options.say("\n\n".join([*(texts or ["There was no incident."]), *ending]))

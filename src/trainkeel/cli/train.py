@@ -1,0 +1,82 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trainkeel.cli import options
+from trainkeel.cli.allocator import keep_freed_memory
+
+if TYPE_CHECKING:
+    from trainkeel.engine.trainer import Outcome
+
+
+def train(
+    config: Annotated[
+        str | None, typer.Argument(metavar="[CONFIG]", help="Our YAML, or a DeePMD-kit input.json.")
+    ] = None,
+    model: options.ModelName = None,
+    data: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="Training data. May be repeated.")
+    ] = None,
+    valid: options.Valid = None,
+    target: options.Target = None,
+    steps: Annotated[int | None, typer.Option(metavar="N", help="Length in batches.")] = None,
+    epochs: Annotated[float | None, typer.Option(metavar="N", help="Length in epochs.")] = None,
+    batch_size: Annotated[
+        str | None, typer.Option(metavar="N", help="Samples in a batch, or auto:ATOMS.")
+    ] = None,
+    lr: Annotated[float | None, typer.Option(metavar="X", help="The base learning rate.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Replaces every seed.")] = None,
+    init: Annotated[str | None, typer.Option(metavar="MODEL", help="Fine-tune this model.")] = None,
+    pairs: options.Set = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Refuse any faulty sample.")] = False,
+    no_check: Annotated[bool, typer.Option("--no-check", help="Do not check the data.")] = False,
+    no_guard: Annotated[bool, typer.Option("--no-guard", help="Apply every step.")] = False,
+    max_time: Annotated[
+        str | None, typer.Option(metavar="T", help="Save and exit 75 after, say, 23h50m.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="The run folder. Default: runs/NAME.")
+    ] = None,
+) -> None:
+    """Check the data and train. The same command again resumes."""
+    from trainkeel.api.training import train
+
+    switches = {
+        "check.strict": True if strict else None,
+        "check.enabled": False if no_check else None,
+        "guard.enabled": False if no_guard else None,
+        "train.max_time": max_time,
+    }
+    settings = options.settings_from(pairs, target)
+    settings |= {key: value for key, value in switches.items() if value is not None}
+    keep_freed_memory()
+    outcome = train(
+        config,
+        model=model,
+        data=data,
+        valid=valid,
+        steps=steps,
+        epochs=epochs,
+        batch_size=batch_size,
+        lr=lr,
+        seed=seed,
+        init=init,
+        settings=settings,
+        out=out,
+    )
+    report(outcome)
+
+
+def report(outcome: "Outcome") -> None:
+    import shlex
+
+    options.say(f"{outcome.reason} The run is in {outcome.out}.")
+    if outcome.incidents:
+        command = f"trainkeel explain {shlex.quote(str(outcome.out))}"
+        options.say(f"Incidents: {outcome.incidents}. `{command}` tells them.")
+    if outcome.state == "stopped":
+        raise typer.Exit(options.STOPPED)
+    if outcome.metrics:
+        options.say(f"The best model is of step {outcome.best_step}. On the validation set:")
+        options.say(options.metric_lines(outcome.metrics))

@@ -1,0 +1,114 @@
+"""The folder that a run writes to, and its lock."""
+
+import errno
+import fcntl
+import json
+import logging
+import math
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainkeel.base import tensorfile
+from trainkeel.base.errors import InputError
+from trainkeel.base.files import write_whole
+
+log = logging.getLogger("trainkeel")
+
+BEST, LAST = "best.safetensors", "last.safetensors"
+_OURS = (BEST, LAST, "config.yaml", "metrics.jsonl", "status.json", "checkpoints", "tensorboard")
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self._lock = self.path / "lock"
+
+    def ensure_free(self) -> None:
+        """Refuse early, before any data is read, what `locked` would refuse. Writes nothing."""
+        if self._lock.exists():
+            with self.locked():
+                return
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. Give --out a folder.")
+        taken = [name for name in _OURS if (self.path / name).exists()]
+        if taken and not self.status():
+            raise InputError(
+                f"{self.path} holds a {taken[0]} that no trainkeel run wrote. Choose another --out."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock when its process dies, so it is never stale."""
+        if not self._lock.exists():
+            self.ensure_free()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise InputError(
+                f"cannot write to {self.path}: {error.strerror}. Choose another --out."
+            ) from None
+        try:
+            self._acquire(descriptor)
+            yield
+        finally:
+            os.close(descriptor)
+
+    def _acquire(self, descriptor: int) -> None:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                holder = os.read(descriptor, 200).decode(errors="replace").strip()
+                raise InputError(
+                    f"{self.path} is in use by another run ({holder or 'just starting'}). "
+                    "Wait for it, or choose another --out."
+                ) from None
+            log.warning("%s cannot be locked (%s). Start only one run in it.", self.path, error)
+        with suppress(OSError):
+            os.ftruncate(descriptor, 0)
+            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
+
+    def status(self) -> dict[str, Any]:
+        """What `status.json` holds, or nothing if it is not ours."""
+        with suppress(OSError, ValueError, AttributeError):
+            status = json.loads((self.path / "status.json").read_bytes())
+            return status if status.get("format") == tensorfile.stamp("run")["format"] else {}
+        return {}
+
+    def write_config(self, settings: Mapping[str, Any]) -> None:
+        text = yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
+        self._write("config.yaml", text)
+
+    def write_status(self, status: Mapping[str, Any]) -> None:
+        def strict(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {key: strict(item) for key, item in value.items()}
+            return None if isinstance(value, float) and not math.isfinite(value) else value
+
+        text = json.dumps({**tensorfile.stamp("run"), **strict(status)}, indent=2)
+        self._write("status.json", text + "\n")
+
+    def write_model(self, name: str, model: Mapping[str, Any]) -> bool:
+        return self._write(name, tensorfile.dumps("model", model))
+
+    def best_score(self) -> float:
+        """Of the best model on disk, which after a kill can be newer than the checkpoint."""
+        with suppress(InputError):
+            score = tensorfile.load("model", self.path / BEST)["score"]
+            return math.inf if score is None else score
+        return math.inf
+
+    def _write(self, name: str, content: bytes | str) -> bool:
+        try:
+            write_whole(self.path / name, content)
+        except OSError as error:
+            log.warning("Could not write %s: %s.", self.path / name, error.strerror)
+            return False
+        return True

@@ -1,0 +1,91 @@
+"""The order of the data, as a function of the seed and the step. There is no state to save."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+#: Indices into a data set, and the batch size for them.
+Group = tuple[Sequence[int], int]
+_BLOCK = 4096
+
+
+def stream(seed: int, *position: int) -> np.random.Generator:
+    """Independent random numbers for each position. The seed may be of any size."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=position))
+
+
+# The first part of a position says what the numbers are for.
+GROUPS, ORDER, STEP, WEIGHTS, SPLIT, STATISTICS, PEERS = range(7)
+
+
+def torch_seed(seed: int, *position: int) -> int:
+    return int(stream(seed, *position).integers(2**63))
+
+
+class Sampler:
+    """Each step draws a group and takes its next batch. A group is reshuffled when used up.
+
+    With one group that is plain shuffled epochs. By default a group is drawn in proportion to
+    its number of batches.
+    """
+
+    def __init__(
+        self, groups: Sequence[Group], seed: int, shares: Sequence[float] | None = None
+    ) -> None:
+        self.groups = groups
+        self.seed = seed
+        self.batches = np.array([batch_count(group) for group in groups])
+        weights = self.batches if shares is None else np.array(shares)
+        self._shares = weights / weights.sum()
+        #: Steps in which every sample that can be drawn is expected at least once.
+        drawn = self._shares > 0
+        self.epoch = math.ceil(round((self.batches[drawn] / self._shares[drawn]).max(), 6))
+        self._draws_before = [np.zeros(len(groups), dtype=np.int64)]  # at the start of each block
+        self._block = lru_cache(maxsize=1)(self._draw_block)
+        self._order = lru_cache(maxsize=2 * len(groups))(self._shuffle)
+
+    def __getitem__(self, step: int) -> list[int]:
+        """The batch after `step` earlier ones."""
+        group, turn = self._turn(step) if len(self.groups) > 1 else (0, step)
+        lap, batch = divmod(turn, int(self.batches[group]))
+        size = self.groups[group][1]
+        return self._order(group, lap)[batch * size : (batch + 1) * size].tolist()
+
+    def _turn(self, step: int) -> tuple[int, int]:
+        """The step's group, and how often that was drawn before."""
+        block, place = divmod(step, _BLOCK)
+        while len(self._draws_before) <= block:
+            draws = self._block(len(self._draws_before) - 1)
+            counts = np.bincount(draws, minlength=len(self.groups))
+            self._draws_before.append(self._draws_before[-1] + counts)
+        draws = self._block(block)
+        group = int(draws[place])
+        return group, int(self._draws_before[block][group] + (draws[:place] == group).sum())
+
+    def _draw_block(self, block: int) -> np.ndarray:
+        return stream(self.seed, GROUPS, block).choice(len(self.groups), _BLOCK, p=self._shares)
+
+    def _shuffle(self, group: int, lap: int) -> np.ndarray:
+        return stream(self.seed, ORDER, group, lap).permutation(self.groups[group][0])
+
+
+def batch_count(group: Group) -> int:
+    return math.ceil(len(group[0]) / group[1])
+
+
+def in_order(groups: Sequence[Group]) -> list[list[int]]:
+    """Every sample once, unshuffled."""
+    return [
+        [int(i) for i in indices[start : start + size]]
+        for indices, size in groups
+        for start in range(0, len(indices), size)
+    ]
+
+
+def spread(items: Sequence, count: int | None) -> list:
+    """At most `count` of the items, evenly spaced."""
+    if count is None or len(items) <= count:
+        return list(items)
+    return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]

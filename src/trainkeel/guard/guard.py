@@ -1,0 +1,130 @@
+"""The guard as users see it."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainkeel.base.errors import InputError
+from trainkeel.base.settings import parse
+from trainkeel.guard.config import GuardConfig
+from trainkeel.guard.incidents import Incident
+from trainkeel.guard.learner import Learner
+from trainkeel.guard.snapshots import Stateful
+from trainkeel.guard.supervisor import StepResult, Supervisor
+from trainkeel.guard.work import UserWork, Work
+from trainkeel.optim.clipping import Clipping
+
+
+class Guard:
+    """Does the backward pass and the update of a PyTorch loop, and keeps that loop alive.
+
+        guard = Guard(model, optimizer, scheduler=scheduler, out="runs/a")
+        for ids, batch in loader:
+            result = guard.step(loss_fn, batch, ids=ids)
+
+    Args:
+        scheduler: Stepped after every batch, so leave out one that you step by epochs.
+        out: A folder for the incidents, which `trainkeel explain` reads.
+        scaler: For float16. Its routine overflows are not incidents.
+        clip: A limit on the gradient's norm, or a function that clips the parameters it is given.
+        accumulate: Cut each batch into this many pieces, to save memory.
+        extra_state: Named objects with a `state_dict` to roll back too, such as an EMA.
+        select: `select(batch, positions)` gives a batch of just those samples. Needed only if the
+            batch is not made of tensors, tuples and dicts with the samples on the first axis.
+        coupled: The loss couples the samples, so that only a whole batch can be blamed.
+        on_incident: Called with each incident, once the step is over.
+        settings: Keys of the config's `guard` section, such as `watch_only=True`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *,
+        scheduler: Any = None,
+        out: str | os.PathLike[str] | None = None,
+        scaler: torch.amp.GradScaler | None = None,
+        clip: float | Callable[[Iterable[Tensor]], Any] | None = None,
+        accumulate: int = 1,
+        extra_state: Mapping[str, Stateful] | None = None,
+        select: Callable[[Any, list[int]], Any] | None = None,
+        coupled: bool = False,
+        on_incident: Callable[[Incident], Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        if not isinstance(accumulate, int) or accumulate < 1:
+            raise InputError(f"Guard: accumulate is {accumulate!r}. Give a whole number from 1.")
+        if coupled and accumulate > 1:
+            raise InputError("Guard: a coupled loss cannot be cut into pieces. Drop accumulate.")
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise InputError("Guard: LBFGS runs its own passes, which cannot be judged first.")
+        if not isinstance(extra_state or {}, Mapping):
+            raise InputError('Guard: give extra_state with names, as in {"ema": ema}.')
+        if isinstance(clip, int | float):
+            clip = Clipping(global_norm=clip)
+        # This one wants a validation score, which its owner gives it.
+        by_score = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+        self._scheduler = None if by_score else scheduler
+        self._select, self._coupled, self._on_incident = select, coupled, on_incident
+        self._supervisor = Supervisor(
+            Learner(model, optimizer, scaler, clip, accumulate),
+            parse(GuardConfig, settings, "Guard"),
+            extra_state or {},
+            None if out is None else Path(out),
+        )
+
+    @property
+    def incidents(self) -> list[Incident]:
+        return list(self._supervisor.incidents)
+
+    def step(self, loss_fn: Callable[[Any], Any], batch: Any, ids: Any = None) -> StepResult:
+        """One update. `loss_fn(batch)` gives the mean loss, or a tuple that starts with it.
+
+        After an alarm `loss_fn` is called again, on parts of this batch and of earlier ones. So
+        it must take all its data from its argument. `ids` names the samples.
+
+        Raises:
+            GaveUp: The run cannot be saved. The model is left in its last proven state.
+        """
+        work = UserWork.of(loss_fn, batch, ids, self._select, self._coupled)
+        if self._supervisor.learner.accumulate > 1 and not work.divisible:
+            raise InputError(
+                "Guard: accumulate needs to cut the batch, but its parts do not share a first "
+                "axis with one entry for each sample. Pass select=."
+            )
+        return self._step(work)
+
+    def finish(self) -> None:
+        """After the last step: roll back if that step left NaN or Inf behind."""
+        self._reporting(self._supervisor.finish)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Histories, snapshots, quarantine, cap and incidents. Not the model or the optimizer."""
+        return self._supervisor.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._supervisor.load_state_dict(state)
+
+    def _step(self, work: Work) -> StepResult:
+        def update() -> StepResult:
+            result = self._supervisor.step(work)
+            if self._scheduler is not None:
+                # Or the scheduler would take a dropped first step for a mistake in the loop.
+                self._supervisor.learner.optimizer._opt_called = True  # type: ignore[attr-defined]
+                self._scheduler.step()
+            return result
+
+        return self._reporting(update)
+
+    def _reporting(self, action: Callable[[], Any]) -> Any:
+        incidents = self._supervisor.incidents
+        known = len(incidents)
+        try:
+            return action()
+        finally:
+            for incident in incidents[known:] if self._on_incident else ():
+                self._on_incident(incident)  # type: ignore[misc]

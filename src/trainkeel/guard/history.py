@@ -1,0 +1,170 @@
+"""When to raise an alarm: pure decisions on the numbers of past steps.
+
+An alarm only starts a replay, so a false one costs a little time and changes nothing.
+"""
+
+import math
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any, Literal, NamedTuple
+
+Alarm = Literal["nonfinite", "spike", "divergence", "collapse", "out_of_memory"]
+
+WINDOW = 64  # steps that a spike is measured against
+LEVEL = 32  # steps whose median loss is the run's level
+LEARNING = 0.97  # a loss above this share of a constant's is no better than the constant
+TINY = 1e-300
+
+
+class Reading(NamedTuple):
+    """What one pass over a batch gave."""
+
+    loss: float  # with weights that do not change with the step
+    norm: float  # of the gradient
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.norm)
+
+
+@dataclass
+class History:
+    """The steps that were applied to one head. Every field is plain data."""
+
+    steps: int = 0
+    losses: list[float] = field(default_factory=list)
+    norms: list[float] = field(default_factory=list)
+    #: Each loss over that of a constant prediction, if the task gives one. Else the loss itself.
+    progress: list[float] = field(default_factory=list)
+    has_constant: bool = False
+    first: float = math.nan
+    lowest: float = 0.0
+    best_level: float = math.inf
+    #: No sample of an applied batch can have had a larger loss, or a much larger gradient.
+    peak_loss: float = 0.0
+    peak_norm: float = 0.0
+    #: The run was once better than a constant, or was once thrown far above it.
+    harmed: bool = False
+    level_before_spike: float = math.inf
+
+    @classmethod
+    def of(cls, state: Mapping[str, Any]) -> "History":
+        return cls(**deepcopy(state))
+
+    def add(self, reading: Reading, samples: int, constant: float | None, keep: int) -> None:
+        loss = reading.loss
+        if not self.steps:
+            self.first = self.best_level = loss
+        elif self.is_spike(reading):
+            self.level_before_spike = min(self.level, self.level_before_spike)
+        self.steps += 1
+        self.lowest = min(self.lowest, loss)
+        self.losses = [*self.losses[1 - WINDOW :], loss]
+        self.norms = [*self.norms[1 - WINDOW :], reading.norm]
+        self.peak_loss = max(self.peak_loss, self.lift(loss) * samples)
+        self.peak_norm = max(self.peak_norm, reading.norm * samples)
+        self.has_constant = constant is not None
+        if constant is None:
+            self.progress.append(loss)
+        elif constant != 0:
+            self.progress.append(1 + (loss - constant) / abs(constant))
+            self.harmed |= self.progress[-1] > 10 and self.times(loss, self.first) > 10
+        del self.progress[:-keep]
+        if self.steps >= LEVEL and self.steps % 4 == 0:
+            level = self.level
+            self.best_level = min(self.best_level, level)
+            if self.times(level, self.level_before_spike) < 2:
+                self.level_before_spike = math.inf
+            if self.has_constant and len(self.progress) >= LEVEL:
+                self.harmed |= median(self.progress[-LEVEL:]) < 0.8
+
+    def lift(self, loss: float) -> float:
+        """A loss on a positive scale, where ratios mean something. Most losses are already."""
+        return max(loss - 2 * self.lowest, TINY)
+
+    def times(self, loss: float, reference: float) -> float:
+        return self.lift(loss) / self.lift(reference)
+
+    @property
+    def level(self) -> float:
+        return median(self.losses[-LEVEL:])
+
+    def is_spike(self, reading: Reading) -> bool:
+        if not self.steps:
+            return False
+        # Healthy gradient norms reach 50 times their median, so they get more room than losses.
+        losses = [self.lift(loss) for loss in self.losses]
+        return _stands_out(self.lift(reading.loss), losses, 10) or _stands_out(
+            reading.norm, self.norms, 100
+        )
+
+    def setback(self, loss: float) -> float:
+        """Above 1, `loss` has given up the run's progress.
+
+        That is 4 times the best level and half the way back to the start on a log scale, so that
+        the jitter of a loss near zero does not count.
+        """
+        first = self.lift(self.first)
+        best = max(self.lift(self.best_level), 1e-6 * first)
+        return self.lift(loss) / max(4 * best, math.sqrt(first * best))
+
+    def trend(self, collapse_steps: int) -> Alarm | None:
+        """The alarm that the last steps raise together."""
+        if self.steps < LEVEL or self.steps % 8:
+            return None
+        if self.setback(self.level) > 1:
+            return "divergence"
+        if self.has_constant:
+            # Healthy models can start on a long plateau, so one that was never harmed gets longer.
+            stuck = self.is_flat(collapse_steps * (1 if self.harmed else 5))
+        else:
+            stuck = self.level_before_spike < math.inf and self.is_flat(collapse_steps)
+        return "collapse" if stuck else None
+
+    def has_collapsed(self, collapse_steps: int) -> bool:
+        """For the end of a run, which has no more time to leave a plateau."""
+        return not self.is_learning and (self.harmed or self.steps >= 5 * collapse_steps)
+
+    def is_stagnant(self, collapse_steps: int) -> bool:
+        """True once, of a run that has gone nowhere but cannot be shown to have collapsed."""
+        return self.steps == 2 * collapse_steps and self.is_flat(2 * collapse_steps)
+
+    def is_flat(self, steps: int) -> bool:
+        """For so many steps no better than a constant (or the start), and not on the way."""
+        if len(self.progress) < steps:
+            return False
+        recent = self.progress[-steps:]
+        early, late = median(recent[: steps // 2]), median(recent[steps // 2 :])
+        if self.has_constant:
+            return late > LEARNING * max(early, 1) and not self.is_learning
+        return self.times(late, max(early, self.first)) > LEARNING
+
+    @property
+    def is_learning(self) -> bool:
+        """False only if the task gives a constant's loss and the last steps did not beat it."""
+        return not (self.has_constant and self.progress) or (
+            median(self.progress[-LEVEL:]) <= LEARNING
+        )
+
+    @property
+    def is_healthy(self) -> bool:
+        """Sound enough to vouch for a snapshot: learning, and far from a divergence."""
+        return self.steps > 0 and self.is_learning and self.setback(self.level) < 0.5
+
+    def accept_level(self) -> None:
+        """Take the present level as the new normal, as when the data has become harder."""
+        self.best_level = self.level
+        self.first = max(self.first, self.level)
+        self.level_before_spike = math.inf
+        del self.progress[:-LEVEL]
+
+
+def _stands_out(value: float, past: list[float], factor: float) -> bool:
+    """`factor` times the median and 6 robust deviations of the logarithm; or 1,000 times."""
+    centre = max(median(past), TINY)
+    if value <= factor * centre:
+        return False
+    spread = 1.4826 * median(abs(math.log(max(x, TINY)) - math.log(centre)) for x in past)
+    return value > 1000 * centre or math.log(value / centre) > 6 * spread

@@ -1,0 +1,129 @@
+"""The record of each incident, and the bundle that reproduces it."""
+
+import json
+import logging
+import math
+import shutil
+from dataclasses import asdict, dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any, Literal
+
+from trainkeel.base import tensorfile
+from trainkeel.base.errors import InputError
+from trainkeel.base.files import write_whole
+from trainkeel.base.findings import Origin
+from trainkeel.guard.history import Alarm
+from trainkeel.guard.policy import Verdict
+
+log = logging.getLogger("trainkeel")
+
+Action = Literal[
+    "split", "replay", "plain_path", "rollback", "quarantine", "drop_batch", "give_up", "none"
+]
+RECORD, BUNDLE = "incident.json", "bundle.safetensors"
+
+
+@dataclass
+class Incident:
+    step: int
+    alarm: Alarm
+    verdict: Verdict
+    action: Action = "none"
+    #: The samples that are blamed. Often none is.
+    samples: list[Origin] = field(default_factory=list)
+    #: The first operation that made a non-finite value, with its module, line and pass.
+    operation: str | None = None
+    #: The atoms at fault in each of `samples`, where that can be told.
+    atoms: list[list[int]] = field(default_factory=list)
+    #: All the samples of the step.
+    batch: list[Origin] = field(default_factory=list)
+    #: The evidence and the consequences. Numbers that are not finite are spelt out as text.
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def note(self, **details: Any) -> None:
+        for key, value in details.items():
+            if isinstance(value, float) and not math.isfinite(value):
+                value = str(value)
+            if value is not None and value is not False and value != []:
+                self.details[key] = value
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, record: dict[str, Any]) -> "Incident":
+        origins = {key: [Origin(**o) for o in record[key]] for key in ("samples", "batch")}
+        return cls(**{key: record[key] for key in cls.__dataclass_fields__} | origins)
+
+
+class IncidentFolder:
+    """`incidents/NNNN/` for each incident, numbered in order. No failure here ends a run."""
+
+    def __init__(self, run: Path, bundle_bytes: int) -> None:
+        self.path = run / "incidents"
+        self.bundle_bytes = bundle_bytes
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot make {self.path}: {error.strerror}.") from None
+
+    def set_aside(self) -> None:
+        """A new run neither mixes its incidents with an earlier one's nor deletes them."""
+        if _folders(self.path):
+            names = (self.path.with_name(f"incidents.{n}") for n in count(1))
+            earlier = self.path.rename(next(name for name in names if not name.exists()))
+            self.path.mkdir()
+            log.info("The incidents of an earlier run are now in %s.", earlier)
+
+    def truncate(self, length: int) -> None:
+        """Forget what came after a checkpoint: the resumed run will meet it again."""
+        for folder in _folders(self.path):
+            if int(folder.name) > length:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def write(self, number: int, incident: Incident, bundle: dict[str, Any]) -> None:
+        folder = self.path / f"{number:04d}"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            incident.note(no_bundle=self._write_bundle(folder / BUNDLE, bundle))
+            record = {**tensorfile.stamp("incident"), **incident.to_dict()}
+            write_whole(folder / RECORD, json.dumps(record, indent=2) + "\n")
+        except OSError as error:
+            log.warning("Could not record the incident in %s: %s.", folder, error.strerror)
+
+    def _write_bundle(self, path: Path, bundle: dict[str, Any]) -> str | None:
+        """Returns why there is none, if so."""
+        room = self.bundle_bytes - sum(p.stat().st_size for p in self.path.glob(f"*/{BUNDLE}"))
+        if sum(tensor.nbytes for _, tensor in tensorfile.named_tensors(bundle["weights"])) > room:
+            return "guard.bundle_disk_mb is used up"
+        try:
+            content = tensorfile.dumps("bundle", bundle)
+            if len(content) > room:
+                return "guard.bundle_disk_mb is used up"
+            write_whole(path, content)
+        except (OSError, TypeError, ValueError, RuntimeError) as error:
+            return str(error)
+        return None
+
+
+def read_incidents(run: Path) -> list[tuple[Path, Incident]]:
+    """Each incident of a run, with its folder."""
+    if not (run / "incidents").is_dir():
+        problem = "has no incidents/ folder" if run.exists() else "does not exist"
+        raise InputError(f"{run} {problem}. Give the folder that the run wrote to.")
+    found = []
+    for folder in _folders(run / "incidents"):
+        try:
+            record = json.loads((folder / RECORD).read_bytes())
+            tensorfile.check_stamp(record, "incident", folder / RECORD)
+            found.append((folder, Incident.from_dict(record)))
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            log.warning("Passing over %s, which is damaged: %s", folder, error)
+    return found
+
+
+def _folders(path: Path) -> list[Path]:
+    return sorted((p for p in path.glob("*") if p.name.isdecimal()), key=lambda p: int(p.name))

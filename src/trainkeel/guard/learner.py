@@ -1,0 +1,180 @@
+"""One update in two halves, so that the guard can judge between them."""
+
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from trainkeel.base.errors import InputError
+from trainkeel.guard.history import Reading
+from trainkeel.guard.trace import Trace
+from trainkeel.guard.work import Work
+
+
+class Pass(NamedTuple):
+    """A forward and backward pass over a batch. Its gradients are in the parameters."""
+
+    reading: Reading
+    loss: float
+    outputs: list[Any]  # one for each piece
+
+
+class Moment(NamedTuple):
+    """All that a forward pass can change: buffers and the random state."""
+
+    buffers: list[Tensor | None]
+    random: dict[str, Any]
+
+
+@dataclass
+class Learner:
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    scaler: torch.amp.GradScaler | None = None
+    clip: Callable[[Iterable[Tensor]], Any] | None = None
+    accumulate: int = 1
+    #: The most samples known to fit in memory, once a batch has not.
+    fits: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.scaler is not None and not self.scaler.is_enabled():
+            self.scaler = None
+        self._buffers = [
+            (module, name) for module in self.model.modules() for name in module._buffers
+        ]
+        self._norms: list[Any] = [
+            m for m in self.model.modules() if isinstance(m, _NormBase) and m.track_running_stats
+        ]
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [p for group in self.optimizer.param_groups for p in group["params"]]
+
+    def piece_size(self, work: Work) -> int:
+        if not work.divisible:
+            return len(work)
+        return min(math.ceil(len(work) / self.accumulate), self.fits or len(work))
+
+    def backward(self, work: Work, *, scaled: bool = True, trace: Trace | None = None) -> Pass:
+        """Fresh gradients for the batch, still multiplied by the scaler's factor if `scaled`."""
+        self.optimizer.zero_grad()
+        scaler = self.scaler if scaled else None
+        size, everything = self.piece_size(work), range(len(work))
+        pieces = [everything[start : start + size] for start in everything[::size]]
+        losses, outputs = [], []
+        for piece in pieces:
+            loss = work.loss(piece if len(pieces) > 1 else None)
+            if trace:
+                trace.start_backward(loss.value)
+            if loss.value.requires_grad:
+                (scaler.scale(loss.value) if scaler else loss.value).backward()
+            elif not torch.is_grad_enabled():
+                raise InputError("Guard.step was called under torch.no_grad(). Call it outside.")
+            if trace:
+                trace.end_backward(p.grad for p in self.parameters)
+            losses.append(torch.stack([loss.value.detach(), loss.watched.detach()]))
+            outputs.append(loss.outputs)
+        total = torch.stack(losses).double().sum(dim=0)
+        norm = _norm([p.grad for p in self.parameters if p.grad is not None], total)
+        # A fault in running statistics shows in no training loss, so it rides on the norm.
+        if statistics := [b for m in self._norms for b in (m.running_mean, m.running_var)]:
+            norm = norm + 0 * torch.cat(statistics).sum(dtype=torch.float64).to(norm)
+        if scaler:
+            norm = norm / scaler.scale(torch.ones_like(norm))
+        value, watched, length = torch.cat([total, norm[None]]).tolist()  # the step's one host read
+        return Pass(Reading(watched if math.isfinite(value) else value, length), value, outputs)
+
+    def apply(self, cap: float | None) -> float:
+        """Clip and step, at no more than the rate `cap`. Returns the rate used."""
+        if self.clip:
+            if self.scaler:
+                self.scaler.unscale_(self.optimizer)
+            self.clip(self.parameters)
+        with self._capped(cap):
+            if self.scaler:
+                self.scaler.step(self.optimizer)
+                self.scaler.update()
+            else:
+                self.optimizer.step()
+            return self.rate
+
+    @property
+    def rate(self) -> float:
+        return max(float(group.get("lr") or 0) for group in self.optimizer.param_groups)
+
+    @contextmanager
+    def _capped(self, cap: float | None) -> Iterator[None]:
+        """Groups keep their ratios, and a scheduler never sees the cap."""
+        if cap is None or self.rate <= cap:
+            yield
+            return
+        factor = cap / self.rate
+        rates = [(group, group["lr"]) for group in self.optimizer.param_groups]
+        for group, rate in rates:
+            group["lr"] = rate * factor
+        try:
+            yield
+        finally:
+            for group, rate in rates:
+                group["lr"] = rate
+
+    def now(self) -> Moment:
+        buffers = [module._buffers[name] for module, name in self._buffers]
+        return Moment([None if b is None else b.clone() for b in buffers], random_state())
+
+    def rewind(self, moment: Moment) -> None:
+        self.set_buffers(moment.buffers)
+        set_random_state(moment.random)
+
+    @torch.no_grad()
+    def set_buffers(self, saved: list[Tensor | None]) -> None:
+        for (module, name), value in zip(self._buffers, saved, strict=True):
+            live = module._buffers[name]
+            if live is not None and value is not None and live.shape == value.shape:
+                live.copy_(value)
+            elif value is None:
+                module._buffers[name] = None
+            else:  # a cache that has grown since
+                device = self.parameters[0].device if live is None else live.device
+                module._buffers[name] = value.to(device, copy=True)
+
+
+def _norm(gradients: list[Tensor], like: Tensor) -> Tensor:
+    squares = [like.new_zeros(())]
+    for gradient in gradients:
+        values = gradient.coalesce().values() if gradient.is_sparse else gradient
+        values = (torch.view_as_real(values) if values.is_complex() else values).reshape(-1)
+        values = values.float() if values.element_size() < 4 else values
+        squares.append(values.dot(values).to(like))  # several times faster than `norm` on a CPU
+    return torch.stack(squares).sum().sqrt()
+
+
+def random_state() -> dict[str, Any]:
+    return {
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+        "numpy": np.random.get_state(legacy=False),
+        "python": random.getstate(),
+    }
+
+
+def set_random_state(state: dict[str, Any]) -> None:
+    torch.set_rng_state(state["torch"])
+    if state["cuda"] is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"])
+    np.random.set_state(state["numpy"])
+    random.setstate(state["python"])
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU allocator raises a plain RuntimeError.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    )

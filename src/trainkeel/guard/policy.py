@@ -1,0 +1,138 @@
+"""What an alarm meant and what it may cost: pure decisions on plain numbers."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Literal
+
+from trainkeel.guard.history import TINY, Alarm, History, Reading
+
+Verdict = Literal["too_large", "transient", "fast_path", "bad_state", "bad_sample", "kept"]
+
+#: How many times the controls' loss makes a sample extreme. Clean heavy-tailed labels reach
+#: 17,000 times the median sample; forces in the wrong unit give about 1,000,000.
+EXTREME = 3e4
+
+
+@dataclass
+class Evidence:
+    """What the replays showed. They stop as soon as the verdict is settled."""
+
+    alarm: Alarm
+    #: Names of the weights, buffers and moments that are not finite.
+    poisoned: list[str] = field(default_factory=list)
+    repeats: bool = True
+    plain_passes: bool = False
+    controls_fail: bool = False
+    #: The controls fail on the proven snapshot too, so the weights are not the cause.
+    fails_on_both: bool = False
+    #: They fail on the proven snapshot, but not on the initial state.
+    start_passes: bool = False
+    fails_on_present_only: bool = False
+    #: Positions in the batch. With `whole_batch`, no single one of them can be blamed.
+    culprits: list[int] = field(default_factory=list)
+    whole_batch: bool = False
+    control_loss: float | None = None
+    control_loss_before: float | None = None
+    culprit_loss: float | None = None
+
+
+def verdict(evidence: Evidence) -> Verdict:
+    """The first verdict that fits. Doubt keeps the step."""
+    if evidence.alarm == "out_of_memory":
+        return "too_large"
+    if not evidence.repeats:
+        return "transient"
+    if evidence.plain_passes:
+        return "fast_path"
+    if evidence.poisoned or evidence.controls_fail or evidence.fails_on_present_only:
+        return "bad_state"
+    if evidence.alarm == "collapse":
+        return "bad_state"
+    return "bad_sample" if evidence.culprits else "kept"
+
+
+def typical(readings: Sequence[Reading]) -> Reading:
+    """The median, in which a reading that is not finite counts as the worst."""
+    worst = Reading(math.inf, math.inf)
+    readings = [reading if reading.finite else worst for reading in readings]
+    return Reading(median(r.loss for r in readings), median(r.norm for r in readings))
+
+
+def look_ill(controls: Sequence[Reading], history: History, alarm: Alarm) -> bool:
+    """Whether samples that were healthy a moment ago now show the alarm's fault themselves."""
+    now = typical(controls)
+    if not now.finite or alarm == "divergence":
+        return True
+    if not history.steps:
+        return False
+    return history.times(now.loss, history.level) > 5 and history.setback(now.loss) > 1
+
+
+def got_worse(now: Sequence[Reading], before: Sequence[Reading], history: History) -> bool:
+    """The same controls on two states. Pairing them cancels how hard each one is."""
+    ratios = [
+        history.times(a.loss, b.loss) if a.finite else math.inf
+        for a, b in zip(now, before, strict=True)
+        if b.finite
+    ]
+    return bool(ratios) and median(ratios) > 2
+
+
+def is_extreme(sample: Reading, controls: Sequence[Reading], history: History) -> bool:
+    """Far beyond the controls, and beyond all that the run has learnt from.
+
+    The second half keeps a hard sample, which falls behind as the model masters the others.
+    """
+    if not sample.finite:
+        return True
+    if not controls:
+        return False
+    usual = typical(controls)
+    loss_limit = max(EXTREME * history.lift(usual.loss), 10 * history.peak_loss)
+    norm_limit = max(EXTREME * max(usual.norm, TINY), 10 * history.peak_norm)
+    return history.lift(sample.loss) > loss_limit or sample.norm > norm_limit
+
+
+def quarantine_cap(share: float, population: int | None, seen: int) -> int:
+    """With the size of the set unknown: a share of the samples seen so far, but at least 8."""
+    if population is not None:
+        return math.ceil(share * population)
+    return max(math.ceil(share * seen), 8 if share else 0)
+
+
+@dataclass
+class Recovery:
+    """The cap on the learning rate, and the budget of rollbacks."""
+
+    spent: int = 0
+    cap: float | None = None
+    lowest_failed: float = math.inf
+    #: The highest rate that has moved the weights since the proven snapshot.
+    highest_used: float = 0.0
+    healthy_steps: int = 0
+    forgave_stray: bool = False
+
+    def after_step(self, rate: float) -> None:
+        self.highest_used = max(self.highest_used, rate)
+        self.healthy_steps += 1
+        if self.cap is not None and self.healthy_steps % 200 == 0:
+            self.cap = max(self.cap, min(1.25 * self.cap, self.lowest_failed / 2))
+        if self.healthy_steps % 1000 == 0:
+            self.spent = max(self.spent - 1, 0)
+            self.forgave_stray &= self.spent > 0
+
+    def after_rollback(self, evidence: Evidence, from_start: bool) -> bool:
+        """Pay for a rollback, and return whether it lowered the cap."""
+        stray = bool(evidence.poisoned) and not self.forgave_stray
+        self.forgave_stray |= stray
+        rate, self.highest_used = self.highest_used, 0.0
+        self.spent += 1
+        self.healthy_steps = 0
+        if stray or evidence.fails_on_both or rate == 0:
+            return False
+        self.lowest_failed = min(self.lowest_failed, rate)
+        # A rate that never earned a snapshot is likely to be wrong by orders of magnitude.
+        self.cap = min(self.cap or math.inf, rate / (10 if from_start else 4))
+        return True

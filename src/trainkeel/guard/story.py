@@ -1,0 +1,142 @@
+"""An incident in plain sentences: what happened, the evidence, what was done, what to do."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from trainkeel.guard.incidents import Incident
+
+
+def headline(incident: Incident) -> str:
+    """One line, for the log of a running job."""
+    cause = {
+        "too_large": "The batch is too large",
+        "transient": "It did not happen again",
+        "fast_path": "Only the fast path fails",
+        "bad_state": "No sample is to blame",
+        "bad_sample": f"The cause is {_culprits(incident)}",
+    }[incident.verdict]
+    return f"Step {incident.step}: {_event(incident)} {cause}. {_action(incident)}"
+
+
+def tell(incident: Incident) -> str:
+    evidence = _evidence(incident)
+    if incident.operation:
+        evidence += f" Operation: {incident.operation}."
+    lines = [
+        f"Step {incident.step}: {_event(incident)}",
+        f"  Evidence: {evidence}",
+        f"  Done:     {_action(incident)}",
+        f"  Advice:   {_advice(incident)}",
+    ]
+    if reason := incident.details.get("no_bundle"):
+        lines.append(f"  There is no bundle to replay: {reason}.")
+    return "\n".join(lines)
+
+
+def _number(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, int | float) else str(value)
+
+
+def _some(items: Sequence[Any]) -> str:
+    more = f" and {len(items) - 5} more" if len(items) > 5 else ""
+    return ", ".join(map(str, items[:5])) + more
+
+
+def _culprits(incident: Incident) -> str:
+    if not incident.samples:
+        return f"the batch as a whole ({_some(incident.batch)})"
+    place = " of this batch" if incident.details.get("no_ids") else ""
+    faults = incident.details.get("diagnoses")
+    return _some(incident.samples) + place + (f" ({_some(faults)})" if faults else "")
+
+
+def _event(incident: Incident) -> str:
+    details = incident.details
+    loss, norm, level = (_number(details.get(key)) for key in ("loss", "grad_norm", "level"))
+    if incident.alarm == "out_of_memory":
+        return "the batch did not fit in memory."
+    if incident.alarm == "divergence":
+        return f"the loss stayed near {level}, after reaching {_number(details['best_level'])}."
+    if incident.alarm == "collapse":
+        return f"the loss stayed flat near {level}, no better than a model that has learnt nothing."
+    if "loss" not in details:
+        return "the training state held NaN or Inf."
+    usual = f", where the loss had been near {level}" if "level" in details else ""
+    return f"the loss was {loss} and the gradient norm {norm}{usual}."
+
+
+def _evidence(incident: Incident) -> str:
+    details = incident.details
+    controls = _number(details.get("control_loss"))
+    match incident.verdict:
+        case "too_large":
+            return f"Memory ran out with {details['piece']} samples at a time."
+        case "transient":
+            return "The same batch on the same weights passed when it was run again."
+        case "fast_path":
+            return "The same batch on the same weights passed on the plain path."
+        case "bad_sample":
+            others = f", while other samples gave {controls}" if "control_loss" in details else ""
+            alone = _number(details.get("culprit_loss"))
+            alone = f" By itself it gave a loss of {alone}{others}." if alone != "None" else ""
+            return f"The fault follows {_culprits(incident)}, on earlier weights too.{alone}"
+    if poisoned := details.get("poisoned"):
+        return f"NaN or Inf was in the {_some(poisoned)}."
+    if details.get("no_controls"):
+        return "No batch has ever passed, so the fault is in the model or in all of the data."
+    if details.get("fails_on_both"):
+        return "Samples that had passed now fail too, even on weights on which they had passed."
+    if details.get("fails_on_present_only"):
+        return "The batch fails on the present weights, and passes on the earlier ones."
+    if "control_loss_before" in details:
+        before = _number(details["control_loss_before"])
+        return f"Other samples gave {controls} too, but only {before} on the earlier weights."
+    return "All samples fare alike, so the weights are at fault."
+
+
+def _action(incident: Incident) -> str:
+    details = incident.details
+    back = details.get("rolled_back_to")
+    rollback = "Rolled back to " + (f"step {back}" if back else "the initial state")
+    match incident.action:
+        case "split":
+            return f"Went on with {details['fits']} samples at a time, and the same gradient."
+        case "replay":
+            return "Used the good replay." if "dropped" not in details else "Skipped the step."
+        case "plain_path":
+            return "Went on without the fast path."
+        case "rollback" if "cap" in details:
+            return f"{rollback}, and capped the learning rate at {_number(details['cap'])}."
+        case "rollback":
+            return f"{rollback}."
+        case "quarantine" | "drop_batch":
+            done = "Quarantined it" if incident.action == "quarantine" else "Dropped the batch"
+            if details.get("no_ids") and incident.action == "quarantine":
+                done = "Left it out of this step"
+            return (
+                f"{done}. {rollback}, as it had been applied." if back is not None else f"{done}."
+            )
+        case "give_up":
+            return f"Gave up: {details['reason']}."
+    return "Nothing was changed: the guard only watches."
+
+
+def _advice(incident: Incident) -> str:
+    details = incident.details
+    match incident.verdict:
+        case "too_large":
+            return "Use a smaller batch, more accumulation, or a device with more memory."
+        case "transient":
+            return "Nothing, if this is rare. If it recurs, suspect the hardware or a kernel."
+        case "fast_path":
+            return "Training is now slower but correct. Please report this, with the bundle."
+        case "bad_sample":
+            hint = " Pass `ids` to have it named and remembered." if "no_ids" in details else ""
+            return f"Inspect it, then repair or remove it.{hint}"
+    if details.get("fails_on_both") or details.get("no_controls"):
+        return "Look at that operation and its inputs, or try another device or PyTorch build."
+    if "cap" in details:
+        return f"Next time, use a learning rate of {_number(details['cap'])} or less, or a warm-up."
+    if incident.action == "give_up" or "poisoned" not in details:
+        return "Lower the learning rate, and check that the labels belong to the inputs."
+    return "Nothing, if this is rare. If it recurs, suspect the hardware or the learning rate."
