@@ -91,7 +91,9 @@ def inspect(config: Config) -> Inspection:
     ]
     neighbours = NeighbourCache(model.cutoff)
     if config.check.enabled:
-        findings += checks.check_structures(train.frames, valid and valid.frames, neighbours)
+        findings += checks.check_structures(
+            train.frames, valid.frames if valid else None, neighbours
+        )
     elif valid:
         findings += _unfit_to_validate(valid.frames, neighbours)
 

@@ -110,7 +110,8 @@ def _data_config(model: Potential, settings: Mapping[str, Any]) -> DataConfig:
     for key in settings:
         if not key.startswith(("data.keys.", "data.units.", "data.patterns", "train.device")):
             raise InputError(
-                f"--set {key} has no effect here. Only data.keys, data.units, data.patterns and train.device do."
+                f"--set {key} has no effect here. Only data.keys, data.units, data.patterns and "
+                "train.device do."
             )
     config = assemble(None, settings)
     model.to(choose_device(config.train.device))

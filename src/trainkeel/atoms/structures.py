@@ -103,7 +103,7 @@ class Structures(Sequence[Frame]):
     def by_file(self) -> dict[str | None, np.ndarray]:
         """The indices of each file's frames. A DeePMD-kit system counts as one file."""
         order = np.argsort(self.file_index, kind="stable")
-        ends = np.cumsum(np.bincount(self.file_index)) if len(self) else []
+        ends = np.cumsum(np.bincount(self.file_index.astype(int)))
         return dict(zip(self.files, np.split(order, ends), strict=False))
 
     def composition(self) -> np.ndarray:

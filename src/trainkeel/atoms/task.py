@@ -1,7 +1,7 @@
 """Training any potential on energies, forces and virials."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -62,7 +62,8 @@ class PotentialTask(Task):
         self._splits = {"training": train} | ({"validation": valid} if valid else {})
         self._loss, self._data = loss, data or DataConfig()
         self._neighbours = neighbours or NeighbourCache(model.cutoff)
-        self._ranges = {name: r for name in LABELS if any(r := getattr(loss, name) or ())}
+        ranges = {name: getattr(loss, name) or (0, 0) for name in LABELS}
+        self._ranges = {name: ends for name, ends in ranges.items() if any(ends)}
         self._offsets = model.offsets.numpy(force=True).copy()
         self._tuner = tuner
         self.fast = tuner is not None
@@ -137,9 +138,10 @@ class PotentialTask(Task):
 
     @staticmethod
     def unpack(packed: Sequence[dict[str, Any]]) -> Structures:
+        raw = (Frame(**values) for values in packed)
         return Structures(
-            Frame(**p | {"origin": Origin(*p["origin"]), "symbols": np.array(p["symbols"])})
-            for p in packed
+            replace(frame, origin=Origin(*values["origin"]), symbols=np.array(frame.symbols))
+            for frame, values in zip(raw, packed, strict=True)
         )
 
     def fingerprint(self) -> dict[str, str]:

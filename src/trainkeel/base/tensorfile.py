@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import save, save_file
 from torch import Tensor
 
 from trainkeel.base.errors import InputError
@@ -35,15 +35,33 @@ def check_stamp(header: Mapping[str, Any], kind: str, path: Path) -> None:
 
 def dumps(kind: str, tree: Any) -> bytes:
     """Serialise dicts, lists, tuples, tensors, arrays and scalars. Anything else is a TypeError."""
+    return save(*_encode(kind, tree))
+
+
+def dump(kind: str, tree: Any, path: Path) -> None:
+    """Like `dumps`, but straight to a file, with no second copy in memory."""
+    tensors, metadata = _encode(kind, tree)
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private
+
+
+def _encode(kind: str, tree: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
     stored: dict[str, Tensor] = {}
+    storages: set[int] = set()
 
     def encode(node: Any, name: str) -> Any:
         if isinstance(node, Tensor | np.ndarray):
             while name in stored:
                 name += "'"
-            # A copy, because safetensors refuses tensors that share memory, as tied weights do.
             tensor = node.detach() if isinstance(node, Tensor) else torch.tensor(node.copy())
-            stored[name] = tensor.to("cpu", copy=True).contiguous()
+            tensor = tensor.to_dense().cpu().contiguous()
+            # Safetensors refuses tensors that share memory, as tied weights do.
+            storage = tensor.untyped_storage().data_ptr()
+            stored[name] = tensor.clone() if storage in storages else tensor
+            storages.add(storage)
             return {"tensor" if isinstance(node, Tensor) else "array": name}
         if isinstance(node, Mapping):
             return {"dict": [[encode(k, name), encode(v, _join(name, k))] for k, v in node.items()]}
@@ -57,7 +75,7 @@ def dumps(kind: str, tree: Any) -> bytes:
         raise TypeError(f"{name} is a {type(node).__name__}, which is neither a tensor nor JSON")
 
     header = json.dumps({**stamp(kind), "tree": encode(tree, "")})
-    return save(stored, metadata={"trainkeel": header})
+    return stored, {"trainkeel": header}
 
 
 def load(kind: str, path: Path) -> Any:

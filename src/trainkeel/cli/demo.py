@@ -39,6 +39,6 @@ def demo(
     train.report(training.train(model=model, data=data, valid=valid, settings=settings, out=out))
 
     say("\n4. On frames that the run has never seen:")
-    error = scoring.score(str(out), [files["test"]], {})["force_rmse"]
+    ours = scoring.score(str(out), [files["test"]], {})["force_rmse"]
     zero = (read([files["test"]]).structures.forces ** 2).mean() ** 0.5
-    say(f"   force RMSE {error:.3f} eV/Å; predicting zero gives {zero:.3f} eV/Å")
+    say(f"   force RMSE {ours:.3f} eV/Å; predicting zero gives {zero:.3f} eV/Å")

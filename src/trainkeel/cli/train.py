@@ -1,10 +1,10 @@
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from trainkeel.cli import options
-from trainkeel.cli.allocator import keep_freed_memory
 
 if TYPE_CHECKING:
     from trainkeel.engine.trainer import Outcome
@@ -50,7 +50,6 @@ def train(
     }
     settings = options.settings_from(pairs, target)
     settings |= {key: value for key, value in switches.items() if value is not None}
-    keep_freed_memory()
     outcome = train(
         config,
         model=model,
@@ -69,8 +68,6 @@ def train(
 
 
 def report(outcome: "Outcome") -> None:
-    import shlex
-
     options.say(f"{outcome.reason} The run is in {outcome.out}.")
     if outcome.incidents:
         command = f"trainkeel explain {shlex.quote(str(outcome.out))}"

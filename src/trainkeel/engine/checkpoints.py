@@ -3,6 +3,8 @@
 import hashlib
 import json
 import logging
+import math
+import os
 import shutil
 import time
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import Any
 from trainkeel.base import tensorfile
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import sync_folder, write_whole
+from trainkeel.engine.config import CheckpointConfig
 
 log = logging.getLogger("trainkeel")
 
@@ -19,33 +22,36 @@ _PAUSES = (0.0, 0.2, 1.0)  # before each attempt to write, in seconds
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, keep: int) -> None:
+    def __init__(self, folder: Path, config: CheckpointConfig) -> None:
         self.folder = folder
-        self.keep = keep
+        self.config = config
+        #: The step that a resume would start from.
+        self.last: int | None = None
+        self._tried_at = time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        waited = time.monotonic() - self._tried_at
+        return step % self.config.every == 0 or waited >= (self.config.every_time or math.inf)
 
     def save(self, step: int, state: dict[str, Any]) -> bool:
         """Whether it was saved. A failure is said aloud, and leaves the earlier ones whole."""
-        content = tensorfile.dumps("checkpoint", state)
-        manifest = {**tensorfile.stamp("checkpoint"), "step": step, "bytes": len(content)}
-        manifest["sha256"] = hashlib.sha256(content).hexdigest()
         folder = self.folder / f"step-{step:010d}"
         for pause in _PAUSES:
             time.sleep(pause)
             try:
-                folder.mkdir(parents=True, exist_ok=True)
-                write_whole(folder / STATE, content)
-                write_whole(folder / MANIFEST, json.dumps(manifest) + "\n")
-                sync_folder(self.folder)
+                _write(folder, step, state)
             except OSError as error:
-                reason = error.strerror
-                if not (folder / MANIFEST).exists():
-                    _remove(folder)
+                reason = error.strerror or str(error)
+                _remove(folder)
             else:
-                for old in self._written()[: -self.keep]:
+                self.last = step
+                for old in self._written()[: -self.config.keep]:
                     _remove(old)
-                return True
-        log.warning("Could not save %s: %s. The earlier checkpoints stand.", folder, reason)
-        return False
+                break
+        else:
+            log.warning("Could not save %s: %s. The earlier checkpoints stand.", folder, reason)
+        self._tried_at = time.monotonic()
+        return self.last == step
 
     def newest(self) -> dict[str, Any] | None:
         """The newest whole state. Damaged ones are passed over aloud."""
@@ -62,14 +68,26 @@ class Checkpoints:
             )
         return None
 
-    def discard_after(self, step: int) -> None:
-        """Damaged and half-written ones must not push whole ones out."""
+    def go_on_from(self, step: int | None) -> None:
+        """Removes damaged and half-written ones, which must not push whole ones out."""
+        self.last = step
         for folder in self.folder.glob("step-*"):
-            if folder.name > f"step-{step:010d}" or not (folder / MANIFEST).exists():
+            if folder.name > f"step-{step or 0:010d}" or not (folder / MANIFEST).exists():
                 _remove(folder)
 
     def _written(self) -> list[Path]:
         return sorted(manifest.parent for manifest in self.folder.glob(f"step-*/{MANIFEST}"))
+
+
+def _write(folder: Path, step: int, state: dict[str, Any]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    tensorfile.dump("checkpoint", state, folder / STATE)
+    with (folder / STATE).open("rb") as file:
+        os.fsync(file.fileno())
+        checksum = hashlib.file_digest(file, "sha256").hexdigest()
+        about = {"step": step, "bytes": file.tell(), "sha256": checksum}
+    write_whole(folder / MANIFEST, json.dumps(tensorfile.stamp("checkpoint") | about) + "\n")
+    sync_folder(folder.parent)
 
 
 def _fault(folder: Path) -> str | None:

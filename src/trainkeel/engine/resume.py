@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from trainkeel.base.errors import InputError
 from trainkeel.base.settings import flatten
+from trainkeel.engine.task import Task
 
 log = logging.getLogger("trainkeel")
 
@@ -19,8 +22,21 @@ _FREE = (
 )
 
 
+def identity(
+    task: Task, settings: Mapping[str, Any], steps: int, device: torch.device
+) -> dict[str, Any]:
+    """What makes a run the run that it is."""
+    platform = {
+        "device": device.type,
+        "thread count": torch.get_num_threads(),
+        "PyTorch version": str(torch.__version__),
+    }
+    data = task.fingerprint()
+    return {"settings": settings, "data": data, "total_steps": steps, "platform": platform}
+
+
 def check_same_run(saved: Mapping[str, Any], present: Mapping[str, Any], folder: Path) -> None:
-    """Both have `settings`, `data`, `total_steps` and `platform`."""
+    """Refuse, with the differences, unless one identity continues the other."""
     before, now = dict(flatten(saved["settings"])), dict(flatten(present["settings"]))
     # Patience counts validations, so with it their interval changes the result.
     counted = now["train.patience"] or now["schedule.name"] == "plateau"

@@ -53,8 +53,10 @@ class Incident:
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> "Incident":
-        origins = {key: [Origin(**o) for o in record[key]] for key in ("samples", "batch")}
-        return cls(**{key: record[key] for key in cls.__dataclass_fields__} | origins)
+        values = {key: record[key] for key in cls.__dataclass_fields__}
+        for key in ("samples", "batch"):
+            values[key] = [Origin(**origin) for origin in values[key]]
+        return cls(**values)
 
 
 class IncidentFolder:

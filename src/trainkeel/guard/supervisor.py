@@ -81,6 +81,19 @@ class Supervisor:
         if self._last is not None and self.config.enabled:
             self._scan(self._last)
 
+    def judge_result(self) -> None:
+        """A run must not pass for done if its model is useless, with the guard on or off."""
+        if poisoned := self.snapshots.poisoned():
+            raise GaveUp(f"The run ended with NaN or Inf in the {poisoned[0]}.")
+        histories = self.histories.values()
+        if any(history.has_collapsed(self.config.collapse_steps) for history in histories):
+            raise GaveUp(
+                "The run ended collapsed: its loss is no better than that of a constant. Lower "
+                "the learning rate, and check that the labels belong to the inputs."
+            )
+        if not all(history.is_learning for history in histories):
+            log.warning("The model is not yet better than a constant. Train it for longer.")
+
     def _begin(self, work: Work) -> None:
         """What needs the state between two steps: snapshots, and alarms on the past steps."""
         done, self.steps = self.steps, self.steps + 1

@@ -80,7 +80,7 @@ class Trace(TorchDispatchMode):
         # A derivative belongs to the line whose derivative it is.
         site = self._sites.get(node._sequence_nr()) if node is not None else None
         site = site or self._site()
-        self._sites.setdefault(torch.autograd._get_sequence_nr() - 1, site)
+        self._sites.setdefault(torch._C._autograd._get_sequence_nr() - 1, site)
         if "empty" in name:  # memory that nothing has written yet
             return result
 

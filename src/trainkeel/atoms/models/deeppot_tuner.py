@@ -45,17 +45,19 @@ class SplineTuner:
         if not (frames := self._probes(done)):
             return
         device = self.model.offsets.device
-        graph = map_tensors(lambda t: t.to(device), self.model.graph(frames, self.neighbours))
-        plain = _forces(self.model, graph, None)
+        graphs = [self.model.graph([frame], self.neighbours) for frame in frames]
+        graphs = map_tensors(lambda tensor: tensor.to(device), graphs)
+        plain = _forces(self.model, graphs, None)
         if not plain.isfinite().all():
             return  # the guard's business
         # A pair that is closer still sends its batch down the plain path.
-        shortest = min(0.9 * float(graph.vectors.norm(dim=1).min()), self.model.cutoff / 2)
+        closest = min(self.neighbours(frame).closest for frame in frames)
+        shortest = min(0.9 * closest, self.model.cutoff / 2)
         shortest = min(shortest, self.path.shortest if self.path else math.inf)
-        rounding = self._rounding(graph, plain)
+        rounding = self._rounding(graphs, plain)
         for intervals in INTERVALS[INTERVALS.index(self.path.intervals) if self.path else 0 :]:
             self._use(shortest, intervals)
-            error = float((_forces(self.model, graph, self.path) - plain).abs().max())
+            error = float((_forces(self.model, graphs, self.path) - plain).abs().max())
             if error <= max(TOLERANCE / MARGIN, 3 * rounding):
                 return
         if not error <= TOLERANCE / 2:
@@ -89,11 +91,11 @@ class SplineTuner:
         pairs = self.neighbours(frame)
         return len(pairs.centre) > 0 and not overlaps(frame, pairs)
 
-    def _rounding(self, graph: Graph, plain: Tensor) -> float:
+    def _rounding(self, graphs: list[Graph], plain: Tensor) -> float:
         """The plain path's own error, which in float32 no spline can be held below."""
         if all(weight.dtype == torch.float64 for weight in self.model.parameters()):
             return 0.0
-        return float((_forces(deepcopy(self.model).double(), graph, None) - plain).abs().max())
+        return float((_forces(deepcopy(self.model).double(), graphs, None) - plain).abs().max())
 
     def state_dict(self) -> dict[str, Any]:
         spline = self.path and (self.path.shortest, self.path.intervals)
@@ -105,6 +107,7 @@ class SplineTuner:
 
 
 @torch.no_grad()
-def _forces(model: DeepPot, graph: Graph, path: SplinePath | None) -> Tensor:
+def _forces(model: DeepPot, graphs: list[Graph], path: SplinePath | None) -> Tensor:
+    """One frame at a time, or the plain path would set the run's peak memory."""
     with model.using(path):
-        return model(graph, virial=False)["forces"]
+        return torch.cat([model(graph, virial=False)["forces"] for graph in graphs])

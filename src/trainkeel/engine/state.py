@@ -1,0 +1,81 @@
+"""Everything that affects the next step, and so everything that a checkpoint holds."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from trainkeel.engine.config import EngineConfig
+from trainkeel.engine.ema import Average
+from trainkeel.engine.objective import Totals
+from trainkeel.engine.run_folder import BEST, LAST, RunFolder
+from trainkeel.engine.selection import Best, model_file
+from trainkeel.engine.task import Task
+from trainkeel.guard.guard import Guard
+from trainkeel.optim.build import build_clipping, build_optimizer
+from trainkeel.optim.scheduler import Scheduler
+
+
+class State:
+    def __init__(
+        self, task: Task, config: EngineConfig, schedule: Callable[[int], float], folder: RunFolder
+    ) -> None:
+        self.step = 0
+        self.samples = 0
+        #: The training loss since the last record.
+        self.recent = Totals()
+        self.best = Best(task, folder)
+        self.average = Average(task.model, config.train.ema) if config.train.ema else None
+        optimizer = build_optimizer(task.model.parameters(), config.optimizer)
+        self.scheduler = Scheduler(optimizer, schedule)
+        extra: dict[str, Any] = {"task": task} | ({"ema": self.average} if self.average else {})
+        self.guard = Guard(
+            task.model,
+            optimizer,
+            scheduler=self.scheduler,
+            out=folder.path,
+            clip=build_clipping(config.optimizer),
+            accumulate=config.train.accumulate,
+            extra_state=extra,
+            **config.guard.model_dump(),
+        )
+        # The scheduler comes after the optimizer, because loading it sets the rate.
+        self._parts: dict[str, Any] = {
+            "model": task.model,
+            "optimizer": optimizer,
+            "scheduler": self.scheduler,
+            "guard": self.guard,
+            "best": self.best,
+            **extra,
+        }
+        self._task, self._folder, self._base_lr = task, folder, config.optimizer.lr
+
+    @property
+    def lr(self) -> float:
+        """The scheduled rate of the next step, without the guard's cap."""
+        return float(self.scheduler.get_last_lr()[0])
+
+    @property
+    def rate(self) -> float:
+        """`lr` as a share of the base rate, which the weights of the loss follow."""
+        return min(self.lr / self._base_lr, 1.0)
+
+    def averaged(self) -> AbstractContextManager:
+        """The model holds the weights that are validated and saved."""
+        return self.average.applied() if self.average else nullcontext()
+
+    def write_models(self) -> bool:
+        with self.averaged():
+            last = model_file(self._task, self.step, {})
+        # With nothing to validate on, best means last.
+        names = [LAST] if self.best.model else [LAST, BEST]
+        return all(self._folder.write_model(name, last) for name in names) and self.best.write()
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: part.state_dict() for name, part in self._parts.items()}
+        return state | {"step": self.step, "samples": self.samples, "recent": vars(self.recent)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, part in self._parts.items():
+            part.load_state_dict(state[name])
+        self.step, self.samples = state["step"], state["samples"]
+        self.recent = Totals(**state["recent"])
