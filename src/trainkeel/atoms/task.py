@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trainkeel.atoms import batching, losses
-from trainkeel.atoms.checks import diagnose
+from trainkeel.atoms.checks import diagnose, overlaps
 from trainkeel.atoms.config import DataConfig, LossConfig
 from trainkeel.atoms.graph import Graph, element_indices
 from trainkeel.atoms.models.potential import FastPath, Potential
@@ -120,6 +120,10 @@ class PotentialTask(Task):
     def before_step(self, done: int) -> None:
         if self._tuner and self.fast:
             self._tuner.tune(done)
+
+    def is_doubtful(self, samples: Sequence[Frame]) -> bool:
+        # Atoms almost on top of each other saturate the net, and the loss can then look ordinary.
+        return any(overlaps(frame, self._neighbours(frame)) for frame in samples)
 
     def diagnose(self, sample: Frame) -> Diagnosis | None:
         found = diagnose(sample, self._neighbours(sample))

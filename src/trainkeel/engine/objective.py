@@ -140,6 +140,9 @@ class TaskWork(Work):
     def diagnose(self, position: int) -> Diagnosis | None:
         return self.task.diagnose(self.samples[position])
 
+    def is_doubtful(self) -> bool:
+        return self.task.is_doubtful(self.samples)
+
     def plain(self) -> AbstractContextManager:
         return self.task.plain()
 

@@ -71,6 +71,10 @@ class Task:
     def before_step(self, done: int) -> None:
         """Upkeep that depends on the weights, after `done` steps."""
 
+    def is_doubtful(self, samples: Sequence[Any]) -> bool:
+        """Asked at every step, so it must cost next to nothing."""
+        return False
+
     def diagnose(self, sample: Any) -> Diagnosis | None:
         """Only what makes a sample certainly faulty."""
         return None

@@ -45,6 +45,7 @@ class History:
     #: No sample of an applied batch can have had a larger loss, or a much larger gradient.
     peak_loss: float = 0.0
     peak_norm: float = 0.0
+    peak_constant: float = -math.inf
     #: The run was once better than a constant, or was once thrown far above it.
     harmed: bool = False
     level_before_spike: float = math.inf
@@ -70,7 +71,8 @@ class History:
             self.progress.append(loss)
         elif constant != 0:
             self.progress.append(1 + (loss - constant) / abs(constant))
-            self.harmed |= self.progress[-1] > 10 and self.times(loss, self.first) > 10
+            self.peak_constant = max(self.peak_constant, constant)
+            self.harmed |= self.times(loss, max(self.first, self.peak_constant)) > 3
         del self.progress[:-keep]
         if self.steps >= LEVEL and self.steps % 4 == 0:
             level = self.level

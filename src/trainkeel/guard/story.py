@@ -5,6 +5,8 @@ from typing import Any
 
 from trainkeel.guard.incidents import Incident
 
+_WORDS = {"nan": "NaN", "inf": "Inf", "-inf": "-Inf"}
+
 
 def headline(incident: Incident) -> str:
     """One line, for the log of a running job."""
@@ -34,7 +36,7 @@ def tell(incident: Incident) -> str:
 
 
 def _number(value: Any) -> str:
-    return f"{value:.3g}" if isinstance(value, int | float) else str(value)
+    return f"{value:.3g}" if isinstance(value, int | float) else _WORDS.get(value, str(value))
 
 
 def _some(items: Sequence[Any]) -> str:
@@ -79,7 +81,8 @@ def _evidence(incident: Incident) -> str:
             others = f", while other samples gave {controls}" if "control_loss" in details else ""
             alone = _number(details.get("culprit_loss"))
             alone = f" By itself it gave a loss of {alone}{others}." if alone != "None" else ""
-            return f"The fault follows {_culprits(incident)}, on earlier weights too.{alone}"
+            proof = ", on earlier weights too" if alone else ""
+            return f"The fault follows {_culprits(incident)}{proof}.{alone}"
     if poisoned := details.get("poisoned"):
         return f"NaN or Inf was in the {_some(poisoned)}."
     if details.get("no_controls"):

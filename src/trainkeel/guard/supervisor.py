@@ -122,7 +122,7 @@ class Supervisor:
         start = self.learner.now()
         first = self._attempt(work, start)
         history = self._history(work)
-        if first.reading.finite and not history.is_spike(first.reading):
+        if first.reading.finite and not (history.is_spike(first.reading) or work.is_doubtful()):
             self.controls.add(self.steps, work)
             self.ledger.muted = False
             return work, first

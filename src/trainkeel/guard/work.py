@@ -73,6 +73,10 @@ class Work(ABC):
         """Other samples of the set, to serve as controls before any step has proved healthy."""
         return []
 
+    def is_doubtful(self) -> bool:
+        """Whether the inputs alone are so far out of range that the step deserves a replay."""
+        return False
+
     def constant_loss(self) -> float | None:
         """The watched loss of a model that ignores its input."""
         return None
