@@ -22,3 +22,21 @@ def shared():
             pytest.fail(reason)
         pytest.skip(reason)
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def alloy_file(tmp_path_factory):
+    from support import write_alloys
+
+    return write_alloys(tmp_path_factory.mktemp("data") / "alloys.extxyz")
+
+
+@pytest.fixture(scope="session")
+def alloy_run(alloy_file, tmp_path_factory):
+    """The folder of a finished run of a tiny DeepPot. Tests only read it."""
+    from support import TINY
+
+    import trainkeel
+
+    out = tmp_path_factory.mktemp("run")
+    return trainkeel.train(data=alloy_file, steps=300, settings=TINY, out=out).out

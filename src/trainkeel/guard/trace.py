@@ -126,7 +126,9 @@ def _only_moves(func: Any, name: str) -> bool:
 
 def _fault(tensor: Tensor) -> str | None:
     floating = tensor.is_floating_point() or tensor.is_complex()
-    if not floating or tensor.layout != torch.strided or tensor.isfinite().all():
+    # Autograd's zero tensors have no memory, and reading one from here crashes the process.
+    readable = tensor.layout == torch.strided and not (tensor._is_zerotensor() or tensor.is_meta)
+    if not (floating and readable) or tensor.isfinite().all():
         return None
     return "NaN" if tensor.isnan().any() else "Inf"
 

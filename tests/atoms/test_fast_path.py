@@ -1,0 +1,103 @@
+import logging
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import TINY, frames_of
+
+import trainkeel
+from trainkeel.api.checking import inspect
+from trainkeel.api.config import assemble
+from trainkeel.api.training import build_task
+from trainkeel.atoms.config import LossConfig
+from trainkeel.atoms.models.deeppot_spline import SplinePath
+from trainkeel.atoms.models.deeppot_tuner import TOLERANCE, SplineTuner
+from trainkeel.atoms.neighbours import NeighbourCache
+from trainkeel.atoms.task import PotentialTask, Split
+from trainkeel.engine.objective import TaskWork
+
+
+def fresh_task(path, settings):
+    return build_task(inspect(assemble(None, TINY | settings | {"data.train": path})))
+
+
+def force_error(task, indices):
+    graph = task.model.graph([task.train[i] for i in indices])
+    with torch.no_grad():
+        plain = task.model(graph)["forces"]
+        with task.model.using(task._tuner.path):
+            return float((task.model(graph)["forces"] - plain).abs().max())
+
+
+def gradient(task, indices):
+    task.model.zero_grad()
+    TaskWork(task, indices, 0.5, {}).loss().value.backward()
+    return [weight.grad.clone() for weight in task.model.parameters()]
+
+
+def assert_paths_agree(task, indices, tolerance):
+    task.before_step(0)
+    assert 0 < force_error(task, indices) < TOLERANCE
+    fast = gradient(task, indices)
+    with task.plain():
+        plain = gradient(task, indices)
+    for a, b in zip(fast, plain, strict=True):
+        assert (a - b).norm() <= tolerance * b.norm()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"model.one_side": False, "model.embedding.timestep": True, "model.protection": 0.2},
+        {"model.exclude": [[0, 1]], "model.centre_inputs": False},
+        {"model.exclude": [[0, 0]], "model.variant": "tensorflow"},
+        {"model.sel": [4, 6]},
+        {"model.embedding.precision": "float32", "model.fitting.precision": "float32"},
+        {"model.embedding.precision": "float32"},
+    ],
+    ids=str,
+)
+def test_outputs_and_gradients_on_fresh_weights(alloy_file, settings):
+    assert_paths_agree(fresh_task(alloy_file, settings), [0, 5, 9], tolerance=1e-3)
+
+
+def test_outputs_and_gradients_on_deepmd_kits_trained_weights(shared):
+    model = trainkeel.load(shared / "reference/deeppot/model.ckpt.pt")
+    frames, loss = frames_of(shared / "data/water/data/data_3"), LossConfig(energy=1, forces=1000)
+    tuner = SplineTuner(model, frames, NeighbourCache(model.cutoff))
+    task = PotentialTask(model, Split.of(frames), loss=loss, tuner=tuner)
+    assert_paths_agree(task, [40], tolerance=1e-4)
+
+
+def test_it_refines_itself_when_the_net_sharpens(alloy_file):
+    task = fresh_task(alloy_file, {})
+    task.before_step(0)
+    coarse = task._tuner.path.intervals
+    with torch.no_grad():
+        for net in task.model.embedding:
+            net[0].weight *= 6
+    task.before_step(7)
+    assert force_error(task, range(20)) > TOLERANCE
+    task.before_step(200)
+    assert task._tuner.path.intervals > coarse
+    assert force_error(task, range(20)) < TOLERANCE
+
+
+def test_it_steps_aside_for_relu_and_says_so(alloy_file, tmp_path, caplog):
+    settings = TINY | {"model.embedding.activation": "relu"}
+    with caplog.at_level(logging.INFO, "trainkeel"):
+        outcome = trainkeel.train(data=alloy_file, steps=30, settings=settings, out=tmp_path)
+    assert "goes on with the plain path" in caplog.text
+    assert (outcome.state, outcome.incidents) == ("done", 0)
+
+
+def test_a_pair_closer_than_the_spline_covers_takes_the_plain_path(alloy_run, alloy_file):
+    model, frame = trainkeel.load(alloy_run), frames_of(alloy_file)[0]
+    positions = frame.positions.copy()
+    positions[1] = positions[0] + [0, 0, 1.2]
+    close = replace(frame, positions=positions)
+    plain = model.predict([close])[0]["forces"]
+    with model.using(SplinePath(model, 2.0, 16)):
+        assert np.array_equal(model.predict([close])[0]["forces"], plain)

@@ -1,0 +1,152 @@
+import json
+import subprocess
+import sys
+
+import ase.io
+import numpy as np
+import pytest
+from ase.constraints import FixAtoms
+from support import TINY, cli, flags, write_alloys
+
+from trainkeel.atoms import Calculator
+from trainkeel.cli import main
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """The program, in this process: (exit status, standard output, standard error)."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["trainkeel", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code, *capsys.readouterr()
+
+    return call
+
+
+def test_help_does_not_load_torch():
+    code = "import sys, trainkeel, trainkeel.cli; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert "--max-time" in cli("train", "--help").stdout
+
+
+DEEPMD = {"model": {"descriptor": {"type": "se_atten"}}, "training": {"numb_steps": 1}}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train missing.json", "missing.json cannot be read"),
+        ("train --data missing.xyz", "missing.xyz"),
+        ("train typo.yaml", "unknown key 'train.stepz'. Did you mean 'steps'?"),
+        ("train atten.json", "se_atten"),
+        ("train", "no training data"),
+        ("train --model depot --data DATA", "Did you mean 'deeppot'?"),
+        ("train --data DATA --steps 5 --epochs 2", "both set"),
+        ("train --data DATA --lr -1", "optimizer.lr is -1"),
+        ("train --data DATA --batch-size many", "'many' is not a batch size"),
+        ("train --data DATA --max-time soon", "'soon' is not a time"),
+        ("train --data DATA --set steps", "Write KEY=VALUE"),
+        ("train --data DATA --set train.steps=true", "not a switch"),
+        ("train --data DATA --set model.elements=[Cu]", "Au"),
+        ("train --data DATA --set train.device=cuda:99", "cuda:99"),
+        ("train --data DATA --out typo.yaml", "is a file"),
+        ("test missing DATA", "missing does not exist"),
+        ("test typo.yaml DATA", "cannot be read as a trainkeel model"),
+        ("test . DATA", "has no best.safetensors"),
+        ("test RUN DATA --set train.steps=3", "no effect"),
+        ("predict RUN DATA --out out.csv", "ends in .extxyz"),
+        ("predict RUN DATA --out DATA", "labels would be lost"),
+        ("explain missing", "missing does not exist"),
+    ],
+)
+def test_a_refusal_is_one_short_message(run, tmp_path, alloy_file, alloy_run, arguments, message):
+    (tmp_path / "typo.yaml").write_text("train:\n  stepz: 3\n")
+    (tmp_path / "atten.json").write_text(json.dumps(DEEPMD))
+    words = [{"DATA": alloy_file, "RUN": alloy_run}.get(word, word) for word in arguments.split()]
+    status, out, err = run(*words)
+    assert (status, out) == (2, "")
+    assert message in err
+    assert len(err.splitlines()) <= 8
+    assert not (tmp_path / "runs").exists()
+
+
+def test_test_and_predict_agree_with_the_calculator(run, alloy_run, alloy_file):
+    labelled = ase.io.read(alloy_file, ":")
+    labelled[0].set_constraint(FixAtoms([0, 1]))
+    labelled[0].info["name"] = "first"
+    ase.io.write("in.traj", labelled)
+    assert run("predict", alloy_run, "in.traj", "--out", "out.extxyz")[0] == 0
+    predicted = ase.io.read("out.extxyz", ":")
+    assert predicted[0].info["name"] == "first"
+    direct = Calculator(alloy_run).get_forces(labelled[0])
+    np.testing.assert_allclose(predicted[0].calc.results["forces"], direct, atol=1e-7)
+
+    def errors(label):
+        pairs = zip(predicted, labelled, strict=True)
+        return np.array([a.calc.results[label] - b.calc.results[label] for a, b in pairs])
+
+    status, out, _ = run("test", alloy_run, alloy_file, "--json")
+    found = json.loads(out)
+    assert (status, found["frames"]) == (0, 24)
+    assert found["energy_mae"] == pytest.approx(np.abs(errors("energy")).mean() / 32)
+    assert found["force_rmse"] == pytest.approx(np.sqrt((errors("forces") ** 2).mean()))
+    assert found["stress_mae"] == pytest.approx(
+        (np.abs(errors("stress")) @ [1, 1, 1, 2, 2, 2]).mean() / 9
+    )
+
+
+def test_an_unknown_element_is_named_with_its_frame(run, alloy_run, tmp_path):
+    def spoil(frames):
+        frames[4].symbols[0] = "Fe"
+
+    write_alloys("iron.extxyz", spoil=spoil)
+    for arguments in (["test"], ["predict", "--out", "out.extxyz"]):
+        status, _, err = run(*arguments, alloy_run, "iron.extxyz")
+        assert status == 2
+        assert "iron.extxyz[4]" in err
+        assert "Fe" in err
+    assert [path.name for path in tmp_path.iterdir()] == ["iron.extxyz"]
+
+
+def test_deepmd_kits_checkpoint_gives_its_baseline(run, shared):
+    model, data = shared / "reference/deeppot/model.ckpt.pt", shared / "data/water/data/data_3"
+    found = json.loads(run("test", model, data, "--json")[1])
+    assert found["force_rmse"] == pytest.approx(0.2418, abs=5e-5)
+    assert found["energy_mae"] == pytest.approx(0.00307, abs=5e-6)
+
+
+def test_check_takes_data_or_a_config(run, alloy_file, tmp_path):
+    def spoil(frames):
+        frames[4].positions[0] = frames[4].positions[1]
+
+    assert run("check", alloy_file)[0] == 0
+    write_alloys("bad.extxyz", spoil=spoil)
+    (tmp_path / "config").write_text("# mine\ndata:\n  train: bad.extxyz\n")
+    for target in ("bad.extxyz", "config"):
+        status, out, _ = run("check", target, "--json")
+        (finding,) = json.loads(out)["findings"]
+        assert status == 2
+        assert finding | {"message": ""} == {
+            "code": "atoms-overlap", "severity": "error", "file": "bad.extxyz", "index": 4, "message": "",
+        }  # fmt: skip
+
+
+def test_giving_up_exits_with_3(run, alloy_file):
+    options = ["--steps", 50, "--lr", 1e4, "--set", "guard.recoveries=1", "--out", "run"]
+    status, _, err = run("train", "--data", alloy_file, *flags(TINY), *options)
+    assert status == 3
+    assert "Gave up" in err
+    assert "Advice:" in run("explain", "run")[1]
+
+
+def test_the_demo_meets_its_own_accidents(run):
+    status, out, _ = run("demo", "--set", "train.steps=400")
+    assert status == 0
+    *_, ours, _, _, _, _, zero, _ = out.split()
+    assert float(ours) < 0.5 * float(zero)
+    incidents = json.loads(run("explain", "runs/demo", "--json")[1])["incidents"]
+    assert {sample["index"] for i in incidents for sample in i["samples"]} == {7, 21, 40}
+    assert "rollback" in [incident["action"] for incident in incidents]

@@ -1,0 +1,91 @@
+"""Small models, data and helpers that many tests share."""
+
+import json
+import subprocess
+import sys
+from functools import cache
+
+import ase.io
+import torch
+from torch import nn
+
+import trainkeel
+from trainkeel.api.demo import alloys
+from trainkeel.atoms.readers import read
+from trainkeel.base import tensorfile
+
+#: A DeepPot that takes a few milliseconds a step.
+TINY = {
+    "model.cutoff": 4.0,
+    "model.smooth_from": 1.0,
+    "model.axis": 4,
+    "model.embedding.layers": [4, 8],
+    "model.fitting.layers": [16, 16],
+    "optimizer.lr": 0.01,
+    "log.tensorboard": False,
+}
+
+
+def flags(settings):
+    return [x for key, value in settings.items() for x in ("--set", f"{key}={json.dumps(value)}")]
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "trainkeel", *map(str, arguments)]
+
+
+def cli(*arguments, **options):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, **options)
+
+
+_alloys = cache(alloys)
+
+
+def write_alloys(path, count=24, seed=0, spoil=None):
+    ase.io.write(path, _alloys(count, seed))
+    if spoil:
+        frames = ase.io.read(path, ":")
+        spoil(frames)
+        ase.io.write(path, frames)
+    return str(path)
+
+
+def frames_of(path):
+    return read([str(path)]).structures
+
+
+def weights(run, name="last"):
+    return tensorfile.load("model", run / f"{name}.safetensors")["weights"]
+
+
+def same(a, b):
+    return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
+
+
+def records(run, split=None):
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if split in (None, line["split"])]
+
+
+def regression_data(count=256, seed=0):
+    random = torch.Generator().manual_seed(seed)
+    x = torch.randn(count, 4, generator=random)
+    return x, x[:, :1].sin() + x[:, 1:2] * x[:, 2:3] + 0.1 * torch.randn(count, 1, generator=random)
+
+
+def small_net(*middle):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 32), *middle, nn.Tanh(), nn.Linear(32, 1))
+
+
+class Regression(trainkeel.Task):
+    def __init__(self, *middle):
+        train, valid = (list(zip(*regression_data(n, n), strict=True)) for n in (128, 32))
+        super().__init__(small_net(*middle), train, valid)
+
+    def loss(self, batch):
+        x, y = batch
+        return {"square": (self.model(x) - y).square().sum(dim=1)}
+
+    def constant_loss(self, samples):
+        return {"square": sum(float(y**2) for _, y in samples)}
