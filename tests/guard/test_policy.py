@@ -121,6 +121,14 @@ def test_only_the_first_stray_nan_is_free_of_a_cap():
     assert caps == [None, 0.025]
 
 
+@pytest.mark.parametrize(("loss", "cap"), [(20, 0.1), (2500, 0.02), (math.inf, 0.01)])
+def test_a_worse_blow_up_at_the_start_gets_a_deeper_cut(loss, cap):
+    recovery = Recovery(highest_used=1.0)
+    evidence = Evidence("spike", controls_fail=True, control_loss=loss, control_loss_before=1)
+    recovery.after_rollback(evidence, from_start=True)
+    assert recovery.cap == cap
+
+
 @given(st.lists(st.tuples(st.floats(1e-6, 10), st.integers(1, 3000)), min_size=1, max_size=4))
 def test_the_cap_eases_but_never_up_to_a_rate_that_failed(stretches):
     recovery, failed = Recovery(), math.inf

@@ -133,6 +133,16 @@ class Recovery:
         if stray or evidence.fails_on_both or rate == 0:
             return False
         self.lowest_failed = min(self.lowest_failed, rate)
-        # A rate that never earned a snapshot is likely to be wrong by orders of magnitude.
-        self.cap = min(self.cap or math.inf, rate / (10 if from_start else 4))
+        self.cap = min(self.cap or math.inf, rate / (_first_cut(evidence) if from_start else 4))
         return True
+
+
+def _first_cut(evidence: Evidence) -> float:
+    """A rate that never earned a snapshot is likely to be wrong by orders of magnitude.
+
+    The loss after too long a step grows about as its square, which tells by how many.
+    """
+    now, before = evidence.control_loss, evidence.control_loss_before
+    if now is None or before is None or not 0 < before < now:
+        return 10
+    return min(max(math.sqrt(now / before), 10), 100)
