@@ -16,8 +16,8 @@ import ase.io
 import numpy as np
 from ase import Atoms
 
-from trainkeel.atoms.checks import check_structures, neighbour_counts, summarise
-from trainkeel.atoms.neighbours import NeighbourCache, find_pairs
+from trainkeel.api.checking import survey
+from trainkeel.atoms.neighbours import find_pairs
 from trainkeel.atoms.readers import read
 from trainkeel.atoms.structures import Frame
 
@@ -31,11 +31,7 @@ def budget(path: str) -> None:
 
 
 def check(path: str) -> None:
-    reading, neighbours = read([path]), NeighbourCache(CUTOFF)
-    data = reading.structures
-    summarise("train", data, reading.keys)
-    check_structures(data, None, neighbours)
-    neighbour_counts(data, neighbours, data.elements.tolist())
+    survey(None, path, None, {"model.cutoff": CUTOFF})
 
 
 def seconds(job: Callable[[str], None], path: str) -> float:

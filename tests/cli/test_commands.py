@@ -130,8 +130,12 @@ def test_check_takes_data_or_a_config(run, alloy_file, tmp_path):
         (finding,) = json.loads(out)["findings"]
         assert status == 2
         assert finding | {"message": ""} == {
-            "code": "atoms-overlap", "severity": "error", "file": "bad.extxyz", "index": 4, "message": "",
-        }  # fmt: skip
+            "code": "atoms-overlap",
+            "severity": "error",
+            "file": "bad.extxyz",
+            "index": 4,
+            "message": "",
+        }
 
 
 def test_giving_up_exits_with_3(run, alloy_file):

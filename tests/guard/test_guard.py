@@ -116,7 +116,9 @@ def test_a_bad_first_sample_that_throws_sgd_off_is_not_taken_for_a_bad_rate():
 def test_a_first_batch_with_no_visible_fault_is_judged_once_there_are_controls():
     loop = Loop(size=1)
     loop.x[0, 0] = 0
-    loop.loss = lambda b: mse_loss(loop.model(b[0]), b[1]) + (0 * loop.model(b[0]) + b[0][:, :1] ** 2).sqrt().mean()  # fmt: skip
+    loop.loss = lambda b: (
+        mse_loss(loop.model(b[0]), b[1]) + (0 * loop.model(b[0]) + b[0][:, :1] ** 2).sqrt().mean()
+    )
     assert loop.run(5).story == [("bad_sample", "quarantine", [0])]
     assert loop.guard.incidents[0].step == 1
 
@@ -138,14 +140,18 @@ def test_a_coupled_loss_blames_only_the_batch():
 
 Pair = namedtuple("Pair", "x y")
 BATCHES = {
-    "dict": (lambda x, y: {"in": [x], "y": y, "names": ["a"] * len(x), "k": 2}, lambda b: (b["in"][0], b["y"]), None),
+    "dict": (
+        lambda x, y: {"in": [x], "y": y, "names": ["a"] * len(x), "k": 2},
+        lambda b: (b["in"][0], b["y"]),
+        None,
+    ),
     "namedtuple": (Pair, lambda b: (b.x, b.y), None),
     "list of samples": (
         lambda x, y: list(map(Pair, x, y)),
         lambda b: tuple(map(torch.stack, zip(*b, strict=True))),
         lambda b, positions: [b[i] for i in positions],
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("kind", BATCHES)

@@ -72,6 +72,18 @@ def test_collapse_is_called_sooner_after_harm():
     assert alarms([1.0] * 1100, constant=1)["collapse"] == 1001
 
 
+def test_a_short_run_ends_collapsed_only_if_it_was_harmed():
+    def collapsed(losses):
+        return history_of(losses, constant=1).has_collapsed(200)
+
+    assert collapsed([1, 5] + [1.0] * 40)
+    assert collapsed([1, 50, 50])
+    assert collapsed([1.0] * 1000)
+    assert not collapsed([1.0] * 300)
+    assert not collapsed([1, 5, 2, 1.1])
+    assert not collapsed([1, 5] + [0.5] * 40)
+
+
 def test_with_no_constant_a_collapse_takes_a_spike_that_never_came_back():
     start = [1.0, 0.6, 0.4, 0.4, 0.4]
     assert "collapse" in alarms([*start, 100] + [1.1] * 300)

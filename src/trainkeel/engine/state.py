@@ -70,6 +70,13 @@ class State:
         names = [LAST] if self.best.model else [LAST, BEST]
         return all(self._folder.write_model(name, last) for name in names) and self.best.write()
 
+    def keep_proven_model(self) -> None:
+        """After giving up with nothing validated, the state that the guard went back to is best."""
+        if self.guard._supervisor.acts and not self.best.model:
+            with self.averaged():
+                step = self.guard._supervisor.snapshots.safe.get("step", 0)
+                self._folder.write_model(BEST, model_file(self._task, step, {}))
+
     def state_dict(self) -> dict[str, Any]:
         state = {name: part.state_dict() for name, part in self._parts.items()}
         return state | {"step": self.step, "samples": self.samples, "recent": vars(self.recent)}

@@ -82,6 +82,7 @@ class Trainer:
             try:
                 return self._loop(stop)
             except GaveUp as error:
+                self._state.keep_proven_model()
                 self._status("gave_up", str(error))
                 raise
             except BaseException as error:

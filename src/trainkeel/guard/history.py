@@ -127,7 +127,10 @@ class History:
 
     def has_collapsed(self, collapse_steps: int) -> bool:
         """For the end of a run, which has no more time to leave a plateau."""
-        return not self.is_learning and (self.harmed or self.steps >= 5 * collapse_steps)
+        if self.is_learning:
+            return False
+        blown_up = self.times(self.level, max(self.first, self.peak_constant)) > 10
+        return blown_up or self.steps >= (LEVEL if self.harmed else 5 * collapse_steps)
 
     def is_stagnant(self, collapse_steps: int) -> bool:
         """True once, of a run that has gone nowhere but cannot be shown to have collapsed."""

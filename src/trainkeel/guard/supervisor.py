@@ -87,6 +87,8 @@ class Supervisor:
             raise GaveUp(f"The run ended with NaN or Inf in the {poisoned[0]}.")
         histories = self.histories.values()
         if any(history.has_collapsed(self.config.collapse_steps) for history in histories):
+            if self.acts:
+                self._restore()
             raise GaveUp(
                 "The run ended collapsed: its loss is no better than that of a constant. Lower "
                 "the learning rate, and check that the labels belong to the inputs."
