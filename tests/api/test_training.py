@@ -180,3 +180,45 @@ def test_every_deepmd_layout_trains_together(shared, tmp_path):
     )
     assert config_of(tmp_path)["model"]["elements"] == ["C", "H", "O"]
     assert np.isfinite(outcome.metrics["virial_rmse"])
+
+
+def test_validation_data_without_the_weighted_label_is_refused(alloy_file, tmp_path):
+    valid = write_alloys(
+        tmp_path / "valid.extxyz", 4, 1, lambda fs: [f.calc.results.pop("forces") for f in fs]
+    )
+    with pytest.raises(InputError, match="no validation frame has a label"):
+        train(tmp_path / "run", alloy_file, {"loss.energy": 0, "loss.virial": 0}, valid=valid)
+
+
+def test_a_fine_tune_resumes_after_its_starting_model_is_gone(alloy_run, alloy_file, tmp_path):
+    start = tmp_path / "start.safetensors"
+    start.write_bytes((alloy_run / "best.safetensors").read_bytes())
+    options = {"data": alloy_file, "init": start, "steps": 10}
+    trainkeel.train(**options, out=tmp_path / "whole")
+    trainkeel.train(**options, settings={"train.max_time": 1e-6}, out=tmp_path / "broken")
+    start.unlink()
+    trainkeel.train(**options, out=tmp_path / "broken")
+    assert same(weights(tmp_path / "whole"), weights(tmp_path / "broken"))
+
+
+def test_deepmd_kits_own_learning_curve_is_not_overwritten(alloy_file, tmp_path):
+    (tmp_path / "lcurve.out").write_text("theirs")
+    (tmp_path / "lock").touch()
+    with pytest.raises(InputError, match=r"lcurve\.out that no trainkeel run wrote"):
+        train(tmp_path, alloy_file, {"log.lcurve": "lcurve.out"})
+
+
+def test_brackets_in_the_configs_folder_are_no_pattern(tmp_path):
+    (tmp_path / "set[1]").mkdir()
+    data = write_alloys(tmp_path / "set[1]/a.extxyz")
+    (tmp_path / "set[1]/c.yaml").write_text("data: {train: '*.extxyz'}")
+    (pattern,) = assemble(tmp_path / "set[1]/c.yaml", {}).data.train
+    assert frames_of(pattern).files == [data]
+
+
+def test_a_model_says_once_that_it_drops_neighbours(alloy_run, alloy_file, caplog):
+    atoms, calculator = read(alloy_file, 0), trainkeel.atoms.Calculator(alloy_run)
+    for _ in range(2):
+        atoms.set_cell(atoms.cell * 0.7, scale_atoms=True)
+        calculator.get_forces(atoms)
+    assert caplog.text.count("The farthest neighbours are dropped") == 1

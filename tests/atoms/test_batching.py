@@ -61,3 +61,9 @@ def test_wrong_weights_are_refused(weights):
 def test_a_list_of_the_wrong_length_is_refused():
     with pytest.raises(InputError, match="lists 2 values, but there are 3 systems"):
         groups([1, 2])
+
+
+def test_a_system_that_is_named_twice_counts_twice():
+    data = Structures([*DATA, *DATA.subset(range(70))])
+    found = groups_of(data, [*SYSTEMS, "small"], 10, by_system=True)
+    assert [len(own) for own, _ in found] == [70, 30, 10, 70]

@@ -54,11 +54,12 @@ DEEPMD = {"model": {"descriptor": {"type": "se_atten"}}, "training": {"numb_step
         ("train --data DATA --set train.device=cuda:99", "cuda:99"),
         ("train --data DATA --out typo.yaml", "is a file"),
         ("test missing DATA", "missing does not exist"),
-        ("test typo.yaml DATA", "cannot be read as a trainkeel model"),
+        ("test typo.yaml DATA", "typo.yaml is not a model"),
         ("test . DATA", "has no best.safetensors"),
         ("test RUN DATA --set train.steps=3", "no effect"),
         ("predict RUN DATA --out out.csv", "ends in .extxyz"),
         ("predict RUN DATA --out DATA", "labels would be lost"),
+        ("train --data DATA --out " + "x" * 300, "name too long"),
         ("explain missing", "missing does not exist"),
     ],
 )
@@ -154,3 +155,22 @@ def test_the_demo_meets_its_own_accidents(run):
     incidents = json.loads(run("explain", "runs/demo", "--json")[1])["incidents"]
     assert {sample["index"] for i in incidents for sample in i["samples"]} == {7, 21, 40}
     assert "rollback" in [incident["action"] for incident in incidents]
+
+
+def test_test_reads_the_labels_that_the_run_was_trained_on(run):
+    def second_method(frames):
+        for atoms in frames:
+            atoms.info["ccsd"] = 1000 * (atoms.get_potential_energy() + 50)
+            atoms.calc.results = {"energy": 0.0, "forces": 1000 * atoms.get_forces()}
+
+    data = write_alloys("two.extxyz", spoil=second_method)
+    declared = ["--target", "ccsd", "--set", "data.units.energy=meV"]
+    run("train", "--data", data, *declared, *flags(TINY), "--steps", 5, "--out", "run")
+    assert run("test", "run", data, "--json")[1] == run("test", "run", data, *declared, "--json")[1]
+    assert json.loads(run("test", "run", data, "--json")[1])["force_rmse"] < 2
+
+
+def test_predict_does_not_overwrite_an_input_that_a_pattern_matches(run, alloy_run, tmp_path):
+    before = (tmp_path / write_alloys("p1.extxyz")).read_bytes()
+    assert run("predict", alloy_run, "p*.extxyz", "--out", "p1.extxyz")[0] == 2
+    assert (tmp_path / "p1.extxyz").read_bytes() == before

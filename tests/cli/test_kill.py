@@ -1,6 +1,7 @@
 """Real processes and real signals."""
 
 import json
+import os
 import random
 import signal
 import subprocess
@@ -100,3 +101,11 @@ def test_a_second_run_is_refused_and_sigterm_saves_even_with_nobody_listening(al
     status = json.loads((tmp_path / "status.json").read_text())
     assert status["state"] == "stopped"
     assert (tmp_path / f"checkpoints/step-{status['step']:010d}/manifest.json").exists()
+
+
+def test_a_signal_before_training_exits_with_75_too(tmp_path):
+    os.mkfifo(tmp_path / "config.yaml")
+    with start("train", tmp_path / "config.yaml") as process, (tmp_path / "config.yaml").open("w"):
+        process.send_signal(signal.SIGUSR1)  # it is now waiting for the config's first line
+        process.wait(60)
+    assert process.returncode == 75

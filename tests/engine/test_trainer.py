@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from support import Regression, records, same, weights
+from support import Regression, records, regression_data, same, small_net, weights
 from torch import nn
 
-from trainkeel import GaveUp, InputError, Trainer
+from trainkeel import GaveUp, InputError, Task, Trainer
 from trainkeel.base import tensorfile
 from trainkeel.base.settings import assign
 from trainkeel.engine.run_folder import RunFolder
@@ -136,7 +136,7 @@ def test_patience_waits_for_the_minimum_length(tmp_path):
 
 def test_with_no_validation_best_means_last(tmp_path):
     task = Regression()
-    task.valid = None
+    task.valid = ()
     run(tmp_path, task=task)
     assert same(weights(tmp_path, "best"), weights(tmp_path, "last"))
 
@@ -273,3 +273,22 @@ def test_a_checkpoint_never_holds_nan(tmp_path):
     assert "resumes after step 0" in trainer.run().reason
     (path,) = tmp_path.glob("checkpoints/*/state.safetensors")
     assert tensorfile.load("checkpoint", path)["step"] == 0
+
+
+def test_a_misspelt_term_is_refused(tmp_path):
+    task = Regression()
+    task.weights = lambda _: {"sqare": 1}
+    with pytest.raises(InputError, match="Did you mean 'square'"):
+        run(tmp_path, task=task)
+
+
+def test_a_task_on_plain_tensors_that_takes_its_own_derivatives(tmp_path):
+    class Slope(Task):
+        def loss(self, x):
+            (slope,) = torch.autograd.grad(
+                self.model(x.requires_grad_()).sum(), x, create_graph=True
+            )
+            return {"slope": (slope - 1).square().sum(dim=1)}
+
+    x = regression_data()[0]
+    assert run(tmp_path, task=Slope(small_net(), x, x[:8])).metrics["loss"] < 0.5

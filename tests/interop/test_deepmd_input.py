@@ -154,7 +154,7 @@ def test_version_1_layout():
         "data.train": ["a"],
         "train.batch_size": [2],
         "train.steps": 400,
-        "schedule.final_lr": 0.005 / 16,
+        "schedule.final_ratio": 1 / 16,
         "schedule.decay_rate": None,
     }
     assert picked(native(document), wanted) == wanted

@@ -70,10 +70,11 @@ def path_settings(data: Paths | None, valid: Paths | None) -> dict[str, list[str
     }
 
 
-def inspect(config: Config) -> Inspection:
+def inspect(config: Config, resumed_model: Any = None) -> Inspection:
+    """A resumed fine-tune gives its own `model` section, as the file it began from may be gone."""
     if not config.data.train:
         raise InputError("there is no training data. Give a config, or --data PATH.")
-    start, model = starting_model(config)
+    start, model = starting_model(config, resumed_model)
     readings = [
         read(paths, config.data, model.elements)
         for paths in (config.data.train, config.data.valid)
@@ -106,7 +107,7 @@ def inspect(config: Config) -> Inspection:
     train, valid = _without(train, findings), valid and _without(valid, findings)
     if train.frames:
         model, doubts = family(model.name).resolve(model, train.frames, neighbours)
-        findings += absent + doubts
+        findings += absent + doubts + _nothing_to_validate(valid, loss)
     config = config.model_copy(update={"model": model, "loss": loss})
     total = sum(reading.total for reading in readings)
     return Inspection(config, train, valid, neighbours, start, total, findings, summary)
@@ -143,6 +144,19 @@ def _unfit_to_validate(frames: Structures, neighbours: NeighbourCache) -> list[F
     suspects = {f.origin for f in frames if checks.diagnose(f, neighbours(f))}
     found = checks.check_structures(frames, None, neighbours) if suspects else []
     return [f for f in found if f.severity == "error" and Origin(f.file, f.index) in suspects]
+
+
+def _nothing_to_validate(valid: Split | None, loss: LossConfig) -> list[Finding]:
+    weighted = [label for label in LABELS if any(getattr(loss, label))]
+    if not (valid and valid.frames and weighted) or any(
+        valid.frames.has[w].any() for w in weighted
+    ):
+        return []
+    message = (
+        f"no validation frame has a label that the loss weights ({', '.join(weighted)}), so no "
+        "model could be told from another; give other validation data"
+    )
+    return [Finding("label-absent", "error", message)]
 
 
 def _resolve_loss(

@@ -24,6 +24,9 @@ _RIVALS = {
     "train.steps": "train.epochs",
     "schedule.final_lr": "schedule.final_ratio",
     "schedule.warmup_steps": "schedule.warmup_ratio",
+    "training.numb_steps": "training.numb_epoch",
+    "learning_rate.stop_lr": "learning_rate.stop_lr_ratio",
+    "learning_rate.warmup_steps": "learning_rate.warmup_ratio",
 }
 _RIVALS |= {b: a for a, b in _RIVALS.items()}
 
@@ -55,8 +58,7 @@ def assemble(source: ConfigSource, settings: Mapping[str, Any]) -> Config:
         name, folder, tree = "config", Path(), deepcopy(dict(source or {}))
 
     if is_deepmd_input(tree):
-        for key in [key for key in settings if is_deepmd_key(key)]:
-            assign(tree, key, settings.pop(key))
+        _override(tree, {key: settings.pop(key) for key in list(settings) if is_deepmd_key(key)})
         tree = translate(tree, name)
     elif isinstance(tree.get("model"), dict) and "trunk" in tree["model"]:
         raise InputError(f"{name} is a Baskerville params.json, which is not supported yet.")
@@ -66,13 +68,17 @@ def assemble(source: ConfigSource, settings: Mapping[str, Any]) -> Config:
 
     if "schedule.name" in settings and settings["schedule.name"] != _schedule_name(tree):
         tree["schedule"] = {}  # the other schedule's keys would be refused
+    _override(tree, settings)
+    return parse(Config, tree, f"{name} with the options given" if settings else name)
+
+
+def _override(tree: dict[str, Any], settings: Mapping[str, Any]) -> None:
     for key, value in settings.items():
         if (rival := _RIVALS.get(key)) and rival not in settings:
             section, _, leaf = rival.partition(".")
             if isinstance(tree.get(section), dict):
                 tree[section].pop(leaf, None)
         assign(tree, key, value)
-    return parse(Config, tree, f"{name} with the options given" if settings else name)
 
 
 def _schedule_name(tree: Mapping[str, Any]) -> Any:
@@ -93,8 +99,8 @@ def _locate(path: Any, folder: Path) -> Any:
     """Relative to the config, or failing that to the working directory."""
     if not isinstance(path, str | os.PathLike):
         return path  # refused later, with its key
-    file, mark, group = os.fspath(Path(path).expanduser()).partition("#")
-    beside = folder / file
+    file, mark, group = _expand(path).partition("#")
+    beside = _under(folder, file)
     # Shortening `a/../b` is wrong if `a` is a link.
     if (short := Path(os.path.normpath(beside))).resolve() == beside.resolve():
         beside = short
@@ -102,12 +108,23 @@ def _locate(path: Any, folder: Path) -> Any:
     return f"{found}{mark}{group}"
 
 
+def _expand(path: str | os.PathLike[str]) -> str:
+    return os.path.expanduser(path)  # noqa: PTH111 (pathlib's raises for an unknown user)
+
+
+def _under(folder: Path, name: str) -> Path:
+    """If `name` is a pattern, the folder's own name must not become part of it."""
+    is_pattern = glob.has_magic(name) and not (folder / name).exists()
+    return Path(glob.escape(str(folder)) if is_pattern else folder, name)
+
+
 def portable(config: Config) -> Config:
     """With absolute paths, so that the copy in the run folder works from anywhere."""
     data = {
-        k: [str(Path(p).absolute()) for p in getattr(config.data, k)] for k in ("train", "valid")
+        k: [str(_under(Path.cwd(), _expand(p))) for p in getattr(config.data, k)]
+        for k in ("train", "valid")
     }
-    init = config.train.init and str(Path(config.train.init).resolve())
+    init = config.train.init and str(Path(config.train.init).absolute())
     return config.model_copy(
         update={
             "data": config.data.model_copy(update=data),

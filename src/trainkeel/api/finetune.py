@@ -1,6 +1,7 @@
 """Starting from a trained model (`--init`)."""
 
 import logging
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -22,12 +23,12 @@ _FREE = ("trainable", "precision", "statistics_frames", "offset_rcond")
 _OFFSET_FRAMES = 64
 
 
-def starting_model(config: Config) -> tuple[Potential | None, Any]:
+def starting_model(config: Config, resumed: Any) -> tuple[Potential | None, Any]:
     """The model to start from, if any, and the `model` section that goes with it."""
     if not config.train.init:
         return None, config.model
-    start = load(config.train.init)
-    merged = start.config.model_dump(mode="json")
+    start = None if resumed else load(config.train.init)
+    merged = start.config.model_dump(mode="json") if start else deepcopy(resumed)
     theirs = dict(flatten(merged))
     for key, value in flatten(config.model.model_dump(mode="json", exclude_unset=True)):
         left_open = value is None or value == {} or str(value).startswith("auto")
@@ -38,7 +39,7 @@ def starting_model(config: Config) -> tuple[Potential | None, Any]:
                 f"model.{key} is {value}, but {config.train.init} has {theirs[key]}. A model that "
                 "is fine-tuned keeps its shape: change that setting, or leave it out."
             )
-    return start, parse(type(start.config), merged, "model")
+    return start, parse(type(config.model), merged, "model")
 
 
 def refit_offsets(

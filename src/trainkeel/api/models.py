@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from trainkeel.atoms.config import LossConfig
 from trainkeel.atoms.models import deeppot_setup
 from trainkeel.atoms.models.deeppot import DeepPot
 from trainkeel.atoms.models.deeppot_tuner import SplineTuner
@@ -16,7 +15,6 @@ from trainkeel.atoms.models.potential import Potential
 from trainkeel.atoms.task import Tuner
 from trainkeel.base import tensorfile
 from trainkeel.base.errors import InputError, suggest
-from trainkeel.base.settings import parse
 from trainkeel.engine.run_folder import BEST
 from trainkeel.interop.deepmd_weights import is_deepmd_model, load_deepmd
 
@@ -44,11 +42,11 @@ def family(name: str) -> Family:
 
 def load(model: str | os.PathLike[str]) -> Potential:
     """From a run folder (its best model), a model file of ours, or a peer's. It is on the CPU."""
-    return load_with_loss(model)[0]
+    return load_with_settings(model)[0]
 
 
-def load_with_loss(model: str | os.PathLike[str]) -> tuple[Potential, LossConfig | None]:
-    """Also the loss that it was trained with, if the file tells."""
+def load_with_settings(model: str | os.PathLike[str]) -> tuple[Potential, dict[str, Any]]:
+    """Also, from a file of ours, its run's `loss` and the keys and units that `data` declared."""
     path = Path(model)
     if not path.exists() and not is_deepmd_model(path):  # a TensorFlow checkpoint is only a stem
         raise InputError(f"the model {path} does not exist. Give a run folder or a model file.")
@@ -58,9 +56,15 @@ def load_with_loss(model: str | os.PathLike[str]) -> tuple[Potential, LossConfig
         path /= BEST
     if is_deepmd_model(path):
         with torch.random.fork_rng([]):
-            return load_deepmd(path).eval(), None
+            return load_deepmd(path).eval(), {}
+    with path.open("rb") as file:
+        if file.read(9)[8:] != b"{":  # how safetensors files begin
+            raise InputError(
+                f"{path} is not a model. Give a run folder, a .safetensors file from one, or "
+                "DeePMD-kit's .pt or .dp file."
+            )
     stored = tensorfile.load("model", path)
-    return restore(stored, path).eval(), parse(LossConfig, stored["loss"], str(path))
+    return restore(stored, path).eval(), {key: stored[key] for key in ("loss", "data")}
 
 
 def restore(stored: Mapping[str, Any], path: Path) -> Potential:

@@ -12,11 +12,10 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from trainkeel.api.checking import faulty_samples
-from trainkeel.api.config import assemble
-from trainkeel.api.models import load, load_with_loss
+from trainkeel.api.config import Config, assemble
+from trainkeel.api.models import load_with_settings
 from trainkeel.atoms import checks
 from trainkeel.atoms.calculator import ase_results
-from trainkeel.atoms.config import DataConfig, LossConfig
 from trainkeel.atoms.models.potential import Potential
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.readers import read, read_atoms
@@ -25,6 +24,7 @@ from trainkeel.atoms.task import PotentialTask, Split
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import PARTIAL
 from trainkeel.base.findings import render
+from trainkeel.base.settings import flatten
 from trainkeel.engine.objective import evaluate
 from trainkeel.engine.process import choose_device
 from trainkeel.engine.sampler import in_order
@@ -36,8 +36,8 @@ _OUTPUTS = {".extxyz": "extxyz", ".xyz": "extxyz", ".traj": "traj"}
 
 
 def score(model_path: str, paths: Sequence[str], settings: Mapping[str, Any]) -> dict[str, float]:
-    model, loss = load_with_loss(model_path)
-    reading = read(paths, _data_config(model, settings), model.elements)
+    model, config = _open(model_path, settings)
+    reading = read(paths, config.data, model.elements)
     frames, neighbours = reading.structures, NeighbourCache(model.cutoff)
     findings = checks.unknown_elements(frames, model.elements)
     findings += [f for f in reading.findings if f.severity == "error" and f.index is None]
@@ -48,22 +48,21 @@ def score(model_path: str, paths: Sequence[str], settings: Mapping[str, Any]) ->
             f"{', '.join(paths)} has no labels to test against. Name them with --target or "
             "--set data.keys.forces=KEY, or use `trainkeel predict`."
         )
-    checked = checks.check_structures(frames, None, neighbours)
-    findings = reading.findings + [finding for finding in checked if finding.severity == "error"]
+    findings = reading.findings + checks.check_structures(frames, None, neighbours)
     faulty = faulty_samples(findings)
     frames = frames.subset(i for i in range(len(frames)) if frames.origin(i) not in faulty)
     if not frames:
         raise InputError(f"no frame can be tested.\n{render(findings)}")
+    log.info(checks.summarise("Test", frames, reading.keys))
     if findings:
         log.info(render(findings))
     if faulty:
         log.warning("%d of %d samples have errors, and are left out.", len(faulty), reading.total)
 
-    task = PotentialTask(model, Split.of(frames), loss=loss or LossConfig(), neighbours=neighbours)
+    task = PotentialTask(model, Split.of(frames), loss=config.loss, neighbours=neighbours)
     size = max(1, _BATCH_ATOMS // int(frames.sizes.max()))
     metrics = evaluate(task, frames, in_order([(range(len(frames)), size)])).report(task)
-    for unwanted in ["objective"] if loss else ["objective", "loss"]:
-        del metrics[unwanted]
+    metrics.pop("objective", None)
     return {**metrics, "frames": len(frames), "left_out": len(faulty)}
 
 
@@ -71,13 +70,13 @@ def predict(model_path: str, source: str, out: Path, settings: Mapping[str, Any]
     """Write the structures of `source` with the model's labels. Returns how many."""
     if out.suffix not in _OUTPUTS:
         raise InputError(f"--out is {out}. Give a name that ends in {', '.join(_OUTPUTS)}.")
-    if out.resolve() == Path(source).resolve():
-        raise InputError(f"--out is the input {source}, whose labels would be lost. Name another.")
-    model, count = load(model_path), 0
+    (model, config), count = _open(model_path, settings), 0
 
     def labelled() -> Iterator[Atoms]:
         nonlocal count
-        for frame, atoms in read_atoms(source, _data_config(model, settings), model.elements):
+        for frame, atoms in read_atoms(source, config.data, model.elements):
+            if out.resolve() == Path(frame.origin.file or "").expanduser().resolve():
+                raise InputError(f"--out is the input {out}, whose labels would be lost.")
             results = ase_results(frame, model.predict([frame])[0])
             if not np.isfinite(results["forces"]).all():
                 why = checks.diagnose(frame, NeighbourCache(model.cutoff)(frame))
@@ -105,14 +104,17 @@ def predict(model_path: str, source: str, out: Path, settings: Mapping[str, Any]
     return count
 
 
-def _data_config(model: Potential, settings: Mapping[str, Any]) -> DataConfig:
-    """Also moves the model to the device that the settings ask for."""
+def _open(model_path: str, settings: Mapping[str, Any]) -> tuple[Potential, Config]:
+    """The model on its device. Files are read as its run read them, unless `settings` differ."""
     for key in settings:
         if not key.startswith(("data.keys.", "data.units.", "data.patterns", "train.device")):
             raise InputError(
                 f"--set {key} has no effect here. Only data.keys, data.units, data.patterns and "
                 "train.device do."
             )
-    config = assemble(None, settings)
-    model.to(choose_device(config.train.device))
-    return config.data
+    model, stored = load_with_settings(model_path)
+    declared = flatten(stored.get("data", {}), "data.")
+    if inherited := [f"{key}={value}" for key, value in declared if key not in settings]:
+        log.info("Reading as the run did, with %s. --set changes that.", ", ".join(inherited))
+    config = assemble(stored, settings)
+    return model.to(choose_device(config.train.device)), config

@@ -62,10 +62,10 @@ def train(
     with speaking():
         chosen = assemble(config, {**(settings or {}), **given, **path_settings(data, valid)})
         name = Path(config).stem if isinstance(config, str | os.PathLike) else chosen.model.name
-        folder = RunFolder(Path("runs", name) if out is None else out)
+        folder = RunFolder(Path("runs", name) if out is None else out, chosen.log.lcurve)
         folder.ensure_free()
         with process.torch_settings(chosen.train, process.choose_device(chosen.train.device)):
-            inspection = inspect(chosen)
+            inspection = inspect(chosen, folder.settings_so_far().get("model"))
             _accept(inspection)
             task = build_task(inspection)
         trainer = Trainer(task, portable(inspection.config), out=folder.path)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,8 +31,13 @@ def groups_of(
         )
     frames, nothing = data.by_file(), np.arange(0)
     rules: Sequence[int | str] = rule if isinstance(rule, list) else [rule] * len(systems)
+    # A system that is named twice was read twice, and each mention gets one copy.
+    copies = {
+        name: iter(np.array_split(frames.get(name, nothing), count))
+        for name, count in Counter(systems).items()
+    }
     return [
-        _group(frames.get(name, nothing), data, own, name)
+        _group(next(copies[name]), data, own, name)
         for name, own in zip(systems, rules, strict=True)
     ]
 

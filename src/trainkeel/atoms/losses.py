@@ -46,6 +46,7 @@ def term_sums(
     sums = {
         "energy": _extensive(energy, atoms, config),
         "forces": by_frame(_force_penalty(forces, labels.forces, config)),
+        "virial": torch.zeros_like(atoms),
     }
     energy, forces = energy.detach(), forces.detach()
     sums |= {"energy_abs": energy.abs(), "energy_square": energy.square()}

@@ -15,6 +15,7 @@ from trainkeel.atoms.graph import Graph, element_indices
 from trainkeel.atoms.models.potential import FastPath, Potential
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.structures import LABELS, Frame, Structures
+from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Origin
 from trainkeel.engine.config import TrainConfig
 from trainkeel.engine.sampler import Sampler, in_order
@@ -46,6 +47,7 @@ class Split:
 
 class PotentialTask(Task):
     model: Potential
+    may_differentiate = False  # a potential turns autograd on for itself
 
     def __init__(
         self,
@@ -105,6 +107,11 @@ class PotentialTask(Task):
     def sampler(self, config: TrainConfig) -> Sampler:
         systems, data = self._splits["training"].systems, self._data
         groups = batching.groups_of(self.train, systems, config.batch_size, data.by_system)
+        if len(groups) < len(systems) and data.system_weights not in (None, "prob_sys_size"):
+            raise InputError(
+                f"the system weights are {data.system_weights}, but batches mix the systems. "
+                "Use data.by_system with a batch size other than mixed:N, or drop the weights."
+            )
         shares = batching.shares_of(groups, data.system_weights if groups[1:] else None)
         drawn = np.flatnonzero(shares)
         return Sampler([groups[i] for i in drawn], config.seed, shares[drawn].tolist())
@@ -131,7 +138,8 @@ class PotentialTask(Task):
 
     def describe(self) -> dict[str, Any]:
         model = self.model.config.model_dump(mode="json")
-        return {"model": model, "loss": self._loss.model_dump(mode="json")}
+        data = self._data.model_dump(mode="json", include={"keys", "units"}, exclude_defaults=True)
+        return {"model": model, "loss": self._loss.model_dump(mode="json"), "data": data}
 
     def pack(self, samples: Sequence[Frame]) -> list[dict[str, Any]]:
         return [
@@ -161,3 +169,4 @@ class PotentialTask(Task):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self._tuner:
             self._tuner.load_state_dict(state)
+        self._offsets = self.model.offsets.numpy(force=True).copy()  # the model was loaded first

@@ -50,6 +50,11 @@ def main() -> None:
     except GaveUp as error:
         complain(f"error: {error}\n`trainkeel explain` on the run's folder tells each incident.")
         sys.exit(GAVE_UP)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        complain(f"error: {error.filename}: {error.strerror}. Check the path and its permissions.")
+        sys.exit(REFUSED)
     finally:
         _forget_closed_pipes()
 

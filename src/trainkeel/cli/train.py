@@ -1,4 +1,8 @@
+import os
 import shlex
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -40,8 +44,6 @@ def train(
     ] = None,
 ) -> None:
     """Check the data and train. The same command again resumes."""
-    from trainkeel.api.training import train
-
     switches = {
         "check.strict": True if strict else None,
         "check.enabled": False if no_check else None,
@@ -50,21 +52,44 @@ def train(
     }
     settings = options.settings_from(pairs, target)
     settings |= {key: value for key, value in switches.items() if value is not None}
-    outcome = train(
-        config,
-        model=model,
-        data=data,
-        valid=valid,
-        steps=steps,
-        epochs=epochs,
-        batch_size=batch_size,
-        lr=lr,
-        seed=seed,
-        init=init,
-        settings=settings,
-        out=out,
-    )
+    with _stoppable():
+        from trainkeel.api.training import train
+
+        outcome = train(
+            config,
+            model=model,
+            data=data,
+            valid=valid,
+            steps=steps,
+            epochs=epochs,
+            batch_size=batch_size,
+            lr=lr,
+            seed=seed,
+            init=init,
+            settings=settings,
+            out=out,
+        )
     report(outcome)
+
+
+@contextmanager
+def _stoppable() -> Iterator[None]:
+    """Until the trainer takes the signals over there is nothing to save, only a status to give."""
+
+    def stop(number: int, _: object) -> None:
+        options.complain(
+            f"Stopped by {signal.Signals(number).name} before training. Nothing is lost."
+        )
+        # Not an exception, which an import in progress could swallow.
+        os._exit(options.STOPPED)
+
+    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
+    before = [signal.signal(number, stop) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, handler in zip(numbers, before, strict=True):
+            signal.signal(number, handler)
 
 
 def report(outcome: "Outcome") -> None:

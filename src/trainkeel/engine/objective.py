@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainkeel.base.errors import InputError
+from trainkeel.base.errors import InputError, suggest
 from trainkeel.base.findings import Origin
 from trainkeel.base.tensorfile import map_tensors
 from trainkeel.engine.sampler import PEERS, stream
@@ -31,6 +31,10 @@ def term_sums(task: Task, samples: Sequence[Any]) -> Sums:
                 f"Task.loss gave '{name}' the shape {tuple(term.shape)} for {len(samples)} "
                 "samples. Return one sum for each sample, not a mean."
             )
+    for name in (task.weights(1.0) or {}).keys() - terms.keys():
+        raise InputError(
+            f"Task.weights has '{name}', which Task.loss lacks. {suggest(name, terms)}"
+        )
     counts = task.counts(samples)
     return {name: (term.sum(), counts.get(name, len(samples))) for name, term in terms.items()}
 
@@ -57,21 +61,26 @@ class Totals:
     def report(self, task: Task, rate: float = 0.0) -> dict[str, float]:
         """`loss` has the weights of the run's end, so that it is comparable over the whole run."""
         means = {name: float(self.sums[name]) / n for name, n in self.counts.items() if n}
-        if not means:
-            return {}
+        if not means.keys() & (means if (weights := task.weights(0.0)) is None else weights):
+            return {**task.metrics(means)} if means else {}
         loss, objective = (weighted(means, task.weights(share)) for share in (0.0, rate))
         return {**task.metrics(means), "loss": loss, "objective": objective}
 
 
-@torch.no_grad()
 def evaluate(task: Task, data: Any, batches: Iterable[Sequence[int]]) -> Totals:
-    totals, training = Totals(), task.model.training
-    task.model.eval()
+    totals, modes = Totals(), [(module, module.training) for module in task.model.modules()]
+    # With the weights frozen, autograd records nothing unless the loss takes its own derivatives.
+    trained = [weight for weight in task.model.parameters() if weight.requires_grad]
+    task.model.eval().requires_grad_(False)
     try:
-        for batch in batches:
-            totals.add(term_sums(task, [data[i] for i in batch]))
+        with torch.set_grad_enabled(task.may_differentiate):
+            for batch in batches:
+                totals.add(term_sums(task, [data[i] for i in batch]))
     finally:
-        task.model.train(training)
+        for module, mode in modes:
+            module.training = mode
+        for weight in trained:
+            weight.requires_grad_(True)
     return totals
 
 

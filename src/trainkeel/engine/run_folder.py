@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 
 from trainkeel.base import tensorfile
+from trainkeel.base.documents import read_document
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import write_whole
 
@@ -25,19 +26,23 @@ _OURS = (BEST, LAST, "config.yaml", "metrics.jsonl", "status.json", "checkpoints
 
 
 class RunFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], lcurve: str | None = None) -> None:
         self.path = Path(path)
+        self._names = (*_OURS, lcurve) if lcurve else _OURS
         self._lock = self.path / "lock"
 
     def ensure_free(self) -> None:
-        """Refuse early, before any data is read, what `locked` would refuse. Writes nothing."""
-        if self._lock.exists():
+        """Refuse early, before any data is read, what `locked` would refuse."""
+        self._refuse_foreign_files()
+        if self._lock.exists() and self.status():
             with self.locked():
-                return
+                pass
+
+    def _refuse_foreign_files(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Give --out a folder.")
-        taken = [name for name in _OURS if (self.path / name).exists()]
-        if taken and not self.status():
+        taken = [name for name in self._names if (self.path / name).exists()]
+        if taken and not self.status() and not self._has_checkpoint():
             raise InputError(
                 f"{self.path} holds a {taken[0]} that no trainkeel run wrote. Choose another --out."
             )
@@ -45,8 +50,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The system drops the lock when its process dies, so it is never stale."""
-        if not self._lock.exists():
-            self.ensure_free()
+        self._refuse_foreign_files()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self._lock, os.O_RDWR | os.O_CREAT, 0o666)
@@ -75,11 +79,21 @@ class RunFolder:
             os.ftruncate(descriptor, 0)
             os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}\n".encode())
 
+    def _has_checkpoint(self) -> bool:
+        return any(self.path.glob("checkpoints/step-*/manifest.json"))
+
     def status(self) -> dict[str, Any]:
         """What `status.json` holds, or nothing if it is not ours."""
         with suppress(OSError, ValueError, AttributeError):
             status = json.loads((self.path / "status.json").read_bytes())
             return status if status.get("format") == tensorfile.stamp("run")["format"] else {}
+        return {}
+
+    def settings_so_far(self) -> dict[str, Any]:
+        """Of a run that has a checkpoint to resume from. Else nothing."""
+        with suppress(InputError):
+            if self._has_checkpoint():
+                return read_document(self.path / "config.yaml")
         return {}
 
     def write_config(self, settings: Mapping[str, Any]) -> None:

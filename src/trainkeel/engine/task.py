@@ -24,7 +24,7 @@ class Task:
     def __init__(self, model: nn.Module, train: Any, valid: Any = None) -> None:
         self.model = model
         self.train = train
-        self.valid = valid
+        self.valid = () if valid is None else valid
 
     def loss(self, batch: Any) -> Mapping[str, Tensor]:
         """For each term, a tensor with one sum for each sample of the batch."""
@@ -61,12 +61,14 @@ class Task:
 
     #: Whether the task has a fast path that it may use at present.
     fast = False
+    #: Whether `loss` may need autograd during validation too, as a force does.
+    may_differentiate = True
 
     def sampler(self, config: TrainConfig) -> Sampler:
         return Sampler([(range(len(self.train)), _batch_size(config))], config.seed)
 
     def valid_batches(self, config: TrainConfig) -> list[list[int]]:
-        return in_order([(range(len(self.valid or ())), _batch_size(config))])
+        return in_order([(range(len(self.valid)), _batch_size(config))])
 
     def before_step(self, done: int) -> None:
         """Upkeep that depends on the weights, after `done` steps."""
@@ -91,7 +93,7 @@ class Task:
         """Names for the data, each with a text that changes when that data does."""
         return {
             "training data": f"{len(self.train)} samples",
-            "validation data": f"{len(self.valid or ())} samples",
+            "validation data": f"{len(self.valid)} samples",
         }
 
     def state_dict(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from trainkeel.engine.checkpoints import Checkpoints
 from trainkeel.engine.config import EngineConfig
 from trainkeel.engine.objective import TaskWork, Totals, evaluate
 from trainkeel.engine.plan import Plan
-from trainkeel.engine.run_folder import BEST, RunFolder
+from trainkeel.engine.run_folder import BEST, LAST, RunFolder
 from trainkeel.engine.sampler import STEP, torch_seed
 from trainkeel.engine.state import State
 from trainkeel.engine.task import Task
@@ -61,7 +61,7 @@ class Trainer:
         self._settings = config.model_dump(mode="json")
         self._plan = Plan(task, config)
         self._device = process.choose_device(config.train.device)
-        self._folder = RunFolder(out)
+        self._folder = RunFolder(out, config.log.lcurve)
         self._checkpoints = Checkpoints(self._folder.path / "checkpoints", config.checkpoint)
 
     def run(self) -> Outcome:
@@ -170,7 +170,7 @@ class Trainer:
         self._identity = resume.identity(task, self._settings, self._plan.steps, self._device)
         if saved := self._checkpoints.newest():
             self._resume(saved)
-        elif (folder.path / BEST).exists():
+        elif (folder.path / BEST).exists() or (folder.path / LAST).exists():
             raise InputError(
                 f"{folder.path} holds a model but no checkpoint to resume from. Choose another "
                 "--out; --init can start from that model."
@@ -195,7 +195,9 @@ class Trainer:
         state, before = self._state, saved["identity"]
         resume.check_same_run(before, self._identity, self._folder.path)
         state.load_state_dict(saved)
-        if self._plan.steps > before["total_steps"]:
+        if self._is_done and state.step < self._plan.steps:
+            log.info("Patience ended this run. To train on, start a new one with --init.")
+        elif self._plan.steps > before["total_steps"]:
             log.info(
                 "Extending the run from %d to %d steps.", before["total_steps"], self._plan.steps
             )

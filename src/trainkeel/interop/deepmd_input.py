@@ -169,7 +169,7 @@ def _schedule(rate: keys.LearningRate, version_1_steps: int | None) -> dict[str,
         if rate.decay_rate and version_1_steps:
             # In that layout the rate only serves to say where the decay ends, over any stop_lr.
             ratio = rate.decay_rate ** (version_1_steps / rate.decay_steps)
-            return schedule | {"final_lr": rate.start_lr * ratio}
+            return schedule | {"final_ratio": ratio}
         schedule["decay_rate"] = rate.decay_rate
     if rate.stop_lr_ratio is not None:
         return schedule | {"final_ratio": rate.stop_lr_ratio}

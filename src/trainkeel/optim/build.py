@@ -125,7 +125,7 @@ def _final_lr(config: ScheduleConfig, lr: float) -> float:
     if config.final_lr > lr:
         raise InputError(
             f"schedule.final_lr is {config.final_lr:g}, above the base rate {lr:g}. "
-            "Lower it, or raise optimizer.lr."
+            "Lower it (it is DeePMD-kit's stop_lr), or raise the base rate."
         )
     return config.final_lr
 

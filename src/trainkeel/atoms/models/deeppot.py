@@ -4,6 +4,7 @@ Each neighbour gives a row R of four numbers, and an embedding G of M numbers th
 R[0] alone. An atom's moments are A = mean over slots of R x G, and its energy is a net of A'A.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -17,6 +18,8 @@ from trainkeel.atoms.neighbours import Pairs
 from trainkeel.atoms.structures import Frame
 from trainkeel.base.errors import InputError
 from trainkeel.base.settings import parse
+
+log = logging.getLogger("trainkeel")
 
 
 class DeepPot(Potential):
@@ -35,6 +38,7 @@ class DeepPot(Potential):
         super().__init__(config.elements, config.cutoff)
         self.config = config
         self.slots = sum(config.sel)
+        self._has_warned = False
 
         count = len(self.elements)
         self.embedding = nn.ModuleList(
@@ -59,8 +63,16 @@ class DeepPot(Potential):
         """Neighbours that find no slot are left out, the farthest first."""
         graph = super().graph(frames, neighbours)
         sel = self.sel.cpu()
-        if (self._counts(graph) <= sel).all():
+        needed = self._counts(graph).amax(dim=0)
+        if (needed <= sel).all():
             return graph
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "The model's sel is %s, but a structure needs %s for %s. The farthest neighbours "
+                "are dropped, so the energy can jump. This is said once.",
+                *(self.config.sel, needed.tolist(), ", ".join(self.elements)),
+            )
         graph = graph.with_pairs(graph.vectors.norm(dim=1).argsort(stable=True))
         if self.config.variant == "pytorch":
             graph = graph.with_pairs(_rank(graph.centre) < self.slots)
