@@ -135,7 +135,7 @@ def test_a_faulty_kernel_is_named_and_the_best_model_is_intact(
     monkeypatch.setitem(
         residual.ACTIVATIONS, "tanh", lambda x: (x.abs() + 2).atanh() if broken else x.tanh()
     )
-    with pytest.raises(GaveUp, match="rollbacks did not cure it"):
+    with pytest.raises(GaveUp, match="the fault has lasted"):
         train(tmp_path, alloy_file, valid)
     assert all(
         i.operation.startswith("atanh in module") and not i.samples for i in incidents(tmp_path)
@@ -165,5 +165,5 @@ def test_data_that_is_all_bad_ends_the_run(tmp_path, valid):
 
     with pytest.raises(GaveUp):
         train(tmp_path / "run", write_alloys(tmp_path / "a.extxyz", spoil=spoil), valid)
-    assert incidents(tmp_path / "run")[-1].step < 20
+    assert incidents(tmp_path / "run")[-1].step == 21
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path / "run", "best").values())

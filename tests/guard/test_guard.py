@@ -264,8 +264,8 @@ class Faulty(nn.Module):
 def test_a_faulty_operation_is_named_and_a_hopeless_run_ends(tmp_path):
     loop = Loop(Faulty(), out=tmp_path).run(120)
     loop.model[1].broken = True
-    with pytest.raises(GaveUp, match="8 rollbacks did not cure it"):
-        loop.run(10)
+    with pytest.raises(GaveUp, match="the fault has lasted 21 steps"):
+        loop.run(30)
     for _, incident in read_incidents(tmp_path):
         assert incident.samples == []
         assert incident.operation.startswith(f"log in module 1 (Faulty) at {__file__}:")
@@ -276,7 +276,7 @@ def test_a_faulty_operation_is_named_and_a_hopeless_run_ends(tmp_path):
 def test_a_model_that_never_works_blames_no_sample():
     loop = Loop(Faulty())
     loop.model[1].broken = True
-    with pytest.raises(GaveUp, match="none of the first 9 batches"):
+    with pytest.raises(GaveUp, match="none of the first 17 batches"):
         loop.run(20)
     assert loop.story == [("bad_state", "give_up", [])]
 
@@ -340,7 +340,7 @@ def test_a_scalers_overflows_are_routine_but_a_bad_sample_is_not():
         batch = bare.x[16 * step :][:16], bare.y[16 * step :][:16]
         theirs.scale(half_loss(bare.model, batch)).backward()
         theirs.unscale_(bare.optimizer)
-        loop.guard._supervisor.learner.clip(list(bare.model.parameters()))
+        loop.guard._state.learner.clip(list(bare.model.parameters()))
         theirs.step(bare.optimizer)
         theirs.update()
         bare.optimizer.param_groups[0]["lr"] *= 0.999

@@ -89,7 +89,7 @@ def test_with_no_constant_a_collapse_takes_a_spike_that_never_came_back():
     assert "collapse" in alarms([*start, 100] + [1.1] * 300)
     assert "collapse" not in alarms([*start, 100] + [0.4] * 300)
     assert "collapse" not in alarms([1.0] * 1100)
-    assert history_of([1.0] * 400).is_stagnant(200)
+    assert history_of([1.0] * 200).is_stagnant(200)
 
 
 def test_a_hard_sample_is_not_extreme():

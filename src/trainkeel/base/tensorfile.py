@@ -1,7 +1,9 @@
 """Nested state as one safetensors file: the tensors, and JSON for the rest. Never a pickle."""
 
 import json
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -123,15 +125,21 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     if isinstance(tree, Tensor):
         return function(tree)
     if isinstance(tree, Mapping):
-        mapped = {key: map_tensors(function, node) for key, node in tree.items()}
-        if hasattr(tree, "_metadata"):  # a module's state_dict, with the versions of its layers
-            mapped = type(tree)(mapped)  # type: ignore[assignment,call-arg]
-            mapped._metadata = tree._metadata  # type: ignore[attr-defined]
-        return mapped
+        return refilled(tree, {key: map_tensors(function, node) for key, node in tree.items()})
     if isinstance(tree, list | tuple):
         items = [map_tensors(function, node) for node in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     return tree
+
+
+def refilled(mapping: Mapping, values: dict) -> Mapping:
+    """A mapping of the same class, and with the same attributes, but with these values."""
+    if not isinstance(mapping, dict | UserDict):
+        return values
+    twin = copy(mapping)
+    for key, value in values.items():
+        twin[key] = value
+    return twin
 
 
 def cpu_copy(tree: Any) -> Any:

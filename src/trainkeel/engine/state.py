@@ -72,9 +72,9 @@ class State:
 
     def keep_proven_model(self) -> None:
         """After giving up with nothing validated, the state that the guard went back to is best."""
-        if self.guard._supervisor.acts and not self.best.model:
+        if self.guard._state.acts and not self.best.model:
             with self.averaged():
-                step = self.guard._supervisor.snapshots.safe.get("step", 0)
+                step = self.guard._state.snapshots.safe.get("step", 0)
                 self._folder.write_model(BEST, model_file(self._task, step, {}))
 
     def state_dict(self) -> dict[str, Any]:

@@ -110,7 +110,7 @@ class Trainer:
 
     def _train_step(self) -> StepResult:
         task, state = self._task, self._state
-        task.fast &= not state.guard._supervisor.plain_path
+        task.fast &= not state.guard._state.plain_path
         task.before_step(state.step)
         process.seed_torch(torch_seed(self._config.train.seed, STEP, state.step), self._device)
         work = TaskWork(task, self._plan.sampler[state.step], state.rate, self._settings)
@@ -209,7 +209,7 @@ class Trainer:
         state = self._state
         if self._checkpoints.last == state.step:
             return True
-        if state.step and state.guard._supervisor.snapshots.poisoned():
+        if state.step and state.guard._state.snapshots.poisoned():
             return False  # never saved; the guard meets it in the next step
         self._tracker.sync()
         about = {"identity": self._identity, "elapsed": self._tracker.elapsed}

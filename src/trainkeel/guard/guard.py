@@ -14,8 +14,10 @@ from trainkeel.guard.config import GuardConfig
 from trainkeel.guard.incidents import Incident
 from trainkeel.guard.learner import Learner
 from trainkeel.guard.snapshots import Stateful
+from trainkeel.guard.state import GuardState
 from trainkeel.guard.supervisor import StepResult, Supervisor
-from trainkeel.guard.work import UserWork, Work
+from trainkeel.guard.user_work import UserWork
+from trainkeel.guard.work import Work
 from trainkeel.optim.clipping import Clipping
 
 
@@ -70,28 +72,32 @@ class Guard:
         by_score = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
         self._scheduler = None if by_score else scheduler
         self._select, self._coupled, self._on_incident = select, coupled, on_incident
-        self._supervisor = Supervisor(
+        self._state = GuardState(
             Learner(model, optimizer, scaler, clip, accumulate),
             parse(GuardConfig, settings, "Guard"),
             extra_state or {},
             None if out is None else Path(out),
         )
+        self._supervisor = Supervisor(self._state)
 
     @property
     def incidents(self) -> list[Incident]:
-        return list(self._supervisor.incidents)
+        return list(self._state.ledger.incidents)
 
-    def step(self, loss_fn: Callable[[Any], Any], batch: Any, ids: Any = None) -> StepResult:
+    def step(
+        self, loss_fn: Callable[[Any], Any], batch: Any, ids: Any = None, *, head: str | None = None
+    ) -> StepResult:
         """One update. `loss_fn(batch)` gives the mean loss, or a tuple that starts with it.
 
         After an alarm `loss_fn` is called again, on parts of this batch and of earlier ones. So
-        it must take all its data from its argument. `ids` names the samples.
+        it must take all its data from its argument. `ids` names the samples. Batches of
+        one `head` share a history and controls; by default, those that have the same keys.
 
         Raises:
             GaveUp: The run cannot be saved. The model is left in its last proven state.
         """
-        work = UserWork.of(loss_fn, batch, ids, self._select, self._coupled)
-        if self._supervisor.learner.accumulate > 1 and not work.divisible:
+        work = UserWork.of(loss_fn, batch, ids, self._select, self._coupled, head)
+        if self._state.learner.accumulate > 1 and not work.divisible:
             raise InputError(
                 "Guard: accumulate needs to cut the batch, but its parts do not share a first "
                 "axis with one entry for each sample. Pass select=."
@@ -104,24 +110,24 @@ class Guard:
 
     def state_dict(self) -> dict[str, Any]:
         """Histories, snapshots, quarantine, cap and incidents. Not the model or the optimizer."""
-        return self._supervisor.state_dict()
+        return self._state.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._supervisor.load_state_dict(state)
+        self._state.load_state_dict(state)
 
     def _step(self, work: Work) -> StepResult:
         def update() -> StepResult:
             result = self._supervisor.step(work)
             if self._scheduler is not None:
                 # Or the scheduler would take a dropped first step for a mistake in the loop.
-                self._supervisor.learner.optimizer._opt_called = True  # type: ignore[attr-defined]
+                self._state.learner.optimizer._opt_called = True  # type: ignore[attr-defined]
                 self._scheduler.step()
             return result
 
         return self._reporting(update)
 
     def _reporting(self, action: Callable[[], Any]) -> Any:
-        incidents = self._supervisor.incidents
+        incidents = self._state.ledger.incidents
         known = len(incidents)
         try:
             return action()

@@ -4,10 +4,10 @@ An alarm only starts a replay, so a false one costs a little time and changes no
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import fmean, median
 from typing import Any, Literal, NamedTuple
 
 Alarm = Literal["nonfinite", "spike", "divergence", "collapse", "out_of_memory"]
@@ -39,6 +39,7 @@ class History:
     #: Each loss over that of a constant prediction, if the task gives one. Else the loss itself.
     progress: list[float] = field(default_factory=list)
     has_constant: bool = False
+    total: float = 0.0
     first: float = math.nan
     lowest: float = 0.0
     best_level: float = math.inf
@@ -61,6 +62,7 @@ class History:
         elif self.is_spike(reading):
             self.level_before_spike = min(self.level, self.level_before_spike)
         self.steps += 1
+        self.total += loss
         self.lowest = min(self.lowest, loss)
         self.losses = [*self.losses[1 - WINDOW :], loss]
         self.norms = [*self.norms[1 - WINDOW :], reading.norm]
@@ -82,6 +84,11 @@ class History:
             if self.has_constant and len(self.progress) >= LEVEL:
                 self.harmed |= median(self.progress[-LEVEL:]) < 0.8
 
+    def expect(self, usual: Reading, samples: int) -> None:
+        """Give a fresh history something to measure its first step against."""
+        self.add(usual, samples, None, keep=1)
+        self.progress.clear()
+
     def lift(self, loss: float) -> float:
         """A loss on a positive scale, where ratios mean something. Most losses are already."""
         return max(loss - 2 * self.lowest, TINY)
@@ -92,6 +99,11 @@ class History:
     @property
     def level(self) -> float:
         return median(self.losses[-LEVEL:])
+
+    @property
+    def mean(self) -> float:
+        """Of the window or of the whole run, whichever is lower."""
+        return min(fmean(self.losses), self.total / self.steps)
 
     def is_spike(self, reading: Reading) -> bool:
         if not self.steps:
@@ -108,15 +120,20 @@ class History:
         That is 4 times the best level and half the way back to the start on a log scale, so that
         the jitter of a loss near zero does not count.
         """
-        first = self.lift(self.first)
-        best = max(self.lift(self.best_level), 1e-6 * first)
-        return self.lift(loss) / max(4 * best, math.sqrt(first * best))
+        return self.lift(loss) / max(4 * self.best, math.sqrt(self.lift(self.first) * self.best))
+
+    @property
+    def best(self) -> float:
+        """The best level, lifted. Below a millionth of the start, a loss is as good as zero."""
+        return max(self.lift(self.best_level), 1e-6 * self.lift(self.first))
 
     def trend(self, collapse_steps: int) -> Alarm | None:
         """The alarm that the last steps raise together."""
         if self.steps < LEVEL or self.steps % 8:
             return None
-        if self.setback(self.level) > 1:
+        # The median of noisy losses wanders, and `best_level` is its luckiest value.
+        rise = max(self.setback(self.level), self._above_start)
+        if rise > 1 and math.log(rise) > _spread(map(self.lift, self.losses)) / 2:
             return "divergence"
         if self.has_constant:
             # Healthy models can start on a long plateau, so one that was never harmed gets longer.
@@ -134,7 +151,7 @@ class History:
 
     def is_stagnant(self, collapse_steps: int) -> bool:
         """True once, of a run that has gone nowhere but cannot be shown to have collapsed."""
-        return self.steps == 2 * collapse_steps and self.is_flat(2 * collapse_steps)
+        return self.steps == collapse_steps and self.is_flat(collapse_steps)
 
     def is_flat(self, steps: int) -> bool:
         """For so many steps no better than a constant (or the start), and not on the way."""
@@ -156,12 +173,28 @@ class History:
     @property
     def is_healthy(self) -> bool:
         """Sound enough to vouch for a snapshot: learning, and far from a divergence."""
-        return self.steps > 0 and self.is_learning and self.setback(self.level) < 0.5
+        if not self.steps or self._above_start > 1:
+            return False
+        return self.is_learning and self.setback(self.level) < 0.5
+
+    @property
+    def has_relapsed(self) -> bool:
+        """Above the start again, at a rate that has been cut before."""
+        return self.harmed and self.is_settled and self._above_start > 1
+
+    @property
+    def is_settled(self) -> bool:
+        return self.steps >= LEVEL
+
+    @property
+    def _above_start(self) -> float:
+        """Above 1, the level is well above the start, which stands in for a missing constant."""
+        return 0 if self.has_constant else self.times(self.level, self.first) / 1.3
 
     def accept_level(self) -> None:
         """Take the present level as the new normal, as when the data has become harder."""
         self.best_level = self.level
-        self.first = max(self.first, self.level)
+        self.first = max(self.first, (self.first + self.level) / 2)  # halfway, to look again soon
         self.level_before_spike = math.inf
         del self.progress[:-LEVEL]
 
@@ -171,5 +204,11 @@ def _stands_out(value: float, past: list[float], factor: float) -> bool:
     centre = max(median(past), TINY)
     if value <= factor * centre:
         return False
-    spread = 1.4826 * median(abs(math.log(max(x, TINY)) - math.log(centre)) for x in past)
-    return value > 1000 * centre or math.log(value / centre) > 6 * spread
+    return value > 1000 * centre or math.log(value / centre) > 6 * _spread(past)
+
+
+def _spread(values: Iterable[float]) -> float:
+    """A robust standard deviation of the logarithm."""
+    logs = [math.log(max(value, TINY)) for value in values]
+    centre = median(logs)
+    return 1.4826 * median(abs(x - centre) for x in logs)

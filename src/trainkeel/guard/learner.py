@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from trainkeel.base.errors import InputError
 from trainkeel.guard.history import Reading
@@ -24,6 +24,10 @@ class Pass(NamedTuple):
     reading: Reading
     loss: float
     outputs: list[Any]  # one for each piece
+
+
+#: A pass that raised an error on meeting a NaN.
+FAILED = Pass(Reading(math.nan, math.nan), math.nan, [None])
 
 
 class Moment(NamedTuple):
@@ -124,6 +128,18 @@ class Learner:
         finally:
             for group, rate in rates:
                 group["lr"] = rate
+
+    @contextmanager
+    def frozen_statistics(self, frozen: bool) -> Iterator[None]:
+        """Batch norm uses its stored statistics, so that samples do not affect each other."""
+        norms = [m for m in self._norms if isinstance(m, _BatchNorm) and m.training] * frozen
+        for norm in norms:
+            norm.training = False
+        try:
+            yield
+        finally:
+            for norm in norms:
+                norm.training = True
 
     def now(self) -> Moment:
         buffers = [module._buffers[name] for module, name in self._buffers]

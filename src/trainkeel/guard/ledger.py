@@ -32,9 +32,9 @@ class Ledger:
         self.config = config
         self.folder = None if out is None else IncidentFolder(out, config.bundle_disk_mb * 2**20)
         self.incidents: list[Incident] = []
+        #: Ids; for samples that have none, hashes, which only serve to count each once.
         self.quarantine: set[Any] = set()
-        #: Samples set aside, with or without ids. A batch that is blamed whole counts once.
-        self.aside = 0
+        self.dropped_in_a_row = 0
         self.seen = 0
         #: When only watching, a broken state is reported once and not at every later step.
         self.muted = False
@@ -43,9 +43,22 @@ class Ledger:
         if self.folder:
             self.folder.set_aside()
 
+    @property
+    def tries_to_repeat(self) -> int:
+        """How often a non-finite step must fail again. After one flaky fault, far more often."""
+        return 12 if any(incident.verdict == "transient" for incident in self.incidents) else 3
+
+    @property
+    def tries_to_trace(self) -> int:
+        """A flaky fault that has come back gets a few long hunts for its operation."""
+        flaky = [i.operation for i in self.incidents if i.verdict == "transient"]
+        return 30 if 0 < len(flaky) <= 5 and not any(flaky) else 1
+
     def admit(self, work: Work) -> Work | None:
-        """The batch without its quarantined samples."""
         self.seen += len(work)
+        return self.without_quarantined(work)
+
+    def without_quarantined(self, work: Work) -> Work | None:
         if not self.quarantine or work.ids is None:
             return work
         rest = [i for i, name in enumerate(work.ids) if name not in self.quarantine]
@@ -79,7 +92,7 @@ class Ledger:
         incident.note(
             loss=reading.loss if reading else None,
             grad_norm=reading.norm if reading else None,
-            diagnoses=[found.text for found in diagnoses if found],
+            diagnoses=list(dict.fromkeys(found.text for found in diagnoses if found)),
             no_ids=verdict == "bad_sample" and work.ids is None,
             poisoned=evidence.poisoned[:20],
             fails_on_both=evidence.fails_on_both,
@@ -115,12 +128,16 @@ class Ledger:
     def set_aside(self, case: Case) -> str | None:
         """Quarantine the culprits. If that would pass the cap, return the reason instead."""
         work = case.work
-        cap = policy.quarantine_cap(self.config.quarantine, work.population, self.seen)
-        if (aside := self.aside + max(len(case.culprits), 1)) > cap:
-            return f"{aside} samples are bad, and guard.quarantine allows {cap}; repair the data"
-        self.aside = aside
-        if work.ids is not None:
-            self.quarantine.update(work.ids[i] for i in case.culprits)
+        if case.culprits:
+            aside = self.quarantine | {work.identity(i) for i in case.culprits}
+            cap = policy.quarantine_cap(self.config.quarantine, work.population, self.seen)
+            if len(aside) > cap:
+                return f"{len(aside)} samples are bad, and guard.quarantine allows {cap}"
+            self.quarantine = aside
+        else:
+            self.dropped_in_a_row += 1
+            if self.dropped_in_a_row > policy.LONGEST_OUTAGE:
+                return f"{self.dropped_in_a_row} batches in a row are bad"
         self.close(case, "quarantine" if case.culprits else "drop_batch")
         return None
 
@@ -128,12 +145,12 @@ class Ledger:
         return {
             "incidents": [incident.to_dict() for incident in self.incidents],
             "quarantine": sorted(self.quarantine, key=repr),
-            "counts": (self.aside, self.seen, self.muted),
+            "counts": (self.dropped_in_a_row, self.seen, self.muted),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.incidents[:] = [Incident.from_dict(record) for record in state["incidents"]]
         self.quarantine = set(state["quarantine"])
-        self.aside, self.seen, self.muted = state["counts"]
+        self.dropped_in_a_row, self.seen, self.muted = state["counts"]
         if self.folder:
             self.folder.truncate(len(self.incidents))

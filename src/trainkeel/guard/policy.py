@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Literal
 
-from trainkeel.guard.history import TINY, Alarm, History, Reading
+from trainkeel.guard.history import Alarm, History, Reading
 
 Verdict = Literal["too_large", "transient", "fast_path", "bad_state", "bad_sample", "kept"]
 
 #: How many times the controls' loss makes a sample extreme. Clean heavy-tailed labels reach
 #: 17,000 times the median sample; forces in the wrong unit give about 1,000,000.
 EXTREME = 3e4
+#: Steps in a row that are skipped, for a fault of neither data nor weights, before giving up.
+LONGEST_OUTAGE = 20
 
 
 @dataclass
@@ -60,24 +62,56 @@ def typical(readings: Sequence[Reading]) -> Reading:
     return Reading(median(r.loss for r in readings), median(r.norm for r in readings))
 
 
+def informative(readings: Sequence[Reading]) -> Reading | None:
+    """The typical one of those that have a loss at all. A fully masked sample tells nothing."""
+    readings = [reading for reading in readings if reading.loss != 0]
+    return typical(readings) if readings else None
+
+
+def is_cured(replay: Reading, first: Reading, history: History) -> bool:
+    """Whether a replay is free of the fault that the first pass had."""
+    if not (first.finite and replay.finite):
+        return replay.finite
+    changed = history.times(first.loss, replay.loss) > 2 or first.norm > 2 * replay.norm
+    return changed and not history.is_spike(replay)
+
+
 def look_ill(controls: Sequence[Reading], history: History, alarm: Alarm) -> bool:
     """Whether samples that were healthy a moment ago now show the alarm's fault themselves."""
     now = typical(controls)
-    if not now.finite or alarm == "divergence":
+    if not now.finite:
         return True
     if not history.steps:
         return False
+    # Where rare labels make most of the loss, the usual sample can get worse as the model learns.
+    if history.times(history.mean, max(now.loss, history.level)) > 2 and not history.has_relapsed:
+        return False
+    if alarm == "divergence":
+        return True
     return history.times(now.loss, history.level) > 5 and history.setback(now.loss) > 1
 
 
-def got_worse(now: Sequence[Reading], before: Sequence[Reading], history: History) -> bool:
+def got_worse(
+    now: Sequence[Reading], before: Sequence[Reading], untrained: Reading | None, history: History
+) -> bool:
     """The same controls on two states. Pairing them cancels how hard each one is."""
+    if not (usual := typical(now)).finite:
+        return True
+    # A classifier with a wild rate is right on most controls, and worse than none on the whole.
+    if history.has_relapsed and untrained and history.times(history.level, untrained.loss) > 1.3:
+        return True
     ratios = [
         history.times(a.loss, b.loss) if a.finite else math.inf
         for a, b in zip(now, before, strict=True)
-        if b.finite
+        if b.finite and b.loss != 0
     ]
-    return bool(ratios) and median(ratios) > 2
+    share = history.times(usual.loss, untrained.loss) if untrained else 1
+    # A few noisy controls can double by chance, but hardly all of them get worse.
+    if not ratios or (share < 10 and sum(ratio > 1 for ratio in ratios) < 0.85 * len(ratios)):
+        return False
+    if share < 0.1 and history.lift(usual.loss) < 1e4 * history.best:
+        return False  # it still knows most of what it learnt, and such a bump heals by itself
+    return median(ratios) > (2 if len(ratios) >= 6 else 5)
 
 
 def is_extreme(sample: Reading, controls: Sequence[Reading], history: History) -> bool:
@@ -87,12 +121,20 @@ def is_extreme(sample: Reading, controls: Sequence[Reading], history: History) -
     """
     if not sample.finite:
         return True
-    if not controls:
+    if (usual := informative(controls)) is None:
         return False
-    usual = typical(controls)
     loss_limit = max(EXTREME * history.lift(usual.loss), 10 * history.peak_loss)
-    norm_limit = max(EXTREME * max(usual.norm, TINY), 10 * history.peak_norm)
+    norm_limit = max(EXTREME * usual.norm, 10 * history.peak_norm) or math.inf
     return history.lift(sample.loss) > loss_limit or sample.norm > norm_limit
+
+
+def is_beyond_hard(sample: Reading, untrained: Reading | None, history: History) -> bool:
+    """A sample is only hard while it fares about as every sample does on an untrained model."""
+    if untrained is None or not sample.finite:
+        return True
+    return (
+        history.times(sample.loss, untrained.loss) > 100 or sample.norm > EXTREME * untrained.norm
+    )
 
 
 def quarantine_cap(share: float, population: int | None, seen: int) -> int:
@@ -113,10 +155,16 @@ class Recovery:
     highest_used: float = 0.0
     healthy_steps: int = 0
     forgave_stray: bool = False
+    #: Steps in a row that failed on any weights and any samples.
+    outage: int = 0
+
+    def after_proof(self, scheduled_rate: float) -> None:
+        self.highest_used = min(scheduled_rate, self.cap or math.inf)
 
     def after_step(self, rate: float) -> None:
         self.highest_used = max(self.highest_used, rate)
         self.healthy_steps += 1
+        self.outage = 0
         if self.cap is not None and self.healthy_steps % 200 == 0:
             self.cap = max(self.cap, min(1.25 * self.cap, self.lowest_failed / 2))
         if self.healthy_steps % 1000 == 0:
@@ -130,6 +178,7 @@ class Recovery:
         rate, self.highest_used = self.highest_used, 0.0
         self.spent += 1
         self.healthy_steps = 0
+        self.outage = int(evidence.fails_on_both)
         if stray or evidence.fails_on_both or rate == 0:
             return False
         self.lowest_failed = min(self.lowest_failed, rate)

@@ -4,15 +4,13 @@ Nothing here changes the training state, except that gradients, buffers and the 
 left as the last pass made them.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from trainkeel.guard import policy
 from trainkeel.guard.history import Alarm, History, Reading
-from trainkeel.guard.learner import Learner, Moment, Pass
+from trainkeel.guard.learner import FAILED, Learner, Moment, Pass
 from trainkeel.guard.policy import Evidence
 from trainkeel.guard.snapshots import Snapshot, Snapshots
 from trainkeel.guard.trace import Trace
@@ -28,82 +26,93 @@ class Replay:
     controls: Sequence[Work]
     #: Buffers and random state from before the step, which every replay starts from.
     start: Moment
-    #: Once the guard has acted: the positions in the batch that are still to be learnt from.
-    remaining: Sequence[int] = ()
+    whole_control: Work | None = None
+    #: The error with which this loss meets a NaN, if it raises one.
+    nan_error: type[Exception] | None = None
 
     def run(self, work: Work, *, scaled: bool = False) -> Pass:
         self.learner.rewind(self.start)
         # Batch norm cannot train on what is left of a batch, if that is a single sample.
-        with self._frozen_statistics(len(work) == 1 < len(self.work)):
-            return self.learner.backward(work, scaled=scaled)
+        with self.learner.frozen_statistics(len(work) == 1 < len(self.work)):
+            try:
+                return self.learner.backward(work, scaled=scaled)
+            except Exception as error:
+                if type(error) is not self.nan_error:
+                    raise
+                return FAILED
 
-    def passes(self, reading: Reading, alarm: Alarm, first: Reading) -> bool:
-        """Whether a replay is free of the fault that the first pass had."""
-        if alarm == "nonfinite" or not reading.finite:
-            return reading.finite
-        changed = self.history.times(first.loss, reading.loss) > 2 or first.norm > 2 * reading.norm
-        return changed and not self.history.is_spike(reading)
+    def operation(self, tries: int = 1) -> str | None:
+        """The operation that makes the batch's loss or gradient non-finite."""
+        for _ in range(tries):
+            self.learner.rewind(self.start)
+            trace = Trace(self.learner.model)
+            try:
+                with trace:
+                    self.learner.backward(self.work, scaled=False, trace=trace)
+            except Exception:  # a model that cannot be traced must not end the run
+                return trace.first_nan if self.nan_error else trace.operation
+            if trace.operation:
+                return trace.operation
+        return None
 
-    def operation(self, work: Work) -> str | None:
-        """The operation that makes this batch's loss or gradient non-finite."""
-        self.learner.rewind(self.start)
-        trace = Trace(self.learner.model)
-        # The trace only adds detail, and a model that cannot be traced must not end the run.
-        with suppress(Exception), trace:
-            self.learner.backward(work, scaled=False, trace=trace)
-        return trace.operation
-
-    def of_step(self, alarm: Alarm, first: Reading) -> Evidence:
+    def of_step(self, first: Reading, tries: int) -> Evidence:
         """The evidence on a step that was not finite, or that spiked."""
         self.learner.rewind(self.start)
-        evidence = Evidence(alarm, poisoned=self.snapshots.poisoned())
+        evidence = Evidence("spike" if first.finite else "nonfinite", self.snapshots.poisoned())
         if evidence.poisoned:
             return evidence
-        if self.passes(self.run(self.work).reading, alarm, first):
+        if any(self._passes(first) for _ in range(1 if first.finite else tries)):
             evidence.repeats = False
             return evidence
         now = self._weigh_controls(evidence)
         if not evidence.controls_fail:
-            self.find_culprits(evidence, now, first)
+            self._find_culprits(evidence, now, first)
         # The plain path can be many times slower, so a sample that is merely hard never pays it.
         if self.work.has_fast_path and policy.verdict(evidence) != "kept":
             with self.work.plain():
-                evidence.plain_passes = self.passes(self.run(self.work).reading, alarm, first)
+                evidence.plain_passes = self._passes(first)
         return evidence
 
     def of_trend(self, alarm: Alarm) -> Evidence:
         """The evidence on a divergence or a collapse."""
-        evidence = Evidence(alarm, poisoned=self.snapshots.poisoned())
+        evidence = Evidence(alarm, self.snapshots.poisoned())
         if not evidence.poisoned:
             self._weigh_controls(evidence)
         return evidence
 
-    def of_opener(self, first: Reading) -> Evidence:
-        """The evidence on one of the first batches. The model must be in its initial state."""
+    def of_opener(self, first: Reading) -> tuple[Evidence, Reading | None]:
+        """On one of the first batches, with the model in its initial state; and a usual reading."""
         evidence = Evidence("spike" if first.finite else "nonfinite")
-        controls = [self.run(control).reading for control in self.controls]
-        evidence.control_loss = policy.typical(controls).loss
-        self.find_culprits(evidence, controls, first)
-        return evidence
+        controls = self._try_controls(evidence)
+        self._find_culprits(evidence, controls, first)
+        return evidence, policy.typical(controls) if controls else None
+
+    def _passes(self, first: Reading) -> bool:
+        return policy.is_cured(self.run(self.work).reading, first, self.history)
+
+    def _try_controls(self, evidence: Evidence) -> list[Reading]:
+        """Any that the present loss cannot take, being of another task, are discarded."""
+        found = []
+        for control in self.controls:
+            with suppress(Exception):
+                found.append((control, self.run(control).reading))
+        self.controls, readings = [work for work, _ in found], [reading for _, reading in found]
+        evidence.control_loss = policy.typical(readings).loss if readings else None
+        return readings
 
     def _weigh_controls(self, evidence: Evidence) -> list[Reading]:
-        now = [self.run(control).reading for control in self.controls]
-        if not now:
+        now = self._try_controls(evidence)
+        if not now or not policy.look_ill(now, self.history, evidence.alarm):
             return now
-        evidence.control_loss = policy.typical(now).loss
-        if policy.look_ill(now, self.history, evidence.alarm):
-            before = self._on(self.snapshots.safe, self.controls)
-            evidence.control_loss_before = policy.typical(before).loss
-            if not policy.typical(before).finite:
-                evidence.start_passes = policy.typical(
-                    self._on(self.snapshots.initial, self.controls)
-                ).finite
-                evidence.fails_on_both = not evidence.start_passes
-            worse = policy.got_worse(now, before, self.history)
-            evidence.controls_fail = worse or not policy.typical(now).finite
+        before = self._on(self.snapshots.safe, self.controls)
+        evidence.control_loss_before = policy.typical(before).loss
+        if not policy.typical(before).finite:
+            at_start = policy.typical(self._on(self.snapshots.initial, self.controls))
+            evidence.start_passes, evidence.fails_on_both = at_start.finite, not at_start.finite
+        evidence.controls_fail = policy.got_worse(now, before, self._untrained(), self.history)
         return now
 
-    def find_culprits(self, evidence: Evidence, controls: list[Reading], first: Reading) -> None:
+    def _find_culprits(self, evidence: Evidence, controls: list[Reading], first: Reading) -> None:
         work, everyone = self.work, range(len(self.work))
         plainly_bad = [i for i in everyone if work.certain_diagnosis and work.diagnose(i)]
         # No sample's loss is more than the whole batch's sum.
@@ -111,11 +120,18 @@ class Replay:
         if not plainly_bad and not policy.is_extreme(bound, controls, self.history):
             return
         if work.divisible and len(work) > 1:
-            with suppress(RuntimeError, ValueError, IndexError):  # a model that needs company
+            with suppress(Exception):  # some models cannot take a single sample
                 suspects = [work.take([i]) for i in everyone]
                 extreme = self._extreme_on_both(evidence, suspects, blaming=True)
                 culprits = sorted({*extreme, *plainly_bad})
                 if evidence.fails_on_present_only or self._stands(evidence, culprits):
+                    return
+        if not first.finite and self.whole_control and len(work) > 1:
+            with suppress(Exception):
+                if not self.run(self.whole_control).reading.finite:
+                    evidence.controls_fail = True
+                    (before,) = self._on(self.snapshots.safe, [self.whole_control])
+                    evidence.fails_on_both = not before.finite
                     return
         if self._extreme_on_both(evidence, [work], blaming=False) or plainly_bad:
             evidence.culprits, evidence.whole_batch = list(everyone), len(work) > 1
@@ -125,23 +141,21 @@ class Replay:
     def _extreme_on_both(
         self, evidence: Evidence, suspects: list[Work], blaming: bool
     ) -> list[int]:
-        everyone = [*suspects, *self.controls]
-        with self._frozen_statistics(blaming):
-            now = [self.run(work).reading for work in everyone]
-        controls = now[len(suspects) :]
-        found = [
-            i for i in range(len(suspects)) if policy.is_extreme(now[i], controls, self.history)
-        ]
+        def extreme(readings: list[Reading], positions: Sequence[int]) -> list[int]:
+            controls = readings[len(positions) :]
+            pairs = zip(positions, readings, strict=False)
+            return [i for i, reading in pairs if policy.is_extreme(reading, controls, self.history)]
+
+        with self.learner.frozen_statistics(blaming):
+            now = [self.run(work).reading for work in (*suspects, *self.controls)]
+        found = extreme(now, range(len(suspects)))
+        if any(now[i].finite for i in found):
+            untrained = self._untrained()
+            found = [i for i in found if policy.is_beyond_hard(now[i], untrained, self.history)]
         if not found:
             return []
         again = [*(suspects[i] for i in found), *self.controls]
-        before = self._on(self.snapshots.safe, again, blaming)
-        controls = before[len(found) :]
-        both = [
-            i
-            for i, reading in zip(found, before, strict=False)
-            if policy.is_extreme(reading, controls, self.history)
-        ]
+        both = extreme(self._on(self.snapshots.safe, again, blaming), found)
         evidence.fails_on_present_only = any(not now[i].finite for i in found if i not in both)
         evidence.culprit_loss = now[both[0]].loss if both else None
         return both
@@ -155,28 +169,24 @@ class Replay:
             return False
         if rest and evidence.alarm == "nonfinite" and len(culprits) > 1:
             # A sample can fail only for being alone: the mean over its masked labels is 0 / 0.
-            alone = [i for i in culprits if not self.run(self.work.take([i])).reading.finite]
-            culprits = [i for i in culprits if i not in alone or self._fails(sorted([*rest, i]))]
+            culprits = [i for i in culprits if not self._fails([i]) or self._fails([*rest, i])]
         evidence.culprits = culprits
         return bool(culprits)
 
     def _fails(self, positions: list[int]) -> bool:
-        return not self.run(self.work.take(positions)).reading.finite
+        return not self.run(self.work.take(sorted(positions))).reading.finite
+
+    def _untrained(self) -> Reading | None:
+        """What the controls give on a model that knows nothing: the natural scale of this loss.
+
+        The initial state cannot tell, as it may have been trained elsewhere.
+        """
+        with suppress(Exception):
+            usual = policy.informative(self._on(self.snapshots.faded(), self.controls))
+            return usual if usual and usual.finite else None
+        return None
 
     def _on(self, state: Snapshot, works: Sequence[Work], blaming: bool = False) -> list[Reading]:
         there = replace(self, start=self.start._replace(buffers=state["buffers"]))
-        with self.snapshots.visiting(state), self._frozen_statistics(blaming):
+        with self.snapshots.visiting(state), self.learner.frozen_statistics(blaming):
             return [there.run(work).reading for work in works]
-
-    @contextmanager
-    def _frozen_statistics(self, frozen: bool) -> Iterator[None]:
-        """Batch norm uses its stored statistics, so that one sample cannot infect another."""
-        modules = self.learner.model.modules() if frozen else ()
-        norms = [module for module in modules if isinstance(module, _BatchNorm) and module.training]
-        for norm in norms:
-            norm.training = False
-        try:
-            yield
-        finally:
-            for norm in norms:
-                norm.training = True

@@ -100,6 +100,12 @@ class Snapshots:
         for name, part in self.extra.items():
             part.load_state_dict(cpu_copy(snapshot["extra"][name]))
 
+    def faded(self) -> Snapshot:
+        """The initial state with weights a tenth the size: a model that predicts almost nothing."""
+        weights = zip(self._weights().values(), self.initial["weights"], strict=False)
+        faded = [0.1 * saved if live.requires_grad else saved for live, saved in weights]
+        return {"weights": faded, "buffers": self.initial["buffers"]}
+
     @contextmanager
     def visiting(self, snapshot: Snapshot) -> Iterator[None]:
         """The model has the snapshot's weights and buffers for a while."""

@@ -99,6 +99,7 @@ def _evidence(incident: Incident) -> str:
 
 def _action(incident: Incident) -> str:
     details = incident.details
+    them = "them" if incident.samples[1:] else "it"
     back = details.get("rolled_back_to")
     rollback = "Rolled back to " + (f"step {back}" if back else "the initial state")
     match incident.action:
@@ -110,12 +111,14 @@ def _action(incident: Incident) -> str:
             return "Went on without the fast path."
         case "rollback" if "cap" in details:
             return f"{rollback}, and capped the learning rate at {_number(details['cap'])}."
+        case "rollback" if "fails_on_both" in details:
+            return f"{rollback}. Steps are skipped while the fault lasts."
         case "rollback":
             return f"{rollback}."
         case "quarantine" | "drop_batch":
-            done = "Quarantined it" if incident.action == "quarantine" else "Dropped the batch"
+            done = f"Quarantined {them}" if incident.action == "quarantine" else "Dropped the batch"
             if details.get("no_ids") and incident.action == "quarantine":
-                done = "Left it out of this step"
+                done = f"Left {them} out of this step"
             return (
                 f"{done}. {rollback}, as it had been applied." if back is not None else f"{done}."
             )
@@ -135,9 +138,11 @@ def _advice(incident: Incident) -> str:
             return "Training is now slower but correct. Please report this, with the bundle."
         case "bad_sample":
             hint = " Pass `ids` to have it named and remembered." if "no_ids" in details else ""
-            return f"Inspect it, then repair or remove it.{hint}"
+            return f"Inspect the data, then repair or remove it.{hint}"
     if details.get("fails_on_both") or details.get("no_controls"):
-        return "Look at that operation and its inputs, or try another device or PyTorch build."
+        return "Look at that operation and what feeds it. If those are sound, try another device."
+    if incident.action == "none" and "poisoned" in details:
+        return "If an incident came just before, its step was applied and is the likely cause."
     if "cap" in details:
         return f"Next time, use a learning rate of {_number(details['cap'])} or less, or a warm-up."
     if incident.action == "give_up" or "poisoned" not in details:

@@ -2,23 +2,21 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
-from trainkeel.base.errors import GaveUp
-from trainkeel.guard import policy
-from trainkeel.guard.config import GuardConfig
-from trainkeel.guard.controls import Controls
-from trainkeel.guard.history import Alarm, History, Reading
+from trainkeel.base.errors import GaveUp, InputError
+from trainkeel.guard import opening, policy
+from trainkeel.guard.history import Alarm, Reading
 from trainkeel.guard.incidents import Incident
-from trainkeel.guard.learner import Learner, Moment, Pass, is_out_of_memory, set_random_state
-from trainkeel.guard.ledger import Case, Ledger
+from trainkeel.guard.learner import FAILED, Moment, Pass, is_out_of_memory, set_random_state
+from trainkeel.guard.ledger import Case
 from trainkeel.guard.policy import Evidence
 from trainkeel.guard.replay import Replay
-from trainkeel.guard.snapshots import Snapshots, Stateful
+from trainkeel.guard.state import GuardState
+from trainkeel.guard.user_work import NO_WORK
 from trainkeel.guard.work import Work
 
 log = logging.getLogger("trainkeel")
@@ -30,65 +28,51 @@ class StepResult:
     step: int
     #: Whether the weights were updated.
     applied: bool
-    #: Of the samples that were used. NaN if the step was not applied.
+    #: Of the samples that were used. NaN if none was.
     loss: float = math.nan
     grad_norm: float = math.nan
     #: The learning rate, with any cap.
     lr: float = math.nan
-    #: What `loss_fn` returned after the loss, detached. With `accumulate`, a list of them.
+    #: What `loss_fn` returned after the loss, detached. If the batch was cut, a list of them.
     outputs: Any = None
     incidents: list[Incident] = field(default_factory=list)
 
 
 class Supervisor:
-    def __init__(
-        self, learner: Learner, config: GuardConfig, extra: Mapping[str, Stateful], out: Path | None
-    ) -> None:
-        self.learner = learner
-        self.config = config
-        self.acts = config.enabled and not config.watch_only
-        self.ledger = Ledger(learner, config, out)
-        self.incidents = self.ledger.incidents
-        self.snapshots = Snapshots(learner, extra, config.snapshot_memory_mb * 2**20, out)
-        self.controls = Controls()
-        self.recovery = policy.Recovery()
-        self.histories: dict[str, History] = {}
-        self.steps = 0
-        #: The fast path has failed, and stays off.
-        self.plain_path = False
-        self._last: Work | None = None
+    def __init__(self, state: GuardState) -> None:
+        self.state = state
+        self.learner, self.ledger, self.config = state.learner, state.ledger, state.config
+        self._last: Work = NO_WORK
 
     def step(self, work: Work) -> StepResult:
-        known = len(self.incidents)
-        self._last = work
+        known, self._last = len(self.ledger.incidents), work
         self._begin(work)
         rest = self.ledger.admit(work)
-        good = self._judge(rest) if rest else None
+        with self.learner.frozen_statistics(rest is not None and len(rest) == 1 < len(work)):
+            good = self._judge(rest) if rest else None
+        incidents = self.ledger.incidents[known:]
         if good is None:
             self.learner.optimizer.zero_grad()
-            return StepResult(self.steps, applied=False, incidents=self.incidents[known:])
-        rest, result = good
-        rate = self._apply(rest, result)
-        split = self.learner.accumulate > 1
-        outputs = result.outputs if split or result.outputs[1:] else result.outputs[0]
-        applied = result.reading.finite or self.learner.scaler is None
-        incidents = self.incidents[known:]
-        return StepResult(
-            self.steps, applied, result.loss, result.reading.norm, rate, outputs, incidents
-        )
+            return StepResult(self.state.steps, applied=False, incidents=incidents)
+        rate = self._apply(*good)
+        reading, loss, outputs = good[1]
+        applied = reading.finite or self.learner.scaler is None
+        outputs = outputs if self.learner.accumulate > 1 or outputs[1:] else outputs[0]
+        return StepResult(self.state.steps, applied, loss, reading.norm, rate, outputs, incidents)
 
     def finish(self) -> None:
-        if self._last is not None and self.config.enabled:
+        if self.state.snapshots.initial:
             self._scan(self._last)
 
     def judge_result(self) -> None:
         """A run must not pass for done if its model is useless, with the guard on or off."""
-        if poisoned := self.snapshots.poisoned():
+        state = self.state
+        if poisoned := state.snapshots.poisoned():
             raise GaveUp(f"The run ended with NaN or Inf in the {poisoned[0]}.")
-        histories = self.histories.values()
+        histories = list(state.histories.values())
         if any(history.has_collapsed(self.config.collapse_steps) for history in histories):
-            if self.acts:
-                self._restore()
+            if state.acts:
+                state.restore()
             raise GaveUp(
                 "The run ended collapsed: its loss is no better than that of a constant. Lower "
                 "the learning rate, and check that the labels belong to the inputs."
@@ -98,44 +82,42 @@ class Supervisor:
 
     def _begin(self, work: Work) -> None:
         """What needs the state between two steps: snapshots, and alarms on the past steps."""
-        done, self.steps = self.steps, self.steps + 1
+        state = self.state
+        done, state.steps = state.steps, state.steps + 1
         if not self.config.enabled:
             return
         if not done:
             self.ledger.start()
-            self.snapshots.start()
-        if self.controls.review_is_due:
-            self._review(work, self.controls.doubtful_openers(self._history(work)))
-        history = self._history(work)
+            state.snapshots.start()
+        opening.review_if_due(state, work)
+        history = state.history(work.head)
         if alarm := history.trend(self.config.collapse_steps):
             self._weigh_trend(work, alarm)
         elif history.is_stagnant(self.config.collapse_steps):
-            log.warning("Step %d: the loss has not fallen since the run began.", done)
+            log.warning("Step %d: the loss has not fallen. Is the learning rate right?", done)
         if done and done % self.config.snapshot_every == 0 and self._scan(work):
-            if self.snapshots.pending and all(h.is_healthy for h in self.histories.values()):
-                self.snapshots.proven = self.snapshots.pending
-                self.recovery.highest_used = min(self.learner.rate, self.recovery.cap or math.inf)
-            self.snapshots.pending = self.snapshots.take(done, self._history_states())
+            state.take_snapshot(done)
 
     def _judge(self, work: Work) -> tuple[Work, Pass] | None:
         """The samples to learn from and their pass, or None if there is to be no update."""
         if not self.config.enabled:
             return work, self.learner.backward(work)
-        start = self.learner.now()
-        first = self._attempt(work, start)
-        history = self._history(work)
-        if first.reading.finite and not (history.is_spike(first.reading) or work.is_doubtful()):
-            self.controls.add(self.steps, work)
+        state, start = self.state, self.learner.now()
+        first, error = self._attempt(work, start)
+        is_spike = state.history(work.head).is_spike
+        if first.reading.finite and not (is_spike(first.reading) or work.is_doubtful()):
+            state.controls.add(state.steps, work)
             self.ledger.muted = False
             return work, first
         if self.ledger.muted:
             return work, first
 
         after, gradients = self.learner.now(), [p.grad for p in self.learner.parameters]
-        replay = self._replay(work, start)
+        replay = self._replay(work, start, error)
         try:
-            if not self._is_overflow(replay, first) and self._recover(replay, first):
-                return self._second_attempt(replay)
+            remaining = None if self._is_overflow(replay, first) else self._recover(replay, first)
+            if remaining is not None:
+                return self._second_attempt(replay, remaining)
         finally:
             set_random_state(after.random)
         self.learner.set_buffers(after.buffers)
@@ -143,13 +125,18 @@ class Supervisor:
             parameter.grad = gradient
         return work, first
 
-    def _attempt(self, work: Work, start: Moment) -> Pass:
+    def _attempt(self, work: Work, start: Moment) -> tuple[Pass, type[Exception] | None]:
+        """The first pass. Some losses raise on NaN, and then also the kind of error."""
         while True:
             try:
-                return self.learner.backward(work)
-            except (RuntimeError, MemoryError) as error:
-                if not (self.acts and is_out_of_memory(error)):
+                return self.learner.backward(work), None
+            except (RuntimeError, ValueError, MemoryError) as error:
+                if not self.state.acts or isinstance(error, InputError):
                     raise
+                if not is_out_of_memory(error):
+                    if self._replay(work, start, type(error)).operation() is None:
+                        raise
+                    return FAILED, type(error)
             # Out here, where the traceback no longer keeps the failed pass's tensors alive.
             self.learner.optimizer.zero_grad()
             self.learner.rewind(start)
@@ -157,7 +144,7 @@ class Supervisor:
             case = self._open(work, Evidence("out_of_memory"))
             case.incident.note(piece=piece)
             if piece == 1 or not work.divisible:
-                self._give_up(case, f"there is no memory for {work.origin(0)} and its piece")
+                self.state.give_up(case, "the batch cannot be cut any smaller")
             self.learner.fits = math.ceil(piece / 2)
             self.ledger.close(case, "split", fits=self.learner.fits)
 
@@ -166,160 +153,104 @@ class Supervisor:
         overflowed = math.isfinite(first.loss) and not first.reading.finite
         return bool(self.learner.scaler) and overflowed and replay.run(replay.work).reading.finite
 
-    def _recover(self, replay: Replay, first: Pass) -> bool:
-        """Find the cause and act. If so, `replay.work` is left as what is still to be learnt."""
-        work, reading = replay.work, first.reading
-        alarm: Alarm = "spike" if reading.finite else "nonfinite"
-        operation = None if reading.finite else replay.operation(work)
-        evidence = replay.of_step(alarm, reading)
+    def _recover(self, replay: Replay, first: Pass) -> Sequence[int] | None:
+        """Find the cause and act. Returns the samples left to learn from; None to keep the step."""
+        state, work, reading = self.state, replay.work, first.reading
+        if state.recovery.outage and not reading.finite:
+            return self._wait_out(replay, reading)
+        operation = None if reading.finite else replay.operation(self.ledger.tries_to_trace)
+        evidence = replay.of_step(reading, self.ledger.tries_to_repeat)
         verdict = policy.verdict(evidence)
         if verdict == "kept":
-            return False
+            return None
         self.learner.rewind(replay.start)
         case = self._open(work, evidence, reading, operation)
-        if not self.acts:
+        if not state.acts:
             self.ledger.close(case, "none")
             self.ledger.muted = verdict == "bad_state"
-            return False
-
-        remaining = list(range(len(work)))
-        if verdict == "transient":
-            self.ledger.close(case, "replay")
-        elif verdict == "fast_path":
-            self.plain_path = True
-            self.ledger.close(case, "plain_path")
-        elif verdict == "bad_state":
-            remaining = []
-            # One of the first samples may have done it, before there was anything to compare.
-            if not self._review(work, self.controls.opening):
-                self._roll_back(case, evidence)
-        else:
-            remaining = [i for i in remaining if i not in evidence.culprits]
-            if remaining or replay.controls or case.incident.details.get("diagnoses"):
-                self._set_aside(case)
-            else:
-                self._withhold(case, reading)
-        replay.remaining = remaining
-        return True
-
-    def _second_attempt(self, replay: Replay) -> tuple[Work, Pass] | None:
-        if not replay.remaining:
             return None
-        work = replay.work.take(replay.remaining)
-        with work.plain() if self.plain_path else nullcontext():
-            result = replay.run(work, scaled=True)
-        if result.reading.finite or self.learner.scaler:
-            return work, result
-        log.warning("Step %d failed once more, and is skipped.", self.steps)
+        if verdict == "bad_state":
+            # One of the first samples may have done it, before there was anything to compare.
+            if evidence.fails_on_both or not opening.review(state, work, state.opening or []):
+                state.roll_back(case, evidence)
+            return []
+        remaining = [i for i in range(len(work)) if i not in evidence.culprits]
+        if verdict != "bad_sample":
+            state.plain_path |= verdict == "fast_path"
+            self.ledger.close(case, "plain_path" if verdict == "fast_path" else "replay")
+            return range(len(work))
+        if remaining or replay.controls or case.incident.details.get("diagnoses"):
+            state.set_aside(case)
+        else:
+            opening.withhold(state, case, reading)
+        return remaining
+
+    def _wait_out(self, replay: Replay, reading: Reading) -> Sequence[int]:
+        """Neither data nor weights are at fault, so there is nothing to do but skip for a while."""
+        self.state.recovery.outage += 1
+        if self.state.recovery.outage > policy.LONGEST_OUTAGE:
+            evidence = Evidence("nonfinite", controls_fail=True, fails_on_both=True)
+            case = self._open(replay.work, evidence, reading, replay.operation())
+            self.state.give_up(case, f"the fault has lasted {self.state.recovery.outage} steps")
+        log.warning("Step %d fails in the same way, and is skipped.", self.state.steps)
+        self.learner.rewind(replay.start)
+        return []
+
+    def _second_attempt(self, replay: Replay, remaining: Sequence[int]) -> tuple[Work, Pass] | None:
+        if not remaining:
+            return None
+        work = replay.work.take(remaining)
+        for _ in range(self.ledger.tries_to_repeat):
+            with work.plain() if self.state.plain_path else nullcontext():
+                result = replay.run(work, scaled=True)
+            if result.reading.finite or (self.learner.scaler and math.isfinite(result.loss)):
+                return work, result
+        log.warning("Step %d failed once more, and is skipped.", self.state.steps)
         self.learner.rewind(replay.start)
         return None
 
     def _apply(self, work: Work, result: Pass) -> float:
-        rate = self.learner.apply(self.recovery.cap)
+        state = self.state
+        rate = self.learner.apply(state.recovery.cap)
         if result.reading.finite:
             keep = 5 * self.config.collapse_steps
-            self._history(work).add(result.reading, len(work), work.constant_loss(), keep)
-            self.recovery.after_step(rate)
-            if self.acts:
-                self.controls.add_opening(self.steps, work, result.reading)
+            state.history(work.head).add(result.reading, len(work), work.constant_loss(), keep)
+            state.recovery.after_step(rate)
+            self.ledger.dropped_in_a_row = 0
+            if self.config.enabled:
+                opening.remember(state, work, result.reading)
         return rate
 
     def _weigh_trend(self, work: Work, alarm: Alarm) -> None:
-        history, now = self._history(work), self.learner.now()
+        history, now = self.state.history(work.head), self.learner.now()
         replay = self._replay(work, now)
-        evidence, reading = replay.of_trend(alarm), replay.run(work).reading
+        evidence = replay.of_trend(alarm)
+        bad = policy.verdict(evidence) == "bad_state"
+        reading = replay.run(work).reading if bad else None
         self.learner.rewind(now)
-        if policy.verdict(evidence) == "bad_state":
+        if bad:
             case = self._open(work, evidence, reading)
             case.incident.note(best_level=history.best_level)
-            if self.acts:
-                self._roll_back(case, evidence)
+            if self.state.acts:
+                self.state.roll_back(case, evidence)
                 return
             self.ledger.close(case, "none")
         history.accept_level()
 
     def _scan(self, work: Work) -> bool:
         """Whether the state is finite. If it is not, it is rolled back."""
-        evidence = Evidence("nonfinite", poisoned=self.snapshots.poisoned())
-        if evidence.poisoned and self.acts:
-            self._roll_back(self._open(work, evidence), evidence)
+        evidence = Evidence("nonfinite", poisoned=self.state.snapshots.poisoned())
+        if evidence.poisoned and self.state.acts:
+            self.state.roll_back(self._open(work, evidence), evidence)
         elif evidence.poisoned and not self.ledger.muted:
             self.ledger.close(self._open(work, evidence), "none")
             self.ledger.muted = True
         return not evidence.poisoned
 
-    def _review(self, work: Work, suspects: list[dict[str, Any]]) -> bool:
-        """Judge opening batches again, now with controls. Returns whether it rolled back."""
-        now, spoilt = self.learner.now(), False
-        for entry in suspects:
-            suspect, reading = work.recall(entry["kept"]), Reading(*entry["reading"])
-            with self.snapshots.visiting(self.snapshots.initial):
-                controls = self.controls.for_opener(entry, work)
-                start = self.learner.now()
-                replay = Replay(self.learner, self.snapshots, History(), suspect, controls, start)
-                evidence = replay.of_opener(reading)
-                if policy.verdict(evidence) == "kept":
-                    continue
-                operation = None if reading.finite else replay.operation(suspect)
-                self.learner.rewind(start)
-                case = self._open(suspect, evidence, reading, operation, step=entry["step"])
-            if not evidence.culprits:
-                self.ledger.close(case, "replay", dropped=True)
-                continue
-            spoilt |= reading.finite
-            case.incident.note(rolled_back_to=0 if reading.finite else None)
-            self._set_aside(case)
-        self.learner.rewind(now)
-        self.controls.after_review(spoilt)
-        if spoilt:
-            self.snapshots.proven = {}
-            self._restore()
-        return spoilt
-
-    def _withhold(self, case: Case, reading: Reading) -> None:
-        """With no control, a bad batch and a bad model look alike. The next batches will tell."""
-        self.controls.add_opening(self.steps, case.work, reading)
-        log.warning("Step %d is not finite. It is skipped, and will be judged later.", self.steps)
-        if len(self.controls.opening) > self.config.recoveries:
-            case.incident.verdict, case.incident.samples = "bad_state", []
-            case.incident.note(no_controls=True)
-            self._give_up(case, f"none of the first {self.steps} batches was finite")
-
-    def _set_aside(self, case: Case) -> None:
-        if reason := self.ledger.set_aside(case):
-            self._give_up(case, reason)
-
-    def _roll_back(self, case: Case, evidence: Evidence) -> None:
-        if self.recovery.spent >= self.config.recoveries:
-            self._give_up(case, f"{self.recovery.spent} rollbacks did not cure it")
-        if evidence.start_passes:
-            self.snapshots.proven = {}
-        capped = self.recovery.after_rollback(evidence, from_start=not self.snapshots.proven)
-        self._restore()
-        cap = self.recovery.cap if capped else None
-        self.ledger.close(case, "rollback", rolled_back_to=self.snapshots.safe["step"], cap=cap)
-
-    def _give_up(self, case: Case, reason: str) -> None:
-        self._restore()
-        raise GaveUp(self.ledger.close(case, "give_up", reason=reason))
-
-    def _restore(self) -> None:
-        snapshot = self.snapshots.safe
-        self.snapshots.restore(snapshot)
-        self.snapshots.pending = {}
-        self.histories = {head: History.of(state) for head, state in snapshot["histories"].items()}
-
-    def _history(self, work: Work) -> History:
-        if work.head not in self.histories:
-            self.histories[work.head] = History(harmed=self.recovery.cap is not None)
-        return self.histories[work.head]
-
-    def _history_states(self) -> dict[str, Any]:
-        return {head: asdict(history) for head, history in self.histories.items()}
-
-    def _replay(self, work: Work, start: Moment) -> Replay:
-        controls = self.controls.like(work)
-        return Replay(self.learner, self.snapshots, self._history(work), work, controls, start)
+    def _replay(self, work: Work, start: Moment, error: type[Exception] | None = None) -> Replay:
+        state, history = self.state, self.state.history(work.head)
+        controls, whole = state.controls.like(work), state.controls.whole_like(work)
+        return Replay(self.learner, state.snapshots, history, work, controls, start, whole, error)
 
     def _open(
         self,
@@ -327,30 +258,8 @@ class Supervisor:
         evidence: Evidence,
         reading: Reading | None = None,
         operation: str | None = None,
-        step: int | None = None,
     ) -> Case:
-        case = self.ledger.open(step or self.steps, work, evidence, reading, operation)
-        history = self._history(work)
-        case.incident.note(level=history.level if history.steps and not step else None)
+        case = self.ledger.open(self.state.steps, work, evidence, reading, operation)
+        history = self.state.histories.get(work.head)
+        case.incident.note(level=history.level if history and history.steps else None)
         return case
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "steps": self.steps,
-            "plain_path": self.plain_path,
-            "fits": self.learner.fits,
-            "recovery": asdict(self.recovery),
-            "histories": self._history_states(),
-            "ledger": self.ledger.state_dict(),
-            "controls": self.controls.state_dict(),
-            "snapshots": self.snapshots.state_dict(),
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.steps, self.plain_path = state["steps"], state["plain_path"]
-        self.learner.fits = state["fits"]
-        self.recovery = policy.Recovery(**state["recovery"])
-        self.histories = {head: History.of(kept) for head, kept in state["histories"].items()}
-        self.ledger.load_state_dict(state["ledger"])
-        self.controls.load_state_dict(state["controls"])
-        self.snapshots.load_state_dict(state["snapshots"])

@@ -44,6 +44,8 @@ class Trace(TorchDispatchMode):
         super().__init__()
         #: The operation, its place and its pass, once a pass has failed.
         self.operation: str | None = None
+        #: The first to give a NaN at all, for a pass that raised before it had a loss.
+        self.first_nan: str | None = None
         self._names = {
             id(module): f"{name} ({type(module).__name__})" if name else type(module).__name__
             for name, module in model.named_modules()
@@ -89,15 +91,21 @@ class Trace(TorchDispatchMode):
             if not (fault := _fault(tensor)):
                 continue
             inherited = [self._blame.get(_address(t)) for t in tainted]
-            if any(inherited):
-                self._blame[_address(tensor)] = min(filter(None, inherited))
-            elif not (tainted and _only_moves(func, name)):
-                what = name if node is None else f"{name} (for {node.name()})"
-                deed = f"was handed {fault}" if tainted else f"made {fault}"
-                text = f"{what}{site} {deed} in the {self._pass(node)}"
-                self._blame[_address(tensor)] = self._count, text
+            # Code that the dispatcher cannot see, such as NumPy, hands its result over like this.
+            foreign = name == "lift_fresh" and (node is not None or site.module is not None)
+            if any(inherited) and not foreign:
+                blame = min(filter(None, inherited))
+            elif foreign or not (tainted and _only_moves(func, name)):
+                what = "code outside PyTorch" if foreign else name
+                what += "" if node is None else f" (for {node.name()})"
+                deed = f"was handed {fault}" if tainted and not foreign else f"made {fault}"
+                blame = self._count, f"{what}{site} {deed} in the {self._pass(node)}"
             else:
                 self._blame.pop(_address(tensor), None)
+                continue
+            self._blame[_address(tensor)] = blame
+            if fault == "NaN":
+                self.first_nan = self.first_nan or blame[1]
         return result
 
     def _pass(self, node: Any) -> str:

@@ -39,9 +39,9 @@ class Clipping:
         pairs = [(weight, weight.grad) for weight in unique if weight.grad is not None]
         if not pairs:
             return
-        gradients = [gradient for _, gradient in pairs]
-        if any(gradient.layout != torch.strided for gradient in gradients):
-            raise InputError("Clipping: a gradient is sparse. Leave its parameter out.")
+        if self.adaptive is not None and any(gradient.is_sparse for _, gradient in pairs):
+            raise InputError("Clipping: a gradient is sparse. Leave it out of adaptive clipping.")
+        gradients = [_values(weight, gradient) for weight, gradient in pairs]
         if self.adaptive is not None:
             for weight, gradient in pairs:
                 _clip_units(weight, gradient, self.adaptive)
@@ -53,6 +53,14 @@ class Clipping:
             factor = _factor(_norm(norms), self.global_norm)
             for gradient in gradients:
                 gradient.mul_(factor.to(gradient.device))
+
+
+def _values(weight: Tensor, gradient: Tensor) -> Tensor:
+    """The gradient's numbers, to be changed in place."""
+    if not gradient.is_sparse:
+        return gradient
+    weight.grad = gradient.coalesce()
+    return weight.grad.values()
 
 
 def _clip_units(weight: Tensor, gradient: Tensor, ratio: float) -> None:

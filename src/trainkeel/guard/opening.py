@@ -1,0 +1,103 @@
+"""The first batches come with nothing to compare them to, so they are judged again later."""
+
+import logging
+from typing import Any
+
+from trainkeel.guard import policy
+from trainkeel.guard.controls import COUNT, SIZE, excerpt
+from trainkeel.guard.history import History, Reading
+from trainkeel.guard.ledger import Case
+from trainkeel.guard.replay import Replay
+from trainkeel.guard.state import GuardState
+from trainkeel.guard.work import Work
+
+log = logging.getLogger("trainkeel")
+
+#: From this size on, 1% of bad samples spoil most batches, and then none of them stands out.
+LARGE_BATCH = 100
+
+Entry = dict[str, Any]
+
+
+def remember(state: GuardState, work: Work, reading: Reading, operation: str | None = None) -> None:
+    if state.opening is not None:
+        entry = {"step": state.steps, "head": work.head, "size": len(work), "kept": work.keep()}
+        state.opening.append(entry | {"reading": tuple(reading), "operation": operation})
+
+
+def withhold(state: GuardState, case: Case, reading: Reading) -> None:
+    """With no control, a bad batch and a bad model look alike. The next batches will tell."""
+    state.opening = state.opening or []
+    remember(state, case.work, reading, case.incident.operation)
+    log.warning("Step %d is not finite. It is skipped, and will be judged later.", state.steps)
+    if (failed := sum(not _reading(entry).finite for entry in state.opening)) > 2 * COUNT:
+        case.incident.verdict, case.incident.samples, case.incident.atoms = "bad_state", [], []
+        case.incident.note(no_controls=True)
+        state.give_up(case, f"none of the first {failed} batches was finite")
+
+
+def review_if_due(state: GuardState, work: Work) -> None:
+    """Withheld batches as soon as another has passed, and the rest once there are enough."""
+    entries = [entry for entry in state.opening or () if entry["head"] == work.head]
+    passed = [entry for entry in entries if _reading(entry).finite]
+    suspects = [entry for entry in entries if not _reading(entry).finite] if passed else []
+    if complete := len(passed) >= COUNT:
+        low = sorted(_reading(entry).loss for entry in passed)[1]
+        times = state.history(work.head).times
+        suspects += [
+            entry
+            for entry in passed
+            if entry["size"] >= LARGE_BATCH or times(_reading(entry).loss, low) > 100
+        ]
+    if suspects:
+        review(state, work, suspects)
+    if complete:
+        state.opening = None
+
+
+def review(state: GuardState, work: Work, suspects: list[Entry]) -> bool:
+    """Returns whether one was bad and had been applied, so that the run has started over."""
+    entries = [entry for entry in state.opening or () if entry["head"] == work.head]
+    now, usual = state.learner.now(), None
+    for entry in (entry for entry in suspects if entry["head"] == work.head):
+        others = [work.recall(e["kept"]) for e in entries if e is not entry and _reading(e).finite]
+        controls = [excerpt(other) for other in (work, *others)]
+        usual = _judge(state, entry, work, controls + work.peers(COUNT - len(controls))) or usual
+    state.learner.rewind(now)
+    if state.opening:
+        judged = {id(entry) for entry in suspects if not _reading(entry).finite}
+        state.opening = [entry for entry in state.opening if id(entry) not in judged]
+    if usual is None:
+        return False
+    state.snapshots.proven, state.opening = {}, None
+    state.restore()
+    state.history(work.head).expect(usual, SIZE)
+    return True
+
+
+def _judge(state: GuardState, entry: Entry, work: Work, controls: list[Work]) -> Reading | None:
+    """If the batch has spoilt the weights, returns what a sound one gives."""
+    suspect, reading = state.ledger.without_quarantined(work.recall(entry["kept"])), _reading(entry)
+    if suspect is None:
+        return None
+    with state.snapshots.visiting(state.snapshots.initial):
+        start = state.learner.now()
+        replay = Replay(state.learner, state.snapshots, History(), suspect, controls, start)
+        evidence, usual = replay.of_opener(reading)
+        if policy.verdict(evidence) == "kept":
+            return None
+        state.learner.rewind(start)
+        case = state.ledger.open(entry["step"], suspect, evidence, reading, entry["operation"])
+    if not state.acts:
+        state.ledger.close(case, "none")
+    elif not evidence.culprits:
+        state.ledger.close(case, "replay", dropped=True)
+    else:
+        case.incident.note(rolled_back_to=0 if reading.finite else None)
+        state.set_aside(case)
+        return usual if reading.finite else None
+    return None
+
+
+def _reading(entry: Entry) -> Reading:
+    return Reading(*entry["reading"])
