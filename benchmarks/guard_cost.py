@@ -41,7 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("config", nargs="?")
     parser.add_argument("--data")
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=1000)
     options = parser.parse_args()
     settings = {"train.steps": 2000} | ({"data.train": options.data} if options.data else {})
     with ExitStack() as stack:

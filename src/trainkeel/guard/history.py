@@ -109,9 +109,10 @@ class History:
         if not self.steps:
             return False
         # Healthy gradient norms reach 50 times their median, so they get more room than losses.
-        losses = [self.lift(loss) for loss in self.losses]
-        return _stands_out(self.lift(reading.loss), losses, 10) or _stands_out(
-            reading.norm, self.norms, 100
+        loss = self.times(reading.loss, median(self.losses))
+        norm = reading.norm / max(median(self.norms), TINY)
+        return _stands_out(loss, 10, map(self.lift, self.losses)) or _stands_out(
+            norm, 100, self.norms
         )
 
     def setback(self, loss: float) -> float:
@@ -199,12 +200,11 @@ class History:
         del self.progress[:-LEVEL]
 
 
-def _stands_out(value: float, past: list[float], factor: float) -> bool:
+def _stands_out(times_median: float, factor: float, past: Iterable[float]) -> bool:
     """`factor` times the median and 6 robust deviations of the logarithm; or 1,000 times."""
-    centre = max(median(past), TINY)
-    if value <= factor * centre:
+    if times_median <= factor:
         return False
-    return value > 1000 * centre or math.log(value / centre) > 6 * _spread(past)
+    return times_median > 1000 or math.log(times_median) > 6 * _spread(past)
 
 
 def _spread(values: Iterable[float]) -> float:

@@ -42,7 +42,8 @@ def review_if_due(state: GuardState, work: Work) -> None:
     passed = [entry for entry in entries if _reading(entry).finite]
     suspects = [entry for entry in entries if not _reading(entry).finite] if passed else []
     if complete := len(passed) >= COUNT:
-        low = sorted(_reading(entry).loss for entry in passed)[1]
+        # The larger the batches, the more of them may be spoilt, and the lower a sound loss ranks.
+        low = sorted(_reading(entry).loss for entry in passed)[1 if len(work) >= 16 else COUNT // 2]
         times = state.history(work.head).times
         suspects += [
             entry
