@@ -1,7 +1,7 @@
 """Healthy and sabotaged runs of `trainkeel train`, and what the guard made of each.
 
-    python benchmarks/guard_trials.py ../shared/data/water/se_e2_a/input.json --out /tmp/water
-    python benchmarks/guard_trials.py --data train.extxyz --valid test.extxyz --out /tmp/silicon
+    python benchmarks/guard_trials.py ../shared/data/water/se_e2_a/input.json --out runs/water
+    python benchmarks/guard_trials.py --data train.extxyz --valid test.extxyz --out runs/silicon
 
 A faulty set is the training data with 1% of its frames spoilt, and is trained with --no-check.
 Runs that are already in --out are resumed or reused.

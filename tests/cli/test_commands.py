@@ -126,7 +126,8 @@ def test_check_takes_data_or_a_config(run, alloy_file, tmp_path):
     assert run("check", alloy_file)[0] == 0
     write_alloys("bad.extxyz", spoil=spoil)
     (tmp_path / "config").write_text("# mine\ndata:\n  train: bad.extxyz\n")
-    for target in ("bad.extxyz", "config"):
+    (tmp_path / "c.json").write_text('// mine\n{"data": {"train": "bad.extxyz"}}', "utf-16")
+    for target in ("bad.extxyz", "config", "c.json"):
         status, out, _ = run("check", target, "--json")
         (finding,) = json.loads(out)["findings"]
         assert status == 2

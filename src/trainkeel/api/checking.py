@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from trainkeel.api.config import Config, ConfigSource, assemble
@@ -174,15 +173,3 @@ def _resolve_loss(
     present = [key for keys in reading.keys.values() for key in keys]
     absent = checks.missing_labels(train, weighted or ["energy"], present)
     return config.model_copy(update=weights), absent
-
-
-def is_config(path: Path) -> bool:
-    """Whether a path given to `check` is a config and not data, told by its content."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        head = file.read(4096).decode(errors="ignore").replace("\0", "").lstrip("\ufeff \t\r\n")
-    if head.startswith("{"):
-        return '"positions"' not in head and '"numbers"' not in head and '"cell"' not in head
-    sections = tuple(f"{name}:" for name in (*Config.model_fields, "training", "learning_rate"))
-    return any(line.startswith(sections) for line in head.splitlines())

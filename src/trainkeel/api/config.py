@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
@@ -70,6 +71,20 @@ def assemble(source: ConfigSource, settings: Mapping[str, Any]) -> Config:
         tree["schedule"] = {}  # the other schedule's keys would be refused
     _override(tree, settings)
     return parse(Config, tree, f"{name} with the options given" if settings else name)
+
+
+def is_config(path: Path) -> bool:
+    """Whether a path given to `check` is a config and not data, told by how it begins."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(2**14).decode(errors="ignore").replace("\0", "").lstrip("\ufeff")
+    if re.search(r'"(cell|numbers|positions)"\s*:', head):  # ASE's JSON
+        return False
+    sections = "|".join((*Config.model_fields, "training", "learning_rate"))
+    opens_json = head.lstrip().startswith(("{", "//", "/*"))
+    has_section = re.search(rf"""^\s*["']?({sections})["']?\s*:""", head, re.MULTILINE)
+    return opens_json or bool(has_section) or path.suffix.lower() in (".yaml", ".yml")
 
 
 def _override(tree: dict[str, Any], settings: Mapping[str, Any]) -> None:

@@ -22,7 +22,8 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """Report every fault in the data. Exits with 2 if there is an error."""
-    from trainkeel.api.checking import is_config, survey
+    from trainkeel.api.checking import survey
+    from trainkeel.api.config import is_config
     from trainkeel.api.models import family
 
     settings = options.settings_from(pairs, target)
