@@ -9,6 +9,7 @@ from ase import Atoms
 
 from trainkeel.base.findings import Origin
 
+#: What a potential learns. A property model learns `targets`.
 LABELS = ("energy", "forces", "virial")
 
 
@@ -24,6 +25,11 @@ class Frame:
     energy: float | None = None
     forces: np.ndarray | None = None  # (atoms, 3)
     virial: np.ndarray | None = None  # (3, 3)
+    targets: np.ndarray | None = None  # (targets,) in the file's units; NaN for one that it lacks
+    weight: float = 1.0  # in the loss
+    state: np.ndarray | None = None  # (features,) conditions such as a temperature, or a fidelity
+    id: str | None = None  # the user's name for it
+    group: str | None = None  # frames of one group stay on one side of a split
 
     def __len__(self) -> int:
         return len(self.symbols)
@@ -44,7 +50,8 @@ class Frame:
 class Structures(Sequence[Frame]):
     """A data set as flat arrays with offsets. Indexing gives a `Frame` of views into them.
 
-    Where `has[label]` is false the label's array holds zeros, which mean nothing.
+    Where `has[label]` is false the label's array holds zeros, which mean nothing. `targets` and
+    `state` have no columns if no frame has any.
     """
 
     def __init__(self, frames: Iterable[Frame]) -> None:
@@ -73,6 +80,11 @@ class Structures(Sequence[Frame]):
                 self.forces[self.offsets[i] : self.offsets[i + 1]] = frame.forces
             if frame.virial is not None:
                 self.virial[i] = frame.virial
+        self.targets = _table([f.targets for f in frames])
+        self.state = _table([f.state for f in frames])
+        self.weight = np.array([f.weight for f in frames], dtype=float)
+        self.ids = [f.id for f in frames]
+        self.groups = [f.group for f in frames]
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -92,6 +104,11 @@ class Structures(Sequence[Frame]):
             energy=float(self.energy[i]) if self.has["energy"][i] else None,
             forces=self.forces[atoms] if self.has["forces"][i] else None,
             virial=self.virial[i] if self.has["virial"][i] else None,
+            targets=self.targets[i] if self.targets.size else None,
+            weight=float(self.weight[i]),
+            state=self.state[i] if self.state.size else None,
+            id=self.ids[i],
+            group=self.groups[i],
         )
 
     def origin(self, i: int) -> Origin:
@@ -117,7 +134,15 @@ class Structures(Sequence[Frame]):
         digest = hashlib.sha256()
         for frame in map(self.__getitem__, indices):
             digest.update(" ".join(frame.symbols).encode())
-            for name in ("positions", "cell", "pbc", *LABELS):
+            for name in ("positions", "cell", "pbc", *LABELS, "targets", "weight", "state"):
                 value = getattr(frame, name)
                 digest.update(b"-" if value is None else np.ascontiguousarray(value).tobytes())
         return digest.hexdigest()
+
+
+def _table(rows: Sequence[np.ndarray | None]) -> np.ndarray:
+    table = np.full((len(rows), max((len(r) for r in rows if r is not None), default=0)), np.nan)
+    for i, row in enumerate(rows):
+        if row is not None:
+            table[i] = row
+    return table

@@ -1,0 +1,1 @@
+"""DNA to signal: sequences, their tracks, and SeqNN."""
