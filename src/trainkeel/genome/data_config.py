@@ -1,0 +1,99 @@
+"""The settings of the data, for genomes."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+
+from trainkeel.base.errors import InputError
+from trainkeel.base.settings import Section
+
+PATH_KEYS = ("path", "fasta", "intervals", "cache")
+"""The keys that hold paths, at the top and in each source. So does plain text in `train`."""
+
+
+def _as_names(value: Any) -> Any:
+    """`chr8,chr9` is two names, and YAML's 8 is the name of a chromosome."""
+    if type(value) in (str, int):
+        return [name.strip() for name in str(value).split(",") if name.strip()]
+    return [str(v) if type(v) is int else v for v in value] if isinstance(value, list) else value
+
+
+Names = Annotated[list[str], BeforeValidator(_as_names)]
+
+
+class _SourceKeys(Section):
+    fasta: str | None = None
+    """The genome, for a targets table whose tracks are read from their own files."""
+    intervals: str | None = None
+    """A BED file of windows, with the split or fold in column 4. By default, tile the genome."""
+    stride: PositiveInt | None = None
+    """Bases from one training tile to the next. By default, what a window's bins cover."""
+    valid_chromosomes: Names | None = None
+    """The chromosomes of the split `valid`, for tiles or a BED file with no labels."""
+    test_chromosomes: Names | None = None
+    """Likewise, of the split `test`."""
+    old_transform: bool | None = None
+    """Pool and clip as the Borzoi paper did (`hound_data --transform_old`). By default, no."""
+    train_split: Names | None = None
+    """The splits to train on. By default `train`, or the folds that `fold` leaves."""
+    valid_split: Names | None = None
+    """The splits to validate on. By default `valid` if there is one, or the fold after `fold`."""
+    fold: NonNegativeInt | None = None
+    """For data in folds: this one tests, the next validates, and the rest train."""
+    cross: NonNegativeInt | None = None
+    """With `fold`: validate this many folds further on. Baskerville's `f3c1` is 3 and 1."""
+
+
+class SourceConfig(_SourceKeys):
+    path: str
+    """A Baskerville data folder, or a targets table."""
+
+    def roles(self, splits: Sequence[str]) -> dict[str, list[str]]:
+        """Which of a data set's splits are for `train`, `valid` and `test`. Some may have none."""
+        folds = [name for name in splits if re.fullmatch(r"fold\d+", name)]
+        if self.fold is not None:
+            roles = self._fold_roles(folds)
+        elif folds and "train" not in splits and self.train_split is None:
+            roles = self._fold_roles(folds)
+        else:
+            roles = {role: [role] if role in splits else [] for role in ("train", "valid", "test")}
+        if self.valid_split is not None:
+            roles["valid"] = self.valid_split
+        rest = [name for name in roles["train"] if name not in roles["valid"]]
+        return roles | {"train": self.train_split or rest or ["train"]}
+
+    def _fold_roles(self, folds: list[str]) -> dict[str, list[str]]:
+        test = f"fold{self.fold or 0}"
+        if test not in folds or len(folds) < 3:
+            raise InputError(
+                f"data.fold needs {test} among three folds or more, but {self.path} has "
+                f"{', '.join(folds) or 'none'}. Change it, or set data.train_split in its place."
+            )
+        valid = folds[(folds.index(test) + 1 + (self.cross or 0)) % len(folds)]
+        if valid == test:
+            raise InputError(
+                f"data.cross is {self.cross}, so {test} of {self.path} would both validate and "
+                f"test. Choose from 0 to {len(folds) - 2}."
+            )
+        train = [name for name in folds if name not in (test, valid)]
+        return {"train": train, "valid": [valid], "test": [test]}
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | dict) else value
+
+
+class GenomeDataConfig(_SourceKeys):
+    """A source's keys, given here, are the defaults of every source."""
+
+    train: Annotated[list[str | SourceConfig], BeforeValidator(_as_list)] = Field([])
+    """One source for each head: a path, or a section with `path` and keys of its own."""
+    cache: str | None = None
+    """Where decoded records and indexes are kept. By default `~/.cache/trainkeel`."""
+
+    def resolve(self, source: str | SourceConfig) -> SourceConfig:
+        """The source with these defaults filled in."""
+        own = {"path": source} if isinstance(source, str) else source.model_dump(exclude_none=True)
+        return SourceConfig(**self.model_dump(include=set(_SourceKeys.model_fields)) | own)

@@ -1,0 +1,168 @@
+"""Stretches of DNA with their targets: one window, a split of them, and a data set."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from trainkeel.base.errors import InputError
+from trainkeel.base.findings import Finding, Origin
+from trainkeel.genome.profiles import Profile
+
+
+class Geometry(NamedTuple):
+    """A window of `seq_length` bases has `bins` bins of `pool_width` bases around its centre."""
+
+    seq_length: int
+    bins: int
+    pool_width: int
+
+    @property
+    def span(self) -> int:
+        return self.bins * self.pool_width
+
+
+class Interval(NamedTuple):
+    """Zero-based and half-open, as in a BED file."""
+
+    chromosome: str
+    start: int
+    end: int
+
+    def __str__(self) -> str:
+        return f"{self.chromosome}:{self.start}-{self.end}"
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
+
+    def resized(self, length: int) -> "Interval":
+        """About the same centre. It may reach past the ends of the chromosome."""
+        start = self.start + self.length // 2 - length // 2
+        return Interval(self.chromosome, start, start + length)
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    origin: Origin
+    interval: Interval | None
+    """What the targets cover. The bases reach further on both sides if the model crops."""
+    bases: np.ndarray
+    """(seq_length,) uint8: A 0, C 1, G 2, T 3, N 4."""
+    targets: np.ndarray | None
+    """(bins, tracks) float16."""
+
+
+@dataclass(frozen=True)
+class Tracks:
+    index: tuple[int, ...]
+    """Each track's number in the first column of its table."""
+    identifiers: tuple[str, ...]
+    descriptions: tuple[str, ...]
+    strand_pair: tuple[int, ...] | None = None
+    """The position, among these tracks, of each one's other strand; its own if it has none."""
+
+    @classmethod
+    def unnamed(cls, count: int) -> Self:
+        return cls(tuple(range(count)), tuple(f"t{i}" for i in range(count)), ("",) * count)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def label(self, position: int) -> str:
+        return f"track {self.index[position]} ({self.identifiers[position]})"
+
+
+class Store(ABC):
+    """The windows that one file defines, by their index in it. Threads may share it."""
+
+    file: str
+    digest: str
+    """Of all that decides what is read, and of no path or time."""
+    sizes: Mapping[str, int] = {}
+    """The length of each chromosome, if known."""
+
+    @abstractmethod
+    def interval(self, index: int) -> Interval | None: ...
+
+    @abstractmethod
+    def read(self, index: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """The bases and the targets."""
+
+    @abstractmethod
+    def profile(self, index: int) -> Profile: ...
+
+
+class Windows:
+    """One split. It holds only where its windows are, and reads each when asked."""
+
+    def __init__(self, places: Iterable[tuple[Store, int]]) -> None:
+        self.places = list(places)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, i: int) -> Window:
+        store, index = self.places[i]
+        return Window(self.origin(i), store.interval(index), *store.read(index))
+
+    def __iter__(self) -> Iterator[Window]:
+        return (self[i] for i in range(len(self)))
+
+    def origin(self, i: int) -> Origin:
+        store, index = self.places[i]
+        return Origin(store.file, index)
+
+    def interval(self, i: int) -> Interval | None:
+        store, index = self.places[i]
+        return store.interval(index)
+
+    def profile(self, i: int) -> Profile:
+        store, index = self.places[i]
+        return store.profile(index)
+
+    def without(self, origins: Iterable[Origin]) -> "Windows":
+        unwanted = set(origins)
+        return Windows(p for i, p in enumerate(self.places) if self.origin(i) not in unwanted)
+
+    def digest(self) -> str:
+        """A fingerprint of the content and its order, the same wherever the files are."""
+        digest = hashlib.sha256()
+        for store, index in self.places:
+            digest.update(f"{store.digest}[{index}]".encode())
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """The data of one head."""
+
+    name: str
+    seq_length: int
+    bins: int
+    pool_width: int
+    tracks: Tracks
+    splits: tuple[str, ...]
+    findings: list[Finding]
+    """What was met in reading. A split is read when first asked for, and may add to these."""
+    reader: Callable[[str], Windows]
+    _opened: dict[str, Windows] = field(default_factory=dict, init=False)
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(self.seq_length, self.bins, self.pool_width)
+
+    def split(self, names: str | Sequence[str]) -> Windows:
+        """These splits, joined. A window that cannot be read is not in it, but in `findings`."""
+        wanted = [names] if isinstance(names, str) else list(dict.fromkeys(names))
+        for name in wanted:
+            if name not in self.splits:
+                raise InputError(
+                    f"{self.name} has no split '{name}'. Choose from: {', '.join(self.splits)}."
+                )
+            if name not in self._opened:
+                self._opened[name] = self.reader(name)
+        return Windows(place for name in wanted for place in self._opened[name].places)
