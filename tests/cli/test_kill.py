@@ -67,11 +67,12 @@ def test_kill_9_at_five_random_moments(alloy_file, tmp_path):
 
 def test_kill_9_in_the_middle_of_recoveries(tmp_path):
     def spoil(frames):
-        frames[5].calc.results["forces"][0, 0] = np.nan
+        for frame in frames[5:7]:
+            frame.calc.results["forces"][0, 0] = np.nan
 
     data = write_alloys(tmp_path / "data.extxyz", spoil=spoil)
     settings = OFTEN | {"optimizer.lr": 30, "check.enabled": False, "data.valid_fraction": 0}
-    settings |= {"schedule.final_lr": 1e-3, "guard.collapse_steps": 40}
+    settings |= {"schedule.final_lr": 1e-3, "guard.collapse_steps": 40, "guard.quarantine": 0.1}
     whole, broken = (arguments(data, tmp_path / name, 250, settings) for name in "ab")
     assert cli(*whole).returncode == 0
     folders = sorted(path.name for path in (tmp_path / "a/incidents").iterdir())

@@ -21,6 +21,7 @@ class Graph(NamedTuple):
     centre: Tensor  # (pairs,) sorted
     neighbour: Tensor  # (pairs,)
     vectors: Tensor  # (pairs, 3) neighbour minus centre, in Å, float64
+    short: Tensor | None = None  # the pairs that form angles, for a model that has any
 
     def with_pairs(self, keep: Tensor) -> "Graph":
         return self._replace(
@@ -37,7 +38,7 @@ def build_graph(
     arrays = (
         sizes,
         np.repeat(np.arange(len(frames)), sizes),
-        np.concatenate([element_indices(frame, elements) for frame in frames]),
+        element_indices(frames, elements),
         np.concatenate([pairs.centre + start for pairs, start in zip(lists, starts, strict=True)]),
         np.concatenate([p.neighbour + start for p, start in zip(lists, starts, strict=True)]),
         np.concatenate([p.vectors(frame) for p, frame in zip(lists, frames, strict=True)]),
@@ -46,16 +47,21 @@ def build_graph(
     return Graph(*map(torch.tensor, arrays))
 
 
-def element_indices(frame: Frame, elements: Sequence[str]) -> np.ndarray:
-    matches = frame.symbols[:, None] == np.array(elements)
-    if not (known := matches.any(axis=1)).all():
+def element_indices(frames: Sequence[Frame], elements: Sequence[str]) -> np.ndarray:
+    """(atoms,): each atom's place in `elements`."""
+    place = {name: k for k, name in enumerate(elements)}
+    symbols = (name for frame in frames for name in frame.symbols.tolist())
+    try:
+        return np.fromiter(map(place.__getitem__, symbols), np.int64)
+    except KeyError as error:
+        name = error.args[0]
+        origin = next(frame.origin for frame in frames if name in frame.symbols)
         raise InputError(
-            f"{frame.origin} has the element {frame.symbols[~known][0]}, but the model knows only "
-            f"{', '.join(elements)}. Use a model that was trained with it."
-        )
-    return matches.argmax(axis=1)
+            f"{origin} has the element {name}, but the model knows only {', '.join(elements)}. "
+            "Use a model that was trained with it."
+        ) from None
 
 
 def sum_by(values: Tensor, index: Tensor, count: int) -> Tensor:
     """Add the rows of `values` into `count` rows."""
-    return values.new_zeros(count, *values.shape[1:]).index_add(0, index, values)
+    return values.new_zeros(count, *values.shape[1:]).index_add_(0, index, values)

@@ -94,7 +94,7 @@ class PotentialTask(Task):
         return losses.metrics(means)
 
     def constant_loss(self, samples: Sequence[Frame]) -> dict[str, float]:
-        offsets = (self._offsets[element_indices(f, self.model.elements)].sum() for f in samples)
+        offsets = (self._offsets[element_indices([f], self.model.elements)].sum() for f in samples)
         each = [
             losses.constant_sums(f, e, self._loss) for f, e in zip(samples, offsets, strict=True)
         ]

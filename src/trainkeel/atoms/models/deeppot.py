@@ -35,8 +35,7 @@ class DeepPot(Potential):
         config = parse(DeepPotConfig, config, "model")
         if config.elements is None or isinstance(config.sel, str):
             raise InputError("DeepPot needs `elements` and a list for `sel`; it sees no data.")
-        super().__init__(config.elements, config.cutoff)
-        self.config = config
+        super().__init__(config)
         self.slots = sum(config.sel)
         self._has_warned = False
 

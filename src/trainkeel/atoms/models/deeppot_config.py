@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from trainkeel.atoms.models.model import ModelConfig
 from trainkeel.base.settings import Section
 
 Activation = Literal[
@@ -36,7 +37,7 @@ class FittingConfig(NetConfig):
     """A layer with a skip scales its output by a trained vector (`resnet_dt`)."""
 
 
-class DeepPotConfig(Section):
+class DeepPotConfig(ModelConfig):
     name: Literal["deeppot"] = "deeppot"
     """The model."""
     elements: list[str] | None = None

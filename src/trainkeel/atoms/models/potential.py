@@ -1,35 +1,27 @@
 """What all potentials share: from atomic energies to energy, forces and virial."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from trainkeel.atoms.graph import Graph, build_graph, sum_by
-from trainkeel.atoms.neighbours import Pairs, find_pairs
-from trainkeel.atoms.structures import Frame
-from trainkeel.base.tensorfile import map_tensors
+from trainkeel.atoms.graph import Graph, sum_by
+from trainkeel.atoms.models.model import AtomicModel
 
 #: Gives what `Potential.energies_and_gradient` does, or None to decline a batch.
 FastPath = Callable[[Graph], tuple[Tensor, Tensor] | None]
 
 
-class Potential(nn.Module):
+class Potential(AtomicModel):
     """An energy that is a sum over atoms, each a function of the vectors to its neighbours."""
 
-    config: Any  # the `model` section
-    offsets: Tensor  # (elements,) reference energies in eV, always float64
+    offsets: Tensor  # (elements,) reference energies in eV
+    per_atom = ("energies", "forces")
 
-    def __init__(self, elements: Sequence[str], cutoff: float) -> None:
-        super().__init__()
-        self.elements = list(elements)
-        self.cutoff = cutoff
-        self._fast_path: FastPath | None = None
-        self.register_buffer("offsets", torch.zeros(len(elements), dtype=torch.float64))
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.register_buffer("offsets", torch.zeros(len(self.elements), dtype=torch.float64))
 
     def atomic_energies(self, graph: Graph) -> Tensor:
         """(atoms,) in eV, without the offsets."""
@@ -40,22 +32,6 @@ class Potential(nn.Module):
         return energies_and_gradient(
             lambda vectors: self.atomic_energies(graph._replace(vectors=vectors)), graph.vectors
         )
-
-    @contextmanager
-    def using(self, fast_path: FastPath | None) -> Iterator[None]:
-        """Outside of this, a model always takes the plain path."""
-        self._fast_path = fast_path
-        try:
-            yield
-        finally:
-            self._fast_path = None
-
-    def graph(
-        self, frames: Sequence[Frame], neighbours: Callable[[Frame], Pairs] | None = None
-    ) -> Graph:
-        """The model's input, on the CPU."""
-        neighbours = neighbours or partial(find_pairs, cutoff=self.cutoff)
-        return build_graph(frames, self.elements, neighbours)
 
     def forward(self, graph: Graph, virial: bool = True) -> dict[str, Tensor]:
         """`energy` (frames,), `energies` (atoms,), `forces` (atoms, 3), `virial` (frames, 3, 3)."""
@@ -74,17 +50,6 @@ class Potential(nn.Module):
             products = graph.vectors[:, :, None] * gradient[:, None, :]
             result["virial"] = -sum_by(products, graph.frame[graph.centre], frames)
         return result
-
-    @torch.no_grad()
-    def predict(self, frames: Sequence[Frame]) -> list[dict[str, np.ndarray]]:
-        """The outputs of `forward` for each frame, as NumPy arrays."""
-        graph = map_tensors(lambda tensor: tensor.to(self.offsets.device), self.graph(frames))
-        sizes = [len(frame) for frame in frames]
-        parts = {
-            name: value.cpu().split(sizes) if name in ("energies", "forces") else value.cpu()
-            for name, value in self(graph).items()
-        }
-        return [{name: part[i].numpy() for name, part in parts.items()} for i in range(len(sizes))]
 
 
 def energies_and_gradient(

@@ -1,0 +1,75 @@
+"""Layers that M3GNet and MEGNet share, with Keras's initial values."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from trainkeel.atoms.graph import sum_by
+
+Activation = Callable[[Tensor], Tensor]
+
+
+def dense(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, bias)
+    nn.init.xavier_uniform_(layer.weight)
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+def embedding(rows: int, width: int) -> nn.Embedding:
+    table = nn.Embedding(rows, width)
+    nn.init.uniform_(table.weight, -0.05, 0.05)
+    return table
+
+
+def linear(values: Tensor) -> Tensor:
+    return values
+
+
+class Stack(nn.ModuleList):
+    """Dense layers, with `activation` after each but the last, and `last` after that."""
+
+    def __init__(
+        self,
+        widths: Sequence[int],
+        activation: Activation,
+        last: Activation | None = None,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(dense(a, b, bias) for a, b in pairwise(widths))
+        self.activation, self.last = activation, last or activation
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self._after_first(self[0](inputs))
+
+    def on_bonds(
+        self, atoms: Tensor, centre: Tensor, neighbour: Tensor, bonds: Tensor, state: Tensor | None
+    ) -> Tensor:
+        """The stack of [atoms[centre], atoms[neighbour], bonds, state[centre]].
+
+        The first layer is linear, so its products with the atoms are taken before the gather:
+        once for each atom, and not once for each of its bonds.
+        """
+        first, width = self[0], atoms.shape[1]
+        rest = first.in_features - 2 * width - bonds.shape[1]
+        own, other, bond, shared = first.weight.split([width, width, bonds.shape[1], rest], dim=1)
+        at_centre = nn.functional.linear(atoms, own, first.bias)
+        if state is not None:
+            at_centre = at_centre.addmm(state, shared.T)
+        hidden = at_centre.index_select(0, centre)
+        hidden = hidden.add_((atoms @ other.T).index_select(0, neighbour))
+        return self._after_first(hidden.addmm_(bonds, bond.T))
+
+    def _after_first(self, hidden: Tensor) -> Tensor:
+        for layer in list(self)[1:]:
+            hidden = layer(self.activation(hidden))
+        return self.last(hidden)
+
+
+def mean_by(values: Tensor, weights: Tensor, index: Tensor, count: int) -> Tensor:
+    """Weighted means of the rows in each of `count` groups; zero for an empty one."""
+    total = sum_by(weights, index, count)
+    return sum_by(values * weights, index, count) / torch.where(total > 0, total, 1)

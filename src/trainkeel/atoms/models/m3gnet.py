@@ -1,0 +1,209 @@
+"""M3GNet, after Chen and Ong, Nat. Comput. Sci. 2, 718 (2022), as a potential or a property model."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trainkeel.atoms.graph import Graph, sum_by
+from trainkeel.atoms.models import m3gnet_basis as basis
+from trainkeel.atoms.models.graph_config import M3GNetConfig
+from trainkeel.atoms.models.layers import Activation, Stack, dense, embedding, linear, mean_by
+from trainkeel.atoms.models.model import Neighbours
+from trainkeel.atoms.models.potential import Potential
+from trainkeel.atoms.models.property import PropertyModel
+from trainkeel.atoms.models.swish import swish
+from trainkeel.atoms.structures import Frame
+from trainkeel.base.errors import InputError
+from trainkeel.base.settings import parse
+
+
+class Gated(nn.Module):
+    def __init__(self, widths: Sequence[int], last: Activation = swish, bias: bool = True) -> None:
+        super().__init__()
+        self.main = Stack(widths, swish, last, bias)
+        self.gate = Stack(widths, swish, torch.sigmoid, bias)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.main(inputs) * self.gate(inputs)
+
+    def on_bonds(self, atoms: Tensor, bonds: Tensor, graph: Graph, shortcuts: bool) -> Tensor:
+        if not shortcuts:
+            return self(torch.cat([atoms[graph.centre], atoms[graph.neighbour], bonds], dim=1))
+        inputs = atoms, graph.centre, graph.neighbour, bonds, None
+        return self.main.on_bonds(*inputs) * self.gate.on_bonds(*inputs)
+
+
+class Angles(NamedTuple):
+    """The bonds within the three-body cutoff. With C = max_l x max_n:"""
+
+    centre: Tensor  # (short,)
+    neighbour: Tensor  # (short,)
+    envelope: Tensor  # (short, 1)
+    radial: Tensor  # (short, C), times the envelope
+    directions: Tensor  # (short, 3)
+    harmonics: Tensor  # (short, max_l² x max_n), each repeated for every n
+    spread: Tensor  # (C, max_l² x max_n): 1 where the degree and n agree
+
+    def sum_over_bonds(self, gates: Tensor) -> Tensor:
+        """The addition theorem splits P_l(cos) into one factor for each bond. So a bond meets
+        the sum over all of its centre's bonds, less its own term, and no triplet is formed."""
+        own = self.radial * gates.index_select(0, self.neighbour)
+        moments = sum_by((own @ self.spread) * self.harmonics, self.centre, len(gates))
+        met = (moments.index_select(0, self.centre) * self.harmonics) @ self.spread.T
+        return (met - own) * self.envelope
+
+    def sum_over_triplets(self, gates: Tensor, degrees: int) -> Tensor:
+        """The definition."""
+        first, second = _triplets(self.centre)
+        cosines = (self.directions[first] * self.directions[second]).sum(dim=1)
+        angular = basis.legendre(cosines, degrees).repeat_interleave(gates.shape[1] // degrees, 1)
+        terms = (self.radial * gates[self.neighbour])[second] * angular
+        return sum_by(terms, first, len(self.centre)) * self.envelope
+
+
+def _triplets(centre: Tensor) -> tuple[Tensor, Tensor]:
+    """Every ordered pair of different bonds with one centre, which must be sorted."""
+    start = torch.searchsorted(centre, centre)
+    count = torch.searchsorted(centre, centre, right=True) - start
+    first = torch.repeat_interleave(count)
+    second = (
+        torch.arange(len(first), device=first.device) + (start + count - count.cumsum(0))[first]
+    )
+    return first[first != second], second[first != second]
+
+
+class Block(nn.Module):
+    def __init__(self, config: M3GNetConfig) -> None:
+        super().__init__()
+        width, columns = config.width, config.max_l * config.max_n
+        self.degrees = config.max_l
+        self.angle_gate = dense(width, columns)
+        self.angle_update = Gated([columns, width], bias=False)
+        self.bond_update = Gated([3 * width, width, width])
+        self.bond_weight = dense(config.max_n, width, bias=False)
+        self.atom_update = Gated([3 * width, width, width])
+        self.atom_weight = dense(config.max_n, width, bias=False)
+
+    def forward(
+        self, atoms: Tensor, bonds: Tensor, graph: Graph, radial: Tensor, angles: Angles, fast: bool
+    ) -> tuple[Tensor, Tensor]:
+        gates = self.angle_gate(atoms).sigmoid()
+        sums = (
+            angles.sum_over_bonds(gates) if fast else angles.sum_over_triplets(gates, self.degrees)
+        )
+        bonds = bonds.index_add(0, graph.short, self.angle_update(sums))
+        update = self.bond_update.on_bonds(atoms, bonds, graph, fast)
+        bonds = bonds + update * self.bond_weight(radial)
+        update = self.atom_update.on_bonds(atoms, bonds, graph, fast)
+        return atoms.index_add(0, graph.centre, update * swish(self.atom_weight(radial))), bonds
+
+
+class Trunk(nn.Module):
+    """From a graph to each atom's features."""
+
+    spread: Tensor
+    repeat: Tensor
+
+    def __init__(self, config: M3GNetConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.elements = embedding(len(config.elements or ()), config.width)
+        self.bonds = dense(config.max_n, config.width, bias=False)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.blocks))
+        degree = torch.arange(config.max_l**2).sqrt().long()
+        by_degree = nn.functional.one_hot(degree).T.float().contiguous()
+        self.register_buffer("spread", by_degree.kron(torch.eye(config.max_n)), persistent=False)
+        repeat = torch.eye(len(degree)).repeat_interleave(config.max_n, dim=1)
+        self.register_buffer("repeat", repeat, persistent=False)
+
+    def forward(self, graph: Graph, shortcuts: bool) -> Tensor:
+        config, atoms = self.config, self.elements(graph.types)
+        lengths = graph.vectors.square().sum(dim=1, keepdim=True).sqrt()
+        radial = basis.bond_basis(lengths, config.max_n, config.cutoff).to(atoms.dtype)
+        bonds, angles = swish(self.bonds(radial)), self._angles(graph, lengths)
+        for block in self.blocks:
+            atoms, bonds = block(atoms, bonds, graph, radial, angles, shortcuts)
+        return atoms
+
+    def _angles(self, graph: Graph, lengths: Tensor) -> Angles:
+        config, short, dtype = self.config, graph.short, self.spread.dtype
+        assert short is not None
+        lengths = lengths.index_select(0, short)
+        directions = (graph.vectors.index_select(0, short) / lengths).to(dtype)
+        envelope = basis.envelope(lengths, config.threebody_cutoff)
+        radial = basis.bessel_basis(lengths, config.max_l, config.max_n, config.cutoff)
+        return Angles(
+            graph.centre[short],
+            graph.neighbour[short],
+            envelope.to(dtype),
+            (radial.flatten(1) * envelope).to(dtype),
+            directions,
+            basis.harmonics(directions, config.max_l) @ self.repeat,
+            self.spread,
+        )
+
+    def with_short_bonds(self, graph: Graph) -> Graph:
+        is_short = graph.vectors.norm(dim=1) <= self.config.threebody_cutoff
+        return graph._replace(short=is_short.nonzero()[:, 0])
+
+
+def _settings(config: M3GNetConfig | dict[str, Any]) -> M3GNetConfig:
+    config = parse(M3GNetConfig, config, "model")
+    if config.elements is None:
+        raise InputError("M3GNet needs `elements`; it sees no data.")
+    return config
+
+
+class M3GNet(Potential):
+    """The potential. `config` is the `model` section, with `elements` given."""
+
+    scale: Tensor  # of the atomic energies, in eV
+
+    def __init__(self, config: M3GNetConfig | dict[str, Any]) -> None:
+        super().__init__(config := _settings(config))
+        dtype = getattr(torch, config.precision)
+        self.trunk = Trunk(config).to(dtype)
+        self.readout = Gated([config.width] * 3 + [1], last=linear).to(dtype)
+        self.register_buffer("scale", torch.ones((), dtype=torch.float64))
+
+    def graph(self, frames: Sequence[Frame], neighbours: Neighbours | None = None) -> Graph:
+        return self.trunk.with_short_bonds(super().graph(frames, neighbours))
+
+    def atomic_energies(self, graph: Graph) -> Tensor:
+        return self.readout(self.trunk(graph, self.shortcuts))[:, 0].double() * self.scale
+
+
+class Pooling(nn.Module):
+    """From the atoms' features to an intensive property."""
+
+    def __init__(self, config: M3GNetConfig) -> None:
+        super().__init__()
+        width, self.weighted = config.width, config.readout == "weighted"
+        if self.weighted:
+            self.values = Stack([width] * 3, swish)
+            self.weights = Stack([width, width, 1], swish, torch.sigmoid)
+        self.head = Stack([width] * 3 + [len(config.targets)], swish, linear)
+
+    def forward(self, atoms: Tensor, graph: Graph) -> Tensor:
+        weights = self.weights(atoms) if self.weighted else torch.ones_like(atoms[:, :1])
+        values = self.values(atoms) if self.weighted else atoms
+        return self.head(mean_by(values, weights, graph.frame, len(graph.sizes)))
+
+
+class M3GNetProperty(PropertyModel):
+    def __init__(self, config: M3GNetConfig | dict[str, Any]) -> None:
+        super().__init__(config := _settings(config))
+        dtype, widths = getattr(torch, config.precision), [config.width] * 3 + [len(self.targets)]
+        self.trunk = Trunk(config).to(dtype)
+        self.readout = (Gated(widths, linear) if config.extensive else Pooling(config)).to(dtype)
+
+    def graph(self, frames: Sequence[Frame], neighbours: Neighbours | None = None) -> Graph:
+        return self.trunk.with_short_bonds(super().graph(frames, neighbours))
+
+    def outputs(self, graph: Graph) -> Tensor:
+        atoms = self.trunk(graph, self.shortcuts)
+        if not self.config.extensive:
+            return self.readout(atoms, graph)
+        return sum_by(self.readout(atoms), graph.frame, len(graph.sizes)) / graph.sizes[:, None]

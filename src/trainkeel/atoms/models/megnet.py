@@ -1,0 +1,192 @@
+"""MEGNet, after Chen et al., Chem. Mater. 31, 3564 (2019)."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainkeel.atoms.graph import sum_by
+from trainkeel.atoms.models.graph_config import MEGNetConfig
+from trainkeel.atoms.models.layers import Stack, dense, embedding, linear, mean_by
+from trainkeel.atoms.models.megnet_graph import Bonds, build_bonds
+from trainkeel.atoms.models.model import Neighbours
+from trainkeel.atoms.models.property import PropertyModel
+from trainkeel.atoms.structures import Frame
+from trainkeel.base.errors import InputError
+from trainkeel.base.settings import parse
+
+
+def shifted_softplus(x: Tensor) -> Tensor:
+    return nn.functional.softplus(x).sub_(math.log(2))
+
+
+class Block(nn.Module):
+    """The first block's input nets are the model's own, and lie outside of its skip."""
+
+    def __init__(self, config: MEGNetConfig, first: bool) -> None:
+        super().__init__()
+        hidden, width, _ = config.widths
+        self.atom_input, self.bond_input, self.state_input = (
+            nn.Identity() if first else Stack([width, hidden, width], shifted_softplus)
+            for _ in range(3)
+        )
+        self.bond_update, self.atom_update, self.state_update = (
+            Stack([parts * width, hidden, hidden, width], shifted_softplus, linear)
+            for parts in (4, 3, 3)
+        )
+
+    def forward(
+        self, atoms: Tensor, bonds: Tensor, state: Tensor, graph: Bonds, shortcuts: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """What to add to the atoms, the bonds and the state."""
+        atoms, bonds, state = (
+            self.atom_input(atoms),
+            self.bond_input(bonds),
+            self.state_input(state),
+        )
+        centre, neighbour, shared = (
+            graph.centre,
+            graph.neighbour,
+            state.index_select(0, graph.frame),
+        )
+        if shortcuts:
+            bonds = self.bond_update.on_bonds(atoms, centre, neighbour, bonds, shared)
+        else:
+            parts = [atoms[centre], atoms[neighbour], bonds, shared[centre]]
+            bonds = self.bond_update(torch.cat(parts, dim=1))
+        around = mean_by(bonds, graph.bond_copies, centre, len(atoms))
+        atoms = self.atom_update(torch.cat([around, atoms, shared], dim=1))
+        degrees = sum_by(graph.bond_copies, centre, len(atoms))
+        means = [
+            mean_by(around, degrees, graph.frame, len(state)),
+            mean_by(atoms, graph.atom_copies, graph.frame, len(state)),
+        ]
+        return atoms, bonds, self.state_update(torch.cat([*means, state], dim=1))
+
+
+class Set2Set(nn.Module):
+    """Pooling by attention. The original's LSTM never carries its cell, and so forgets nothing."""
+
+    def __init__(self, width: int, hidden: int, steps: int) -> None:
+        super().__init__()
+        self.steps = steps
+        self.memory = dense(width, hidden)
+        self.gates = dense(2 * hidden, 4 * hidden)
+        nn.init.orthogonal_(self.gates.weight)
+
+    def forward(self, rows: Tensor, copies: Tensor, frame: Tensor, frames: int) -> Tensor:
+        memory = self.memory(rows)
+        query = memory.new_zeros(frames, self.gates.in_features)
+        for _ in range(self.steps):
+            entry, _, candidate, output = self.gates(query).chunk(4, dim=1)
+            hidden = _hard_sigmoid(output) * (_hard_sigmoid(entry) * candidate.tanh()).tanh()
+            scores = (memory * hidden.index_select(0, frame)).sum(dim=1)
+            with torch.no_grad():
+                peak = scores.new_full((frames,), -math.inf).scatter_reduce(
+                    0, frame, scores, "amax"
+                )
+            weights = (scores - peak[frame]).exp()[:, None] * copies
+            query = torch.cat([hidden, mean_by(memory, weights, frame, frames)], dim=1)
+        return query
+
+
+def _hard_sigmoid(x: Tensor) -> Tensor:
+    return nn.functional.hardsigmoid(1.2 * x)  # Keras 2's slope is 1/5, and PyTorch's 1/6
+
+
+class MEGNet(PropertyModel):
+    """`config` is the `model` section, with `elements` and `targets` given."""
+
+    config: MEGNetConfig
+    centres: Tensor
+    state_mean: Tensor
+    state_scale: Tensor
+
+    def __init__(self, config: MEGNetConfig | dict[str, Any]) -> None:
+        config = parse(MEGNetConfig, config, "model")
+        if config.elements is None or not config.targets:
+            raise InputError("MEGNet needs `elements` and `targets`; it sees no data.")
+        super().__init__(config)
+        hidden, width, narrow = config.widths
+        state = config.fidelity_embedding if config.fidelities else config.state_features
+        self.element_table = embedding(len(self.elements), config.embedding)
+        self.fidelity_table = embedding(config.fidelities, state) if config.fidelities else None
+        self.atom_input, self.bond_input, self.state_input = (
+            Stack([inputs, hidden, width], shifted_softplus)
+            for inputs in (config.embedding, config.centres, state)
+        )
+        self.blocks = nn.ModuleList(Block(config, first=not i) for i in range(config.blocks))
+        self.atom_pool, self.bond_pool = (
+            Set2Set(width, narrow, config.set2set_steps) for _ in range(2)
+        )
+        widths = [4 * narrow + width, width, narrow, len(self.targets)]
+        self.readout = Stack(widths, shifted_softplus, linear)
+        for part in self.children():
+            part.to(getattr(torch, config.precision))
+
+        span = config.centres_span or (0, config.cutoff + 1)
+        centres = torch.linspace(*span, config.centres, dtype=torch.float64)
+        self.register_buffer("centres", centres, persistent=False)
+        self.register_buffer("state_mean", torch.zeros(config.state_features, dtype=torch.float64))
+        self.register_buffer("state_scale", torch.ones(config.state_features, dtype=torch.float64))
+
+    def graph(self, frames: Sequence[Frame], neighbours: Neighbours | None = None) -> Bonds:
+        state = np.array([self._state_of(frame) for frame in frames])
+        # Dropout would treat all the copies of a bond alike.
+        fold = self.shortcuts and not (self.training and self.config.dropout)
+        return build_bonds(frames, self.elements, self._search(neighbours), state, fold)
+
+    def composition(self, graph: Bonds) -> Tensor:
+        counts = self.offsets.new_zeros(len(graph.sizes), len(self.elements))
+        return counts.index_put((graph.frame, graph.types), graph.atom_copies.double(), True)
+
+    def outputs(self, graph: Bonds) -> Tensor:
+        atoms = self.atom_input(self.element_table(graph.types))
+        dtype, frames = atoms.dtype, len(graph.sizes)
+        bonds = self.bond_input(self._gaussians(graph.lengths.to(dtype)))
+        if self.fidelity_table is None:
+            state = self.state_input(((graph.state - self.state_mean) / self.state_scale).to(dtype))
+        else:
+            state = self.state_input(self.fidelity_table(graph.state[:, 0].long()))
+        graph = graph._replace(
+            atom_copies=graph.atom_copies[:, None].to(dtype),
+            bond_copies=graph.bond_copies[:, None].to(dtype),
+        )
+        for block in self.blocks:
+            updates = block(atoms, bonds, state, graph, self.shortcuts)
+            atoms, bonds, state = (
+                old + self._drop(new)
+                for old, new in zip((atoms, bonds, state), updates, strict=True)
+            )
+        pooled = [
+            self.atom_pool(atoms, graph.atom_copies, graph.frame, frames),
+            self.bond_pool(bonds, graph.bond_copies, graph.frame[graph.centre], frames),
+        ]
+        return self.readout(self._drop(torch.cat([*pooled, state], dim=1)))
+
+    def _gaussians(self, lengths: Tensor) -> Tensor:
+        distances = (lengths[:, None] - self.centres.to(lengths.dtype)) / self.config.gaussian_width
+        # The far tails are cut to zero, as denormal numbers slow a CPU many times over.
+        values = distances.square_().clamp_(max=30).neg_().exp_()
+        return nn.functional.threshold_(values, 1e-12, 0)
+
+    def _drop(self, values: Tensor) -> Tensor:
+        return nn.functional.dropout(values, self.config.dropout, self.training)
+
+    def _state_of(self, frame: Frame) -> np.ndarray:
+        state, count, width = frame.state, self.config.fidelities, self.config.state_features
+        if count and (state is None or len(state) != 1 or state[0] not in range(count)):
+            found = "no fidelity" if state is None else f"the fidelity {state[0]:g}"
+            raise InputError(
+                f"{frame.origin} has {found}, but the model needs one from 0 to {count - 1}. Give "
+                "--fidelity N for all, or name its key with --set data.keys.fidelity=KEY."
+            )
+        if not count and state is not None and len(state) != width:
+            raise InputError(
+                f"{frame.origin} has {len(state)} numbers as its state, but the model takes "
+                f"{width}. Correct data.keys.state."
+            )
+        return np.zeros(width) if state is None else state

@@ -1,0 +1,73 @@
+"""What every model of structures shares."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trainkeel.atoms.graph import build_graph
+from trainkeel.atoms.neighbours import Pairs, find_pairs
+from trainkeel.atoms.structures import Frame
+from trainkeel.base.settings import Section
+from trainkeel.base.tensorfile import map_tensors
+
+Neighbours = Callable[[Frame], Pairs]
+
+
+class ModelConfig(Section):
+    name: str
+    elements: list[str] | None = None
+    cutoff: float
+
+    @property
+    def reach(self) -> float:
+        """The radius of the neighbour search, which leaves out a pair at exactly that distance."""
+        return self.cutoff
+
+
+class AtomicModel(nn.Module):
+    config: Any  # the `model` section
+    offsets: Tensor  # what each element adds to the output, always float64
+    #: The outputs that have a row for each atom, and not for each frame.
+    per_atom: tuple[str, ...] = ()
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.config = config
+        self.elements: list[str] = list(config.elements)
+        self.cutoff: float = config.cutoff
+        #: Whether to use the forms that do less arithmetic, and differ only in rounding.
+        self.shortcuts = True
+        self._fast_path: Any = None
+
+    @contextmanager
+    def using(self, fast_path: Any, shortcuts: bool = True) -> Iterator[None]:
+        """Outside of this, nothing is approximated or compiled."""
+        before = self._fast_path, self.shortcuts
+        self._fast_path, self.shortcuts = fast_path, shortcuts
+        try:
+            yield
+        finally:
+            self._fast_path, self.shortcuts = before
+
+    def graph(self, frames: Sequence[Frame], neighbours: Neighbours | None = None) -> Any:
+        """The model's input, on the CPU."""
+        return build_graph(frames, self.elements, self._search(neighbours))
+
+    @torch.no_grad()
+    def predict(self, frames: Sequence[Frame]) -> list[dict[str, np.ndarray]]:
+        """The outputs of `forward` for each frame, as NumPy arrays."""
+        graph = map_tensors(lambda tensor: tensor.to(self.offsets.device), self.graph(frames))
+        sizes = [len(frame) for frame in frames]
+        parts = {
+            name: value.cpu().split(sizes) if name in self.per_atom else value.cpu()
+            for name, value in self(graph).items()
+        }
+        return [{name: part[i].numpy() for name, part in parts.items()} for i in range(len(sizes))]
+
+    def _search(self, neighbours: Neighbours | None) -> Neighbours:
+        return neighbours or partial(find_pairs, cutoff=self.config.reach)
