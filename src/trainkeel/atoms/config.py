@@ -48,6 +48,14 @@ class LabelKeys(Section):
     group: str | None = None
     """The key of each sample's group, such as its trajectory. A split keeps a group whole."""
 
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.state and self.fidelity:
+            raise ValueError("state and fidelity are both given. Keep one")
+        if len(set(self.targets)) < len(self.targets):
+            raise ValueError(f"targets is {self.targets}. Name each once")
+        return self
+
 
 class Units(Section):
     energy: Literal["eV", "meV", "Hartree", "Ry", "kcal/mol", "kJ/mol"] = "eV"
@@ -56,10 +64,29 @@ class Units(Section):
     """Of positions and cells. Forces are in `energy` over `length`."""
     stress: Literal["eV/Angstrom^3", "GPa", "kbar", "bar"] = "eV/Angstrom^3"
     """Of stress labels."""
+    stress_order: str | dict[str, str] | None = None
+    """Of six values, if not `xx yy zz yz xz xy`; or such text by group, with a `default`."""
     flip_stress: bool = False
     """The files' stress (or virial) has the sign opposite to ours, as VASP's stress has."""
     flip_forces: bool = False
     """The files hold gradients in place of forces."""
+
+    @model_validator(mode="after")
+    def _orders_are_whole(self) -> Self:
+        if "default" not in self.stress_orders():
+            raise ValueError("stress_order has no 'default'. Give the order of the other groups")
+        return self
+
+    def stress_orders(self) -> dict[str, list[int]]:
+        """By group, where each of a tensor's nine components is among six values."""
+        given = "xx yy zz yz xz xy" if self.stress_order is None else self.stress_order
+        orders = {}
+        for group, text in given.items() if isinstance(given, dict) else [("default", given)]:
+            parts = ["".join(sorted(part)) for part in text.lower().replace(",", " ").split()]
+            if sorted(parts) != ["xx", "xy", "xz", "yy", "yz", "zz"]:
+                raise ValueError(f"stress_order has '{text}'. Name xx yy zz yz xz xy once each")
+            orders[group] = [parts.index(min(a, b) + max(a, b)) for a in "xyz" for b in "xyz"]
+        return orders
 
 
 class SplitConfig(Section):
@@ -107,13 +134,15 @@ class DataConfig(Section):
 
 class LossConfig(Section):
     energy: Weight | None = None
-    """Weight, or `[start, end]` to follow the learning rate. Default: `[0.02, 1]` if labelled."""
+    """Weight, or `[start, end]` to follow the learning rate. By default the model's, if labelled."""
     forces: Weight | None = None
-    """Likewise. Default: `[1000, 1]` if labelled."""
+    """Likewise."""
     virial: Weight | None = None
-    """Likewise, for stress or virial labels. Default: `[0.02, 1]` if labelled."""
+    """Likewise, on the virial for each atom, as in DeePMD-kit. It takes stress or virial labels."""
+    stress: Weight | None = None
+    """Likewise, on the stress in GPa, as in M3GNet. It takes the same labels."""
     kind: Literal["mse", "mae", "huber"] = "mse"
-    """The function of each error."""
+    """The function of each error. A classifier has the cross-entropy."""
     huber_delta: PositiveFloat = 0.01
     """Where `huber` turns from square to linear."""
     intensive: bool = False

@@ -9,7 +9,6 @@ from tempfile import TemporaryDirectory
 
 import ase.db
 import ase.io
-import numpy as np
 from ase import Atoms
 from ase.io.formats import (
     UnknownFileTypeError,
@@ -20,54 +19,44 @@ from ase.io.formats import (
 )
 
 from trainkeel.atoms.config import DataConfig, Units
-from trainkeel.atoms.readers.assembly import Assembler
 from trainkeel.atoms.readers.extxyz import HEADER, read_extxyz
-from trainkeel.atoms.readers.labels import LabelFinder
+from trainkeel.atoms.readers.frames import frames_of
+from trainkeel.atoms.readers.keys import Row
 from trainkeel.atoms.readers.ledger import Fault, Ledger, brief
-from trainkeel.atoms.readers.text import lines_of
+from trainkeel.atoms.readers.samples import SampleFinder
+from trainkeel.atoms.readers.structure_text import parse_text
+from trainkeel.atoms.readers.text import lines_of, text_of
 from trainkeel.atoms.readers.vasp import outcar_steps, vasprun_steps
 from trainkeel.atoms.structures import Frame
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Origin
 
 _VASP = {"vasp-out": outcar_steps, "vasp-xml": vasprun_steps}
-_ADVICE = "Give extxyz, another format that ASE reads, or a DeePMD-kit system's folder."
+_SUFFIXES = {".xyz": "extxyz", ".extxyz": "extxyz", ".cif": "cif", ".poscar": "vasp"}
+_TEXTS = {"cif": "CIF", "vasp": "POSCAR"}
+_ADVICE = "Give a format that ASE reads, a table in JSON or CSV, or a DeePMD-kit system's folder."
 
 
 def read_file(
-    path: Path, config: DataConfig, ledger: Ledger, labels: bool
+    path: Path, config: DataConfig, ledger: Ledger, samples: SampleFinder, labels: bool
 ) -> Iterator[tuple[Frame, Atoms]]:
     kind = _format(path, ledger.file)
     if kind in _VASP and config.units != Units():
         message = "VASP's units and signs are known, so data.units is not applied to this file."
         ledger.warn("units-not-applied", message)
-    assemble = Assembler(Units() if kind in _VASP else config.units, ledger)
-    finder = LabelFinder(config.keys, ledger) if labels else None
-    for atoms in _guarded(path, kind, ledger):
-        origin = ledger.next_origin()
-        try:
-            if isinstance(atoms, Fault):
-                raise atoms
-            vasp = kind in _VASP or getattr(atoms.calc, "name", None) == "vasp"
-            found = finder(atoms, vasp=vasp) if finder and len(atoms) else {}
-            if found is None:
-                continue
-            symbols = np.array(atoms.get_chemical_symbols(), dtype=str)
-            frame = assemble(origin, symbols, atoms.positions, atoms.cell.array, atoms.pbc, found)
-        except Fault as fault:
-            ledger.error(fault, origin)
-        else:
-            yield frame, atoms
+    name = None
+    if kind in _TEXTS:  # a bare POSCAR is told from the next by its folder
+        name = ledger.file if path.stem in ("POSCAR", "CONTCAR") else path.name
+    rows = (a if isinstance(a, Fault) else Row(a, id=name) for a in _guarded(path, kind, ledger))
+    yield from frames_of(rows, config, ledger, samples, labels, vasp=kind in _VASP)
     if not ledger.count:
         raise InputError(f"{ledger.file} holds no structure. {_ADVICE}")
-    if finder:
-        finder.close()
 
 
 def _format(path: Path, name: str) -> str:
     # The suffix comes first: by its name alone, ASE takes OUTCAR.extxyz for an OUTCAR.
-    if get_compression(path.name)[0].lower().endswith((".xyz", ".extxyz")):
-        return "extxyz"
+    if kind := _SUFFIXES.get(Path(get_compression(path.name)[0]).suffix.lower(), ""):
+        return kind
     try:
         # Absolute, or ASE takes a file called mysql_runs.db for a server's address.
         kind = filetype(str(path.absolute()))
@@ -86,7 +75,9 @@ def _guarded(path: Path, kind: str, ledger: Ledger) -> Iterator[Atoms | Fault]:
     """The file's frames, with a `Fault` in place of each that cannot be parsed."""
     try:
         if kind == "extxyz":
-            yield from read_extxyz(path, ledger)
+            yield from read_extxyz(lines_of(path), ledger)
+        elif kind in _TEXTS:
+            yield from _from_text(path, kind, ledger)
         else:
             with _uncompressed(path) as plain:
                 yield from _frames(plain, kind, ledger)
@@ -97,6 +88,17 @@ def _guarded(path: Path, kind: str, ledger: Ledger) -> Iterator[Atoms | Fault]:
         # On the file, not on a frame, since there is no telling how many are lost.
         message = f"Reading stopped at frame {ledger.count}: {brief(error)}. Copy the file again."
         ledger.error(Fault("unreadable-file", message))
+
+
+def _from_text(path: Path, kind: str, ledger: Ledger) -> Iterator[Atoms | Fault]:
+    try:
+        # A POSCAR without element names is read from disk, where ASE finds them in the POTCAR.
+        if kind == "vasp" and any(path.with_name(n).exists() for n in ("POTCAR", "OUTCAR")):
+            yield from _frames(path.absolute(), kind, ledger)
+        else:
+            yield from parse_text(text_of(path), ledger, _TEXTS[kind])
+    except Fault as fault:
+        yield fault
 
 
 @contextmanager

@@ -7,7 +7,8 @@ CODES: dict[str, tuple[str, str]] = {
         "Copy or export it again.",
     ),
     "missing-file": (
-        "A system has no coordinates, or neither a box nor a `nopbc` file.",
+        "A system has no coordinates, or neither a box nor a `nopbc` file. On a table's row: "
+        "no file has its name, or several do.",
         "Add the file.",
     ),
     "bad-types": (
@@ -32,7 +33,7 @@ CODES: dict[str, tuple[str, str]] = {
     ),
     # Errors on a frame
     "broken-frame": (
-        "A frame cannot be parsed, or its atom count is not its number of lines.",
+        "A frame or row cannot be parsed, or its atom count is not its number of lines.",
         "Correct or remove the frame.",
     ),
     "truncated-frame": (
@@ -55,6 +56,24 @@ CODES: dict[str, tuple[str, str]] = {
     "nan-energy": (
         "The energy is NaN. With another label this is a warning, and the energy is missing.",
         "Compute the frame again, or remove it.",
+    ),
+    "disordered-site": (
+        "A site of a CIF file or a pymatgen structure is shared, or partly occupied.",
+        "Order the structure, or remove it.",
+    ),
+    "missing-target": (
+        "A target is absent, empty or NaN. With another target this is a warning, and the loss "
+        "masks it.",
+        "Give the value, or remove the sample.",
+    ),
+    "missing-value": (
+        "A sample lacks its weight, state, fidelity or group. For an id this is a warning.",
+        "Give the value, or remove the sample.",
+    ),
+    "bad-value": (
+        "A target, weight, state or fidelity is text or infinite, a weight is negative, a "
+        "fidelity is no whole number from 0, or states differ in size.",
+        "Correct or remove the sample.",
     ),
     "no-atoms": ("A frame has no atoms.", "Remove the frame."),
     "bad-coordinates": (
@@ -87,7 +106,7 @@ CODES: dict[str, tuple[str, str]] = {
         "Compute the frame again, or remove it.",
     ),
     "units-not-applied": (
-        "`data.units` is set, but VASP's own output has known units.",
+        "`data.units` is set, but VASP's own output has known units, or a group has no row.",
         "Nothing, if the setting is meant for other files.",
     ),
     "repeated-path": (

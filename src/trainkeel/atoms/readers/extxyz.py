@@ -7,17 +7,15 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.io.extxyz import key_val_str_to_dict, read_xyz
-from ase.stress import voigt_6_to_full_3x3_stress
 
 from trainkeel.atoms.readers.ledger import Fault, Ledger, brief
-from trainkeel.atoms.readers.text import lines_of, plain_exponents
+from trainkeel.atoms.readers.text import plain_exponents
 
 HEADER = re.compile(r"(?<!\S)(lattice|properties)\s*=", re.IGNORECASE)
 _COUNT = re.compile(r"\d{1,12}")
@@ -45,9 +43,9 @@ class _Block:
     open_ended: bool = False  # the file ends with no newline
 
 
-def read_extxyz(path: Path, ledger: Ledger) -> Iterator[Atoms | Fault]:
+def read_extxyz(lines: Iterable[str], ledger: Ledger) -> Iterator[Atoms | Fault]:
     unread: list[str] = []
-    for block in _blocks(lines_of(path)):
+    for block in _blocks(lines):
         if block.count is None and block.comment is None:
             unread.append(f"the text '{brief(block.rows[0])}' before the first frame")
             continue
@@ -127,9 +125,7 @@ def _info(comment: str) -> dict[str, Any]:
     if isinstance(info.get("pbc"), str):  # ASE would take any text for "periodic"
         raise ValueError(f"pbc is '{info['pbc']}' in place of three of T and F")
     for key in ("stress", "virial"):
-        if isinstance(value := info.get(key), np.ndarray) and value.shape == (6,):
-            info[key] = voigt_6_to_full_3x3_stress(value)
-        elif isinstance(value, np.ndarray) and value.shape == (9,):
+        if isinstance(value := info.get(key), np.ndarray) and value.shape == (9,):
             info[key] = value.reshape(3, 3, order="F")  # as ASE writes it
     return info
 

@@ -1,4 +1,4 @@
-"""Finds the labels among whatever an ASE `Atoms` carries."""
+"""Finds a potential's labels among whatever a sample carries."""
 
 import re
 from functools import lru_cache
@@ -6,10 +6,10 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-from ase import Atoms
 
-from trainkeel.atoms.config import LabelKeys
+from trainkeel.atoms.config import LabelKeys, Units
 from trainkeel.atoms.readers.assembly import is_blank
+from trainkeel.atoms.readers.keys import Entries, as_text
 from trainkeel.atoms.readers.ledger import Fault, Ledger, brief
 
 _NOUNS = {
@@ -25,32 +25,51 @@ _NAMES = {
     for label, noun in _NOUNS.items()
 }
 _HINTS = {"energy": "energ", "forces": "force|grad", "stress": "stress", "virial": "virial"}
-_PLACES = ("calc.", "info.", "arrays.")
-_VOIGT = [0, 5, 4, 5, 1, 3, 4, 3, 2]
+# A list of labels is called so, but so are ASE's values for each atom. The size tells which.
+_PLURALS = {"energy": ("energies", {1}), "stress": ("stresses", {6, 9})}
+_UNSTATED = (
+    "The file does not state the unit, sign or order of 'virial_stress'{}. For mlearn's silicon, "
+    "give --set data.keys.stress=virial_stress --set data.units.stress=kbar "
+    "--set data.units.flip_stress=true "
+    "--set 'data.units.stress_order={{default: xx yy zz xy xz yz, Elastic: xx yy zz xy yz xz}}'."
+)
+
+
+def is_energy_key(name: str) -> bool:
+    """Whether a column of this name would be taken for the energy without being named."""
+    name = name.rpartition(".")[2].lower()
+    return name == "energies" or _label_of(name.replace("free_", "")) == "energy"
 
 
 class LabelFinder:
     """Call it on each frame of one file, then `close` it for what holds of the whole file."""
 
-    def __init__(self, keys: LabelKeys, ledger: Ledger) -> None:
+    def __init__(self, keys: LabelKeys, units: Units, ledger: Ledger) -> None:
+        self._orders, self._order_given = units.stress_orders(), units.stress_order is not None
+        self._groups: set[str | None] = set()
         self._ledger = ledger
         self._declared: dict[str, str | None] = {label: getattr(keys, label) for label in _NOUNS}
         if bool(keys.stress) != bool(keys.virial):  # naming one settles which of the two to read
             del self._declared["virial" if keys.stress else "stress"]
-        self._present: dict[str, None] = {}
+        self._present: dict[str, str] = {}
         self._found: set[str] = set()
         self._questions: dict[str, Fault] = {}
         self._free_energy_differs = False
 
-    def __call__(self, atoms: Atoms, *, vasp: bool) -> dict[str, np.ndarray] | None:
+    def __call__(
+        self, entries: Entries, atoms: int, group: str | None, *, vasp: bool
+    ) -> dict[str, np.ndarray] | None:
         """Flat float64 arrays by label, or None if it is not clear which key holds one."""
-        entries = _entries(atoms)
-        self._present.update(dict.fromkeys(entries))
+        self._present.update(
+            {k: name for k, name in entries.names.items() if entries[k] is not None}
+        )
+        self._groups.add(group := group or as_text(entries.get("group")))
+        order = self._orders.get(group or "default", self._orders["default"])
         candidates = {label: self._candidates(label, entries, vasp) for label in self._declared}
         self._found.update(label for label, keys in candidates.items() if keys)
         labels, clear = {}, True
         for label, keys in candidates.items():
-            values = {key: _numbers(label, key, entries[key], len(atoms)) for key in keys}
+            values = {key: _numbers(label, key, entries[key], atoms, order) for key in keys}
             values = {key: v for key, v in values.items() if not is_blank(v)} or values
             if not values:
                 continue
@@ -68,10 +87,14 @@ class LabelFinder:
         return labels if clear else None
 
     def close(self) -> None:
+        if not self._groups:  # no row came this far
+            return
         for question in self._questions.values():
             self._ledger.error(question)
         listed = brief(", ".join(self._present), 300) or "none"
-        tensor = {"stress", "virial"} if self._found & {"stress", "virial"} else set()
+        self._question_conventions()
+        known = self._found & {"stress", "virial"} or "virial_stress" in self._present.values()
+        tensor = {"stress", "virial"} if known else set()
         for label, declared in self._declared.items():
             if label in self._found:
                 continue
@@ -90,19 +113,33 @@ class LabelFinder:
                 "Choose one with data.keys.energy.",
             )
 
-    def _candidates(self, label: str, entries: dict[str, Any], vasp: bool) -> list[str]:
+    def _question_conventions(self) -> None:
+        if unmet := [name for name in self._orders if name not in {"default", *self._groups}]:
+            message = f"No row is in the group '{unmet[0]}' of data.units.stress_order."
+            self._ledger.warn("units-not-applied", message)
+        if "virial_stress" not in self._present.values():
+            return
+        read = [self._present.get(key) for _, key in self._ledger.keys]
+        if not self._found & {"stress", "virial"}:
+            self._ledger.warn("unread-label", _UNSTATED.format(", so it is not read"))
+        elif "virial_stress" in read and not self._order_given:
+            self._ledger.warn("unread-label", _UNSTATED.format(", and ASE's order is assumed"))
+
+    def _candidates(self, label: str, entries: Entries, vasp: bool) -> list[str]:
         if declared := self._declared[label]:
-            if declared in entries:
-                return [declared]
-            return [key for key in entries if _bare(key).lower() == declared.lower()]
-        keys = [key for key in entries if _label_of(key) == label]
-        if label != "energy":
-            return keys
-        if vasp and "free_energy" in entries:
+            return [key for key in entries.find(declared) if entries[key] is not None]
+        names = {key: name for key, name in entries.names.items() if entries[key] is not None}
+        keys = [key for key, name in names.items() if _label_of(name) == label]
+        if label == "energy" and vasp and "free_energy" in names:
             return ["free_energy", *(key for key in keys if key not in ("energy", "calc.energy"))]
-        return keys or [
-            key for key in entries if _label_of(key.lower().replace("free_", "")) == label
-        ]
+        if label == "energy" and not keys:
+            keys = [
+                k for k, n in names.items() if _label_of(n.lower().replace("free_", "")) == label
+            ]
+        if keys or label not in _PLURALS:
+            return keys
+        plural, sizes = _PLURALS[label]
+        return [k for k, n in names.items() if n.lower() == plural and _size(entries[k]) in sizes]
 
     def _question(self, label: str, keys: list[str]) -> Fault:
         return Fault(
@@ -120,36 +157,25 @@ class LabelFinder:
             )
 
 
-def _entries(atoms: Atoms) -> dict[str, Any]:
-    """Everything by key. A key held in two places is told apart as `calc.KEY` and `info.KEY`."""
-    # The stored results, since the getters of `Atoms` would apply constraints.
-    results = getattr(atoms.calc, "results", {})
-    arrays = {key: v for key, v in atoms.arrays.items() if key not in ("numbers", "positions")}
-    places = (results, atoms.info, arrays)
-    return {
-        f"{prefix}{key}" if sum(key in other for other in places) > 1 else str(key): value
-        for prefix, place in zip(_PLACES, places, strict=True)
-        for key, value in place.items()
-        if value is not None
-    }
-
-
-def _bare(key: str) -> str:
-    return key.partition(".")[2] if key.startswith(_PLACES) else key
+def _size(value: Any) -> int:
+    try:
+        return np.size(value)
+    except ValueError:  # ragged
+        return 0
 
 
 @lru_cache(maxsize=1024)
-def _label_of(key: str) -> str | None:
-    return next((label for label, name in _NAMES.items() if name.fullmatch(_bare(key))), None)
+def _label_of(name: str) -> str | None:
+    return next((label for label, pattern in _NAMES.items() if pattern.fullmatch(name)), None)
 
 
-def _numbers(label: str, key: str, value: Any, atoms: int) -> np.ndarray:
+def _numbers(label: str, key: str, value: Any, atoms: int, order: list[int]) -> np.ndarray:
     try:
         array = np.asarray(value)
         if array.dtype.kind in "bc":
             raise ValueError
         flat = array.astype(float).ravel()
-    except (TypeError, ValueError):
+    except (OverflowError, TypeError, ValueError):
         message = f"'{key}' is '{brief(value)}', which is not numeric. Correct or remove it."
         raise Fault("non-numeric-label", message) from None
     size = {"energy": 1, "forces": 3 * atoms}.get(label, 9)
@@ -161,10 +187,11 @@ def _numbers(label: str, key: str, value: Any, atoms: int) -> np.ndarray:
         rows = array.ndim == 2 and array.shape[1] == 3
         found = f"forces for {len(array)} atoms" if rows else f"shape {array.shape}"
         problem = f"has {found}, but the frame has {atoms} atoms"
+        problem += f" and so needs {size} values" if array.ndim == 1 else ""
     elif flat.size == size:
         return flat
     elif label != "energy" and flat.size == 6:
-        return flat[_VOIGT]
+        return flat[order]
     else:
         problem = f"has {flat.size} values in place of {'1' if label == 'energy' else '6 or 9'}"
     raise Fault("label-shape", f"'{key}' {problem}. Export the frame again.")

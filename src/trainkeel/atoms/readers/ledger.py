@@ -1,6 +1,7 @@
 """The account that a reader keeps of one file or system."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from trainkeel.base.findings import Finding, Origin
 
@@ -19,18 +20,25 @@ class Ledger:
     findings: list[Finding]  # shared by all the ledgers of a reading
     count: int = 0  # frames met, left-out ones included
     keys: dict[tuple[str, str], None] = field(default_factory=dict)  # (label, key), in order
+    label: str | None = None  # a table's own name for the row being read
 
     def next_origin(self) -> Origin:
         self.count += 1
         return Origin(self.file, self.count - 1)
 
     def error(self, fault: Fault, origin: Origin | None = None) -> None:
-        index = origin.index if origin else None
-        self.findings.append(Finding(fault.code, "error", str(fault), self.file, index))
+        self._add(fault.code, "error", str(fault), origin)
 
     def warn(self, code: str, message: str, origin: Origin | None = None) -> None:
+        self._add(code, "warning", message, origin)
+
+    def _add(
+        self, code: str, severity: Literal["error", "warning"], message: str, origin: Origin | None
+    ) -> None:
         index = origin.index if origin else None
-        self.findings.append(Finding(code, "warning", message, self.file, index))
+        if origin and self.label not in (None, str(index)):
+            message = f"(row '{brief(self.label)}') {message}"
+        self.findings.append(Finding(code, severity, message, self.file, index))
 
 
 def brief(value: object, limit: int = 80) -> str:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from ase import Atoms
@@ -10,9 +10,15 @@ from ase.data import atomic_numbers
 
 from trainkeel.atoms.config import DataConfig
 from trainkeel.atoms.readers.ase_files import read_file
+from trainkeel.atoms.readers.csv_files import convert_numbers
 from trainkeel.atoms.readers.deepmd import read_system
-from trainkeel.atoms.readers.ledger import Ledger, brief
+from trainkeel.atoms.readers.frames import frames_of
+from trainkeel.atoms.readers.layouts import Table
+from trainkeel.atoms.readers.ledger import Fault, Ledger, brief
+from trainkeel.atoms.readers.samples import SampleFinder
 from trainkeel.atoms.readers.search import sources
+from trainkeel.atoms.readers.table_files import load_table, table_format
+from trainkeel.atoms.readers.tables import rows_of, structure_column
 from trainkeel.atoms.readers.trees import File
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.errors import InputError
@@ -30,11 +36,14 @@ class Reading:
     files: list[str]
     """Every system or file met, in order, even if all its frames were left out."""
     keys: dict[str, list[str]]
-    """For `energy`, `forces` and `virial`, the keys that it was read from, a stress's included."""
+    """For `energy`, `forces` and `virial`, the keys that it was read from, a stress's included.
+    For `targets` likewise."""
+    numeric: list[str] = field(default_factory=list)
+    """The keys that hold one number, and so could be targets."""
 
 
 def read(
-    paths: Sequence[str],
+    paths: Sequence[str | Table],
     config: DataConfig = _DEFAULT,
     type_names: Sequence[str] | None = None,
     *,
@@ -47,30 +56,36 @@ def read(
     """
     ledgers: list[Ledger] = []
     findings: list[Finding] = []
-    frames = _frames(paths, config, type_names, labels, ledgers, findings)
+    samples = SampleFinder(config.keys, labels, findings)
+    frames = _frames(paths, config, type_names, labels, samples, ledgers, findings)
     structures = Structures(frame for frame, _ in frames)
     keys: dict[str, list[str]] = {}
     for label, key in dict.fromkeys(pair for ledger in ledgers for pair in ledger.keys):
         keys.setdefault("virial" if label == "stress" else label, []).append(key)
     total = sum(ledger.count for ledger in ledgers)
-    return Reading(structures, _once(findings), total, [ledger.file for ledger in ledgers], keys)
+    files = [ledger.file for ledger in ledgers]
+    return Reading(structures, _once(findings), total, files, keys, samples.numeric)
 
 
 def read_atoms(
-    path: str, config: DataConfig = _DEFAULT, type_names: Sequence[str] | None = None
+    path: str | Table, config: DataConfig = _DEFAULT, type_names: Sequence[str] | None = None
 ) -> Iterator[tuple[Frame, Atoms]]:
-    """Each frame's geometry, with an `Atoms` in Å that keeps the file's info and arrays.
+    """Each frame's geometry, state and id, with an `Atoms` in Å that keeps the file's other data.
 
     Raises `InputError` at the first frame that cannot be used, so that none is ever skipped.
     """
     findings: list[Finding] = []
     judged = 0
-    for frame, atoms in _frames([path], config, type_names, False, [], findings):
+    samples = SampleFinder(config.keys, False, findings)
+    for frame, atoms in _frames([path], config, type_names, False, samples, [], findings):
         _refuse_errors(findings[judged:])
         judged = len(findings)
         if atoms is None:
             atoms = _as_atoms(frame)
         atoms.positions, atoms.cell = frame.positions, frame.cell
+        if np.shape(virial := atoms.info.get("virial", ())) == (6,):  # ASE reads back only nine
+            order = config.units.stress_orders()["default"]
+            atoms.info["virial"] = np.asarray(virial)[order].reshape(3, 3)
         yield frame, atoms
     _refuse_errors(findings[judged:])
     if findings:
@@ -78,31 +93,55 @@ def read_atoms(
 
 
 def _frames(
-    paths: Sequence[str],
+    paths: Sequence[str | Table],
     config: DataConfig,
     type_names: Sequence[str] | None,
     labels: bool,
+    samples: SampleFinder,
     ledgers: list[Ledger],
     findings: list[Finding],
 ) -> Iterator[tuple[Frame, Atoms | None]]:
     if not paths:
         raise InputError("No data was given. Name a file, or a folder of DeePMD-kit systems.")
     seen: set[Hashable] = set()
-    for given in map(str, paths):
+    for given in paths:
         try:
-            for source in sources(given, config.patterns, findings):
+            found = sources(str(given), config.patterns, findings)
+            for source in [given] if isinstance(given, Table) else found:
                 ledgers.append(ledger := Ledger(source.name, findings))
-                if source.identity in seen:
+                identity = source if isinstance(source, Table) else source.identity
+                if identity in seen:
                     ledger.warn("repeated-path", "It is named again, so its frames count again.")
-                seen.add(source.identity)
-                if isinstance(source, File):
-                    yield from read_file(source.path, config, ledger, labels)
+                seen.add(identity)
+                if isinstance(source, File | Table):
+                    yield from _file(source, config, ledger, samples, labels)
+                elif needed := samples.needed:
+                    setting, key = needed[0]
+                    message = f"A DeePMD-kit system cannot hold '{key}' (data.keys.{setting})."
+                    ledger.error(Fault("missing-key", f"{message} Give extxyz or a table."))
                 else:
                     for frame in read_system(source, config.units, type_names, ledger, labels):
                         yield frame, None
         except OSError as error:
             reason = brief(error.strerror or error)
             raise InputError(f"{error.filename or given} cannot be read: {reason}.") from None
+    samples.close()
+
+
+def _file(
+    source: File | Table, config: DataConfig, ledger: Ledger, samples: SampleFinder, labels: bool
+) -> Iterator[tuple[Frame, Atoms]]:
+    if isinstance(source, Table):
+        table, kind = source, None
+    elif kind := table_format(source.path):
+        table = load_table(source.path, source.name, kind, config.trust_pickle)
+    else:
+        return read_file(source.path, config, ledger, samples, labels)
+    # New structures need not be laid out as the training data was.
+    column = structure_column(table, config.keys.structure, insist=labels)
+    if kind == "csv":
+        convert_numbers(table, column, config.keys)
+    return frames_of(rows_of(table, column, ledger), config, ledger, samples, labels)
 
 
 def _once(findings: list[Finding]) -> list[Finding]:

@@ -5,8 +5,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 import h5py
+from ase.io.formats import get_compression
 
+from trainkeel.atoms.readers.csv_files import csv_table
 from trainkeel.atoms.readers.ledger import brief
+from trainkeel.atoms.readers.structure_files import structure_files
+from trainkeel.atoms.readers.tables import structure_columns
 from trainkeel.atoms.readers.trees import File, Folder, Group, Tree
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding
@@ -16,6 +20,8 @@ _STRUCTURE_FILES = (
     "*.xyz",
     "*.traj",
     "*.db",
+    "*.cif",
+    "*.json",
     "*.hdf5",
     "*.h5",
     "OUTCAR",
@@ -41,7 +47,8 @@ def sources(
         elif group or (path.is_file() and path.suffix.lower() in (".h5", ".hdf5")):
             raise InputError(f"{name} is not an HDF5 file. Check the path, or copy it again.")
         elif path.is_dir():
-            yield from _systems(Folder(path, name.rstrip("/") or "/"), patterns, seen, findings)
+            folder = Folder(path, name.rstrip("/") or "/")
+            yield from _loose_files(folder) or _systems(folder, patterns, seen, findings)
         elif path.is_file():
             yield File(path, name)
         else:
@@ -76,6 +83,30 @@ def _group(store: h5py.File, name: str, inner: str) -> Group:
     if not isinstance(group, h5py.Group):
         raise InputError(f"{name} has no group /{inner}. It holds: {brief(', '.join(store))}.")
     return Group(group, f"{name}#/{inner}" if inner else name)
+
+
+def _loose_files(folder: Folder) -> list[File]:
+    """Of a folder with no system: the CSV file that names its structures, or else those."""
+    names = [name for name in folder.entries if not name.startswith(".")]
+    tables = [name for name in names if get_compression(name)[0].lower().endswith((".csv", ".tsv"))]
+    # An XYZ file may be a whole data set, and the next one its test set. A folder with an OUTCAR
+    # is a run, whose POSCAR is not what was meant.
+    crystals = [p.name for p in structure_files(folder.path) if "xyz" not in "".join(p.suffixes)]
+    crystals = [] if {"OUTCAR", "vasprun.xml"} & set(names) else crystals
+    if not (tables or crystals) or any("type.raw" in tree.entries for tree, _ in _walk(folder)):
+        return []
+    if "id_prop.csv" in tables:
+        tables = ["id_prop.csv"]
+    elif (tables := [name for name in tables if _names_structures(folder.path / name)])[1:]:
+        raise InputError(f"{folder.name} holds {tables[0]} and {tables[1]}. Give one of them.")
+    return [File(folder.path / name, f"{folder.name}/{name}") for name in tables or crystals]
+
+
+def _names_structures(path: Path) -> bool:
+    try:
+        return bool(structure_columns(csv_table(path, path.name)))
+    except InputError:
+        return False
 
 
 def _systems(

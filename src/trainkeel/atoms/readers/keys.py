@@ -1,0 +1,86 @@
+"""What a sample carries beside its geometry, by key, whatever file it came from."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from trainkeel.atoms.readers.text import plain_exponents
+
+PLACES = ("calc.", "info.", "arrays.")
+_WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(
+    ("", "null", "none", "na", "n/a", "#n/a", "<na>"), math.nan
+)
+
+
+@dataclass
+class Row:
+    """A frame of one of ASE's files, or a row of a table."""
+
+    atoms: Atoms
+    columns: Mapping[str, Any] = field(default_factory=dict)  # nested ones as `outputs.energy`
+    id: str | None = None  # unless a key holds one
+    group: str | None = None  # likewise
+
+
+class Entries(dict[str, Any]):
+    """Values by key. A key held in two places is told apart as `calc.KEY` and `info.KEY`."""
+
+    def __init__(self, row: Row) -> None:
+        atoms = row.atoms
+        # The stored results, since the getters of `Atoms` would apply constraints.
+        results = getattr(atoms.calc, "results", {})
+        arrays = {key: v for key, v in atoms.arrays.items() if key not in ("numbers", "positions")}
+        places = (results, atoms.info, arrays)
+        super().__init__(row.columns)
+        self.names = {key: key.rpartition(".")[2] for key in row.columns}
+        """Each key without its place or the keys that it is nested in."""
+        for prefix, place in zip(PLACES, places, strict=True):
+            for name, value in place.items():
+                if name not in row.columns:
+                    twice = sum(name in other for other in places) > 1
+                    key = f"{prefix}{name}" if twice else str(name)
+                    self[key], self.names[key] = value, str(name)
+
+    def find(self, wanted: str) -> list[str]:
+        """The keys that a user can mean: that very key, else that name, else it in any case."""
+        if wanted in self:
+            return [wanted]
+        return [key for key, name in self.names.items() if name == wanted] or [
+            key for key, name in self.names.items() if wanted.lower() in (key.lower(), name.lower())
+        ]
+
+
+def number(value: Any) -> float | None:
+    """The one number in a value, NaN if it is blank, and None if it is anything else."""
+    if isinstance(value, str):
+        text = value.strip().lower()
+        if text in _WORDS:
+            return _WORDS[text]
+        try:
+            return None if "_" in text else float(plain_exponents(text))
+        except ValueError:
+            return None
+    if value is None:
+        return math.nan
+    if isinstance(value, Real | np.bool_):
+        try:
+            return float(value)
+        except OverflowError:
+            return math.inf
+    if isinstance(value, np.ndarray):
+        return number(value.item()) if value.size == 1 else None
+    if isinstance(value, list | tuple) and len(value) < 2:
+        return number(value[0] if value else None)
+    return None
+
+
+def as_text(value: Any) -> str | None:
+    """A value as an id or a group's name, or None if it is blank."""
+    if isinstance(value, float | np.floating):  # pandas makes floats of integers beside a blank
+        return None if math.isnan(value) else str(value).removesuffix(".0")
+    return None if value is None else str(value).strip() or None
