@@ -198,6 +198,22 @@ def test_defaults():
     assert build({"decay_rate": 0.1, "decay_steps": 1})(6) == pytest.approx(1e-8)
 
 
+@pytest.mark.parametrize("name", ["constant", "exponential", "cosine"])
+def test_a_warm_up_longer_than_the_run_is_kept_with_a_warning(name, caplog):
+    build({"name": name, "warmup_steps": 32}, steps=33)
+    assert not caplog.text
+    schedule = build({"name": name, "warmup_steps": 10_000}, steps=33)
+    assert "10,000 steps, and the run has only 33" in caplog.text
+    assert [schedule(t) for t in (0, 32)] == pytest.approx([0, 0.01 * 32 / 10_000])
+
+
+@pytest.mark.parametrize("name", ["one_cycle", "cyclical"])
+def test_a_half_period_in_epochs_is_not_rounded(name):
+    config = ScheduleConfig(name=name, max_lr=12, half_period_epochs=0.5)
+    schedule = build_schedule(config, lr=1, total_steps=100, epoch=11)
+    assert [schedule(t) for t in (0, 1, 5, 6, 11)] == pytest.approx([1, 3, 11, 11, 1])
+
+
 def test_a_stair_as_long_as_the_run_is_replaced_aloud(caplog):
     with caplog.at_level(logging.INFO, "trainkeel"):
         assert build({"decay_steps": 999}).decay_steps == 999
@@ -218,7 +234,9 @@ def test_a_stair_as_long_as_the_run_is_replaced_aloud(caplog):
         ({"warmup_steps": 1, "warmup_ratio": 0.1}, "both given"),
         ({"warmup_from": 0.1}, "no effect without warmup_steps"),
         ({"decay_rate": 0.5}, "needs decay_steps"),
-        ({"warmup_steps": 1000}, "the run has only 1,000 steps"),
+        ({"name": "one_cycle", **CYCLE, "half_period_epochs": 1}, "both given"),
+        ({"name": "one_cycle", "max_lr": 1, "half_period_epochs": 1}, "an epoch is unknown"),
+        ({"half_period_epochs": 1}, "no effect with the schedule 'exponential'"),
         ({"final_lr": 0.1}, "above the base rate 0.01"),
     ],
 )

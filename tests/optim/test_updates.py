@@ -31,6 +31,21 @@ def test_adaptive_clipping_matches_baskerville(shared, rank, ratio):
     np.testing.assert_allclose(parameter.grad, clipped, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("rank", "axes"),
+    [(1, (0,)), (2, (1, 0)), (3, (2, 1, 0)), (3, (1, 2, 0)), (4, (0, 1, 2, 3))],
+    ids=["bias", "linear", "convolution", "depthwise", "attention bias"],
+)
+@pytest.mark.parametrize("ratio", [0.01, 0.1, 1.0])
+def test_baskervilles_units_in_pytorchs_layouts(shared, rank, axes, ratio):
+    golden = np.load(shared / "reference/seqnn/agc.npz")
+    keys = ("w", "g", f"clip{ratio}")
+    w, g, clipped = (golden[f"rank{rank}_{key}"].transpose(axes).copy() for key in keys)
+    parameter = with_gradient(g, w)
+    build_clipping(OptimizerConfig(clip_adaptive=ratio, clip_units="baskerville"))([parameter])
+    np.testing.assert_allclose(parameter.grad, clipped, rtol=1e-6)
+
+
 def test_a_unit_of_a_convolution_is_an_output_channel():
     gradient = torch.zeros(3, 2, 2)
     gradient[0, 0] = torch.tensor([3.0, 4.0])
@@ -96,11 +111,12 @@ def test_fused_equals_plain_also_when_a_weight_starts_late(name, plain, dtype):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=8 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("convention", ["pytorch", "keras"])
 @pytest.mark.parametrize("name", ["sgd", "adam"])
-def test_a_transposed_gradient_updates_the_right_weights(name):
+def test_a_transposed_gradient_updates_the_right_weights(name, convention):
     gradient = torch.tensor([[1.0, -1.0], [1.0, 1.0]]).T
     parameter = with_gradient(gradient, torch.zeros(2, 2))
-    build_optimizer([parameter], OptimizerConfig(name=name)).step()
+    build_optimizer([parameter], OptimizerConfig(name=name, convention=convention)).step()
     assert torch.equal(parameter.sign(), -gradient)
 
 
@@ -113,6 +129,10 @@ def test_what_cannot_be_fused_uses_foreach():
 
 
 def test_refusals():
+    with pytest.raises(InputError, match="no effect without clip_adaptive"):
+        parse(OptimizerConfig, {"clip_units": "baskerville"}, "optimizer")
+    with pytest.raises(InputError, match="Did you mean 'channel'"):
+        Clipping(1, units="channels")
     with pytest.raises(InputError, match="no effect with the optimizer 'adam'"):
         parse(OptimizerConfig, {"momentum": 0.5}, "optimizer")
     with pytest.raises(InputError, match="no trainable weights"):

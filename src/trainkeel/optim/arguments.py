@@ -1,10 +1,10 @@
 """Arguments as Python's own numbers, which neither overflow nor round to float32."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from trainkeel.base.errors import InputError
+from trainkeel.base.errors import InputError, suggest
 
 
 def whole(name: str, value: Any, least: int = 0) -> int:
@@ -21,6 +21,12 @@ def count(name: str, value: Any) -> int:
     return whole(name, value, least=1)
 
 
+def span(name: str, value: Any) -> float:
+    """A number of steps that need not be whole, as half an epoch may not be."""
+    number = positive(name, value)
+    return count(name, value) if number.is_integer() else number
+
+
 def rate(name: str, value: Any) -> float:
     return _real(name, value, lambda x: 0 <= x < math.inf, "a finite number, 0 or more")
 
@@ -31,6 +37,11 @@ def positive(name: str, value: Any) -> float:
 
 def share(name: str, value: Any) -> float:
     return _real(name, value, lambda x: 0 < x <= 1, "a number above 0 and at most 1")
+
+
+def check_choice(name: str, value: object, known: Sequence[str]) -> None:
+    if value not in known:
+        raise InputError(f"{name} is {value!r:.60}. {suggest(str(value), known)}")
 
 
 def convert(instance: object, **kinds: Callable[[str, Any], Any]) -> None:

@@ -11,6 +11,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from trainkeel.base.errors import InputError
 from trainkeel.optim.clipping import Clipping
 from trainkeel.optim.config import OptimizerConfig, ScheduleConfig
+from trainkeel.optim.keras import KerasAdam, KerasSGD
 from trainkeel.optim.schedules import (
     Constant,
     Cosine,
@@ -33,16 +34,8 @@ def build_optimizer(parameters: Iterable[Parameter], config: OptimizerConfig) ->
     if not any(weight.requires_grad for weight in weights):
         raise InputError("the model has no trainable weights. Make at least one part trainable.")
     fused = all(map(_can_fuse, weights))
-    common: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
-    common["fused" if fused else "foreach"] = True
-    optimizer: Optimizer
-    if config.name == "sgd":
-        optimizer = SGD(weights, momentum=config.momentum, **common)
-        if config.momentum:
-            _start_momentum(optimizer, weights)
-    else:
-        kind = AdamW if config.name == "adamw" else Adam
-        optimizer = kind(weights, betas=(config.beta1, config.beta2), eps=config.epsilon, **common)
+    build = _keras_optimizer if config.convention == "keras" else _pytorch_optimizer
+    optimizer = build(weights, config, fused)
     if fused:
         optimizer.register_step_pre_hook(_align_gradients)
     return optimizer
@@ -50,17 +43,20 @@ def build_optimizer(parameters: Iterable[Parameter], config: OptimizerConfig) ->
 
 def build_clipping(config: OptimizerConfig) -> Clipping | None:
     limits = (config.clip_adaptive, config.clip_tensor_norm, config.clip_global_norm)
-    return Clipping(*limits) if any(limits) else None
+    return Clipping(*limits, config.clip_units) if any(limits) else None
 
 
-def build_schedule(config: ScheduleConfig, lr: float, total_steps: int) -> Schedule:
+def build_schedule(
+    config: ScheduleConfig, lr: float, total_steps: int, epoch: int | None = None
+) -> Schedule:
+    """`epoch` is the number of steps in one, which only `half_period_epochs` needs."""
     warmup = config.warmup_steps or int((config.warmup_ratio or 0) * total_steps)
     if warmup >= total_steps:
-        raise InputError(
-            f"schedule.warmup_steps is {warmup:,}, and the run has only {total_steps:,} steps. "
-            "Shorten the warm-up, or give it as schedule.warmup_ratio."
+        log.warning(
+            f"The warm-up takes {warmup:,} steps, and the run has only {total_steps:,}, so the "
+            f"learning rate never reaches {lr:g}. Lower warmup_steps, unless this run is a trial."
         )
-    schedule = _after_warmup(config, lr, total_steps - warmup)
+    schedule = _after_warmup(config, lr, max(1, total_steps - warmup), epoch)
     return Warmup(schedule, warmup, config.warmup_from) if warmup else schedule
 
 
@@ -68,6 +64,25 @@ def depends_on_length(config: ScheduleConfig) -> bool:
     """Whether a longer run would have other rates at the same steps."""
     fitted = config.name == "exponential" and config.decay_rate is None
     return fitted or config.name == "cosine" or bool(config.warmup_ratio)
+
+
+def _pytorch_optimizer(weights: list[Parameter], config: OptimizerConfig, fused: bool) -> Optimizer:
+    common: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
+    common["fused" if fused else "foreach"] = True
+    if config.name != "sgd":
+        kind = AdamW if config.name == "adamw" else Adam
+        return kind(weights, betas=(config.beta1, config.beta2), eps=config.epsilon, **common)
+    optimizer = SGD(weights, momentum=config.momentum, **common)
+    if config.momentum:
+        _start_momentum(optimizer, weights)
+    return optimizer
+
+
+def _keras_optimizer(weights: list[Parameter], config: OptimizerConfig, fused: bool) -> Optimizer:
+    if config.name == "sgd":
+        return KerasSGD(weights, config.lr, config.momentum, config.weight_decay)
+    betas = (config.beta1, config.beta2)
+    return KerasAdam(weights, config.lr, betas, config.epsilon, config.weight_decay, fused)
 
 
 def _can_fuse(weight: Parameter) -> bool:
@@ -96,7 +111,7 @@ def _align_gradients(optimizer: Optimizer, *_: object) -> None:
                 weight.grad = weight.grad.contiguous()
 
 
-def _after_warmup(config: ScheduleConfig, lr: float, steps: int) -> Schedule:
+def _after_warmup(config: ScheduleConfig, lr: float, steps: int, epoch: int | None) -> Schedule:
     final = _final_lr(config, lr)
     match config.name:
         case "constant":
@@ -107,9 +122,8 @@ def _after_warmup(config: ScheduleConfig, lr: float, steps: int) -> Schedule:
             return Cosine(lr, steps, final)
         case "plateau":
             return ReduceOnPlateau(lr, config.factor, config.patience, final)
-    peak, half_period = config.max_lr, config.half_period
-    assert peak is not None  # the config's validator saw to both
-    assert half_period is not None
+    peak, half_period = config.max_lr, _half_period(config, epoch)
+    assert peak is not None  # the config's validator saw to it
     if peak < lr:
         raise InputError(f"schedule.max_lr is {peak:g}, below the base rate {lr:g}. Raise it.")
     if config.name == "one_cycle":
@@ -117,12 +131,20 @@ def _after_warmup(config: ScheduleConfig, lr: float, steps: int) -> Schedule:
     return Cyclical(lr, peak, half_period, config.policy, config.scale_mode, config.gamma)
 
 
+def _half_period(config: ScheduleConfig, epoch: int | None) -> float:
+    if config.half_period is not None:
+        return config.half_period
+    if config.half_period_epochs is None or epoch is None:
+        raise InputError("the length of an epoch is unknown here. Give schedule.half_period.")
+    return config.half_period_epochs * epoch
+
+
 def _final_lr(config: ScheduleConfig, lr: float) -> float:
     if config.final_ratio is not None:
         return lr * config.final_ratio
     if config.final_lr is None:
         return 0.0 if config.decay_rate else lr * _FINAL_RATIO
-    if config.final_lr > lr:
+    if config.final_lr > lr and config.name != "one_cycle":  # which jumps there, up or down
         raise InputError(
             f"schedule.final_lr is {config.final_lr:g}, above the base rate {lr:g}. "
             "Lower it (it is DeePMD-kit's stop_lr), or raise the base rate."

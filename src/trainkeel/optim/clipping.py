@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
 from trainkeel.base.errors import InputError
-from trainkeel.optim.arguments import convert, positive
+from trainkeel.optim.arguments import check_choice, convert, positive
+
+Units = Literal["channel", "baskerville"]
 
 # From Brock et al. 2021: a unit whose weights are zero must still be able to move.
 _LEAST_WEIGHT_NORM = 1e-3
@@ -22,15 +25,20 @@ class Clipping:
     """
 
     adaptive: float | None = None
-    """Limit each unit's gradient norm to this times its weight norm (AGC). A unit is one index of
-    the first axis, which in torch is an output channel; a vector is one unit."""
+    """Limit each unit's gradient norm to this times its weight norm (AGC)."""
     tensor_norm: float | None = None
     """Limit the norm of each tensor's gradient."""
     global_norm: float | None = None
     """Limit the norm of all gradients together."""
+    units: Units = "channel"
+    """Of `adaptive`. With `channel` a unit is one index of the first axis, which in torch is an
+    output channel. `baskerville` differs at rank 3, where the norm is over the last axis alone (a
+    convolution's width), and above, where it is over all but the last. A vector is one unit."""
 
     def __post_init__(self) -> None:
-        convert(self, **{name: positive for name, v in vars(self).items() if v is not None})
+        limits = ("adaptive", "tensor_norm", "global_norm")
+        convert(self, **{name: positive for name in limits if getattr(self, name) is not None})
+        check_choice("Clipping: units", self.units, get_args(Units))
 
     @torch.no_grad()
     def __call__(self, parameters: Iterable[Tensor]) -> None:
@@ -44,7 +52,7 @@ class Clipping:
         gradients = [_values(weight, gradient) for weight, gradient in pairs]
         if self.adaptive is not None:
             for weight, gradient in pairs:
-                _clip_units(weight, gradient, self.adaptive)
+                _clip_units(weight, gradient, self.adaptive, _unit_axes(weight.ndim, self.units))
         if self.tensor_norm is not None:
             for gradient in gradients:
                 gradient.mul_(_factor(_norm(gradient), self.tensor_norm))
@@ -63,8 +71,14 @@ def _values(weight: Tensor, gradient: Tensor) -> Tensor:
     return weight.grad.values()
 
 
-def _clip_units(weight: Tensor, gradient: Tensor, ratio: float) -> None:
-    axes = tuple(range(1, weight.ndim))
+def _unit_axes(rank: int, units: Units) -> tuple[int, ...]:
+    if units == "channel" or rank < 3:
+        return tuple(range(1, rank))
+    # Attention's biases, the only weights of rank 4, are laid out as in Keras.
+    return (2,) if rank == 3 else tuple(range(rank - 1))
+
+
+def _clip_units(weight: Tensor, gradient: Tensor, ratio: float, axes: tuple[int, ...]) -> None:
     limit = ratio * _norm(weight, axes).clamp(min=_LEAST_WEIGHT_NORM)
     norm = _norm(gradient, axes)
     gradient.mul_(torch.where(norm < limit, 1.0, limit / norm.clamp(min=_LEAST_GRADIENT_NORM)))

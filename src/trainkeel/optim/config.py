@@ -15,7 +15,7 @@ from pydantic import (
 from trainkeel.base.settings import Section
 
 _ENDS = ("final_lr", "final_ratio")
-_CYCLE = ("max_lr", "half_period")
+_CYCLE = ("max_lr", "half_period", "half_period_epochs")
 #: What each schedule reads, beside the warm-up.
 _READS = {
     "constant": (),
@@ -29,7 +29,9 @@ _READS = {
 
 class OptimizerConfig(Section):
     name: Literal["adam", "adamw", "sgd"] = "adam"
-    """PyTorch's optimizer of that name."""
+    """The optimizer."""
+    convention: Literal["pytorch", "keras"] = "pytorch"
+    """Whose form of it. They differ in Adam's epsilon and step count, SGD's momentum, and decay."""
     lr: PositiveFloat = 1e-3
     """The base rate, which the schedule starts from."""
     beta1: float = Field(0.9, ge=0, lt=1)
@@ -41,9 +43,11 @@ class OptimizerConfig(Section):
     momentum: float = Field(0.9, ge=0, lt=1)
     """Of SGD."""
     weight_decay: NonNegativeFloat = 0.0
-    """Added to the gradient by `adam` and `sgd`; applied to the weights by `adamw`."""
+    """Applied to the weights, but added to the gradient by PyTorch's `adam` and `sgd`."""
     clip_adaptive: PositiveFloat | None = None
     """Limit each unit's gradient norm to this times its weight norm (AGC). Applied first."""
+    clip_units: Literal["channel", "baskerville"] = "channel"
+    """A unit of `clip_adaptive`: an output channel, or for Baskerville one pair of channels."""
     clip_tensor_norm: PositiveFloat | None = None
     """Limit the norm of each tensor's gradient."""
     clip_global_norm: PositiveFloat | None = None
@@ -52,7 +56,9 @@ class OptimizerConfig(Section):
     @model_validator(mode="after")
     def _check_use(self) -> Self:
         unused = ("beta1", "beta2", "epsilon") if self.name == "sgd" else ("momentum",)
-        _refuse_unused(self, unused, f"with the optimizer '{self.name}'")
+        refuse_unused(self, unused, f"with the optimizer '{self.name}'")
+        if self.clip_adaptive is None:
+            refuse_unused(self, ["clip_units"], "without clip_adaptive")
         return self
 
 
@@ -85,6 +91,8 @@ class ScheduleConfig(Section):
     """`one_cycle` and `cyclical`: the peak."""
     half_period: PositiveInt | None = None
     """`one_cycle` and `cyclical`: steps from the base rate to the peak."""
+    half_period_epochs: PositiveFloat | None = None
+    """`half_period` in epochs."""
     policy: Literal["triangular", "triangular2", "exponential"] = "triangular"
     """`cyclical`: how the peaks shrink."""
     scale_mode: Literal["cycle", "iterations"] | None = None
@@ -95,12 +103,12 @@ class ScheduleConfig(Section):
     @model_validator(mode="after")
     def _check_use(self) -> Self:
         others = [key for keys in _READS.values() for key in keys if key not in _READS[self.name]]
-        _refuse_unused(self, others, f"with the schedule '{self.name}'")
+        refuse_unused(self, others, f"with the schedule '{self.name}'")
         if self.policy != "exponential":
             unused = ("gamma", "scale_mode") if self.policy == "triangular" else ("gamma",)
-            _refuse_unused(self, unused, f"with the policy '{self.policy}'")
+            refuse_unused(self, unused, f"with the policy '{self.policy}'")
         if not self.warmup_steps and not self.warmup_ratio:
-            _refuse_unused(self, ["warmup_from"], "without warmup_steps or warmup_ratio")
+            refuse_unused(self, ["warmup_from"], "without warmup_steps or warmup_ratio")
         return self
 
     @model_validator(mode="after")
@@ -111,14 +119,17 @@ class ScheduleConfig(Section):
             raise ValueError("warmup_steps and warmup_ratio are both given. Keep one")
         if self.decay_rate is not None and self.decay_steps is None:
             raise ValueError("decay_rate needs decay_steps. Give 1 for a factor at every step")
-        missing = [key for key in _CYCLE if key in _READS[self.name] and getattr(self, key) is None]
+        if self.half_period and self.half_period_epochs:
+            raise ValueError("half_period and half_period_epochs are both given. Keep one")
+        needs = {"max_lr": self.max_lr, "half_period": self.half_period or self.half_period_epochs}
+        missing = [key for key, value in needs.items() if key in _READS[self.name] and not value]
         if missing:
             raise ValueError(f"the schedule '{self.name}' needs {' and '.join(missing)}")
         return self
 
 
-def _refuse_unused(section: Section, keys: Iterable[str], where: str) -> None:
-    # Defaults pass, because a saved config spells them all out.
+def refuse_unused(section: Section, keys: Iterable[str], where: str) -> None:
+    """Defaults pass, because a saved config spells them all out."""
     for key in keys:
         value = getattr(section, key)
         if value != type(section).model_fields[key].default:

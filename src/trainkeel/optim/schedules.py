@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, SupportsFloat, SupportsIndex, get_args
 
-from trainkeel.base.errors import InputError, suggest
-from trainkeel.optim.arguments import convert, count, rate, share, whole
+from trainkeel.base.errors import InputError
+from trainkeel.optim.arguments import check_choice, convert, count, rate, share, span, whole
 
 Schedule = Callable[[int], float]
 Policy = Literal["triangular", "triangular2", "exponential"]
@@ -71,11 +71,11 @@ class OneCycle:
 
     lr: float
     max_lr: float
-    half_period: int
+    half_period: float
     final_lr: float
 
     def __post_init__(self) -> None:
-        convert(self, lr=rate, max_lr=rate, half_period=count, final_lr=rate)
+        convert(self, lr=rate, max_lr=rate, half_period=span, final_lr=rate)
         _check_order(self, "lr", "max_lr")
 
     def __call__(self, step: SupportsIndex) -> float:
@@ -96,25 +96,25 @@ class Cyclical:
 
     lr: float
     max_lr: float
-    half_period: int
+    half_period: float
     policy: Policy | Callable[[int], SupportsFloat] = "triangular"
     scale_mode: ScaleMode | None = None
     gamma: float = 1.0
 
     def __post_init__(self) -> None:
-        convert(self, lr=rate, max_lr=rate, half_period=count, gamma=share)
+        convert(self, lr=rate, max_lr=rate, half_period=span, gamma=share)
         _check_order(self, "lr", "max_lr")
         if not callable(self.policy):
-            _check_choice("policy", self.policy, get_args(Policy))
+            check_choice("Cyclical: policy", self.policy, get_args(Policy))
         if self.scale_mode is not None:
-            _check_choice("scale_mode", self.scale_mode, get_args(ScaleMode))
+            check_choice("Cyclical: scale_mode", self.scale_mode, get_args(ScaleMode))
         if self.gamma != 1 and self.policy != "exponential":
             raise InputError(f"Cyclical: gamma is {self.gamma}, which needs policy='exponential'.")
 
     def __call__(self, step: SupportsIndex) -> float:
         t = whole("step", step)
         mode = self.scale_mode or ("iterations" if self.policy == "exponential" else "cycle")
-        u = t if mode == "iterations" else 1 + t // (2 * self.half_period)
+        u = t if mode == "iterations" else 1 + int(t // (2 * self.half_period))
         return self.lr + (self.max_lr - self.lr) * _triangle(t, self.half_period) * self._scale(u)
 
     def _scale(self, u: int) -> float:
@@ -197,8 +197,8 @@ def stateful(schedule: Schedule) -> ReduceOnPlateau | None:
     return schedule if isinstance(schedule, ReduceOnPlateau) else None
 
 
-def _triangle(step: int, half_period: int) -> float:
-    # The phase is found in integers, so it is exact at any step.
+def _triangle(step: int, half_period: float) -> float:
+    # With a whole half period the phase is found in integers, so it is exact at any step.
     return 1 - abs(step % (2 * half_period) - half_period) / half_period
 
 
@@ -208,8 +208,3 @@ def _check_order(schedule: object, low: str, high: str) -> None:
         raise InputError(
             f"{type(schedule).__name__}: {low} is {a:g}, above {high}, {b:g}. Lower {low}."
         )
-
-
-def _check_choice(name: str, value: object, known: tuple[str, ...]) -> None:
-    if value not in known:
-        raise InputError(f"Cyclical: {name} is {value!r:.60}. {suggest(str(value), known)}")
