@@ -1,0 +1,142 @@
+"""Losses between predicted and measured tracks, both (batch, bins, tracks)."""
+
+import math
+from typing import Literal, Self
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss
+
+from trainkeel.base.errors import InputError
+from trainkeel.base.settings import Section
+from trainkeel.optim.config import refuse_unused
+
+_EPSILON = 1e-7  # Keras's
+
+#: The settings that each loss reads.
+READS = {
+    "mse": (),
+    "bce": (),
+    "poisson": (),
+    "poisson_kl": ("spec_weight",),
+    "mse_udot": ("spec_weight",),
+    "poisson_mn": ("total_weight", "weight_range", "weight_exp"),
+}
+
+
+class TrackLossConfig(Section):
+    kind: Literal["mse", "bce", "poisson", "poisson_kl", "mse_udot", "poisson_mn"] = "poisson"
+    """`poisson_kl` and `mse_udot` add a term for how the tracks differ within a bin. `poisson_mn`
+    scores a track's shape along the sequence apart from its total."""
+    spec_weight: NonNegativeFloat = 1.0
+    """`poisson_kl` and `mse_udot`: the weight of the added term."""
+    total_weight: NonNegativeFloat = 1.0
+    """`poisson_mn`: the weight of the total, against 1 for the shape."""
+    weight_range: float = Field(1.0, ge=1)
+    """`poisson_mn`: the centre of the sequence counts this many times as much as its ends."""
+    weight_exp: PositiveInt = 1
+    """`poisson_mn`: the power of the distance from the centre. Larger gives a wider, flat top."""
+    lopsided_weights: bool = False
+    """Keep the sign of that distance, as Baskerville does. With an odd `weight_exp` the left end
+    then counts most."""
+
+    @model_validator(mode="after")
+    def _check_use(self) -> Self:
+        others = [key for keys in READS.values() for key in keys if key not in READS[self.kind]]
+        refuse_unused(self, others, f"with the loss '{self.kind}'")
+        return self
+
+
+def sample_losses(
+    prediction: Tensor, target: Tensor, config: TrackLossConfig, logits: bool = False
+) -> Tensor:
+    """Each sample's mean of `terms`: (batch,)."""
+    return terms(prediction, target, config, logits).mean(dim=1)
+
+
+def terms(
+    prediction: Tensor, target: Tensor, config: TrackLossConfig, logits: bool = False
+) -> Tensor:
+    """(batch, bins), or (batch, tracks) for `poisson_mn`, in float32 at least.
+
+    With `logits`, which is for `bce`, the prediction is the input of the model's sigmoid.
+    """
+    if prediction.shape != target.shape or prediction.ndim != 3:
+        raise InputError(
+            f"the prediction is {tuple(prediction.shape)} and the target {tuple(target.shape)}. "
+            "Both should be the same (batch, bins, tracks)."
+        )
+    if logits and config.kind != "bce":
+        raise InputError(f"the loss '{config.kind}' takes no logits. Pass the model's output.")
+    dtype = torch.promote_types(prediction.dtype, torch.float32)
+    p, y = prediction.to(dtype), target.to(dtype)
+    match config.kind:
+        case "mse":
+            return _mse(p, y)
+        case "bce" if logits:
+            return binary_cross_entropy_with_logits(p, y, reduction="none").mean(dim=2)
+        case "bce":
+            return _clipped_bce(p, y)
+        case "poisson":
+            return _poisson(p, y)
+        case "poisson_kl":
+            return _poisson(p, y) + config.spec_weight * _divergence(p, y)
+        case "mse_udot":
+            return _mse(p, y) - config.spec_weight * _covariance(p, y)
+        case _:
+            return _poisson_multinomial(p, y, config)
+
+
+def bin_weights(bins: int, config: TrackLossConfig) -> Tensor:
+    """The weights of `poisson_mn` along the sequence, of which the largest is 1: (bins,)."""
+    position = torch.linspace(-1, 1, bins, dtype=torch.float64)
+    distance = position if config.lopsided_weights else position.abs()
+    logarithm = -math.log(config.weight_range) * distance**config.weight_exp
+    return (logarithm - logarithm.max()).exp()
+
+
+def _mse(p: Tensor, y: Tensor) -> Tensor:
+    return mse_loss(p, y, reduction="none").mean(dim=2)
+
+
+def _clipped_bce(p: Tensor, y: Tensor) -> Tensor:
+    q = p.clamp(_EPSILON, 1 - _EPSILON)
+    return -torch.lerp((1 - q).add_(_EPSILON).log(), (q + _EPSILON).log(), y).mean(dim=2)
+
+
+def _poisson(p: Tensor, y: Tensor) -> Tensor:
+    return p.mean(dim=2) - (p + _EPSILON).log().mul_(y).mean(dim=2)
+
+
+def _divergence(p: Tensor, y: Tensor) -> Tensor:
+    """Kullback-Leibler, between the tracks' shares of each bin."""
+    predicted, measured = (_shares(values + _EPSILON) for values in (p, y))
+    return -(predicted / measured).log().mul_(measured).sum(dim=2)
+
+
+def _shares(values: Tensor) -> Tensor:
+    return (values / values.sum(dim=2, keepdim=True)).clamp(_EPSILON, 1)
+
+
+def _covariance(p: Tensor, y: Tensor) -> Tensor:
+    p, y = p - p.mean(dim=2, keepdim=True), y - y.mean(dim=2, keepdim=True)
+    return (p * y).mean(dim=2)
+
+
+def _poisson_multinomial(p: Tensor, y: Tensor, config: TrackLossConfig) -> Tensor:
+    bins = p.shape[1]
+    length = float(bins)
+    if config.weight_range > 1:
+        weights = bin_weights(bins, config)
+        length = float(weights.sum())
+        weights = weights.to(p, non_blocking=True)[:, None]
+        p, y = p * weights, y * weights
+    predicted, measured = p.sum(dim=1), y.sum(dim=1)
+    # The logarithm of the total is taken out of the sum over bins, which saves a division of every
+    # value. Each bin's epsilon is in that total, so a track of zeros is a flat profile, not 1 / 0.
+    padding = bins * _EPSILON
+    shape = (measured + padding) * (predicted + padding).log()
+    shape = shape - (p + _EPSILON).log().mul_(y + _EPSILON).sum(dim=1)
+    total = predicted - measured * (predicted + _EPSILON).log()
+    return (shape + config.total_weight * total) / length
