@@ -53,9 +53,8 @@ class SourceConfig(_SourceKeys):
     def roles(self, splits: Sequence[str]) -> dict[str, list[str]]:
         """Which of a data set's splits are for `train`, `valid` and `test`. Some may have none."""
         folds = [name for name in splits if re.fullmatch(r"fold\d+", name)]
-        if self.fold is not None:
-            roles = self._fold_roles(folds)
-        elif folds and "train" not in splits and self.train_split is None:
+        only_folds = folds and "train" not in splits and self.train_split is None
+        if self.fold is not None or only_folds:
             roles = self._fold_roles(folds)
         else:
             roles = {role: [role] if role in splits else [] for role in ("train", "valid", "test")}

@@ -10,6 +10,7 @@ import numpy as np
 
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding, Origin
+from trainkeel.genome.codes import listing
 from trainkeel.genome.profiles import Profile
 
 
@@ -161,7 +162,7 @@ class Dataset:
         for name in wanted:
             if name not in self.splits:
                 raise InputError(
-                    f"{self.name} has no split '{name}'. Choose from: {', '.join(self.splits)}."
+                    f"{self.name} has no split '{name}'. Choose from: {listing(self.splits, 20)}."
                 )
             if name not in self._opened:
                 self._opened[name] = self.reader(name)

@@ -1,0 +1,61 @@
+"""Checks of genome data that has been opened. docs/genome-data.md lists what they find."""
+
+from trainkeel.base.findings import Finding
+from trainkeel.genome.checks.leaks import overlaps, repeats
+from trainkeel.genome.checks.survey import Survey, diagnose, track_means
+from trainkeel.genome.codes import CODES, counted, finding
+from trainkeel.genome.windows import Dataset, Windows
+
+__all__ = ["CODES", "check_dataset", "check_shapes", "diagnose", "track_means"]
+
+
+def check_dataset(
+    dataset: Dataset, train: Windows, valid: Windows | None, counts: bool = True
+) -> tuple[list[Finding], str]:
+    """Every finding that needs no model, with those met in reading, and the set in a few lines.
+
+    Without `counts`, targets may be negative.
+    """
+    parts = {"training": train} | ({"validation": valid} if valid else {})
+    surveys = [Survey(name, windows, dataset, counts) for name, windows in parts.items()]
+    findings = [*dataset.findings, *(found for survey in surveys for found in survey.findings)]
+    if not train and not any(found.severity == "error" for found in findings):
+        message = "it has no window to train on. Check data.train_split and the intervals."
+        findings.append(finding("split-empty", message, dataset.name))
+    if valid:
+        findings += overlaps(train, valid)
+        findings += repeats(surveys[0], surveys[1])
+    lines = [_heading(dataset), *(f"  {survey.name:<10}  {survey}" for survey in surveys)]
+    # A split given for both training and validation would have each finding twice.
+    return list(dict.fromkeys(findings)), "\n".join(lines)
+
+
+def _heading(dataset: Dataset) -> str:
+    pairs = sum(i < other for i, other in enumerate(dataset.tracks.strand_pair or ()))
+    return (
+        f"{dataset.name}: windows of {dataset.seq_length:,} bases, "
+        f"{counted(dataset.bins, 'bin')} of {dataset.pool_width:,}, "
+        f"{counted(len(dataset.tracks), 'track')} with {counted(pairs, 'strand pair')}"
+    )
+
+
+def check_shapes(
+    dataset: Dataset, seq_length: int, bins: int, tracks: int, pool_width: int | None = None
+) -> list[Finding]:
+    """Compares the data with what a model takes and what one of its heads gives."""
+    ours = (dataset.seq_length, dataset.bins, len(dataset.tracks), dataset.pool_width)
+    theirs = (seq_length, bins, tracks, pool_width or dataset.pool_width)
+    cures = (
+        f"seq_length to {ours[0]}",
+        f"its pooling and cropping to leave {ours[1]} bins",
+        f"the head's units to {ours[2]}",
+        f"its pooling to {ours[3]} bases a bin, not {theirs[3]}",
+    )
+    if not (needed := [cure for cure, a, b in zip(cures, ours, theirs, strict=True) if a != b]):
+        return []
+    message = (
+        f"the data has {ours[0]} bases and targets of shape {ours[1:3]} (bins, tracks), but the "
+        f"model takes {seq_length} and gives {theirs[1:3]}. Use the data that the model is for, "
+        f"or set {' and '.join(needed)}."
+    )
+    return [finding("shape-mismatch", message, dataset.name)]

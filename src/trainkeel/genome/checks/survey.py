@@ -1,0 +1,111 @@
+"""One pass over a split's profiles. A window is read only if its profile shows a fault."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from trainkeel.base.findings import Finding
+from trainkeel.genome.codes import counted, finding, listing
+from trainkeel.genome.profiles import Profile
+from trainkeel.genome.readers.coverage import FLOAT16_MAX
+from trainkeel.genome.windows import Dataset, Tracks, Window, Windows
+
+_CURES = {
+    "target-not-finite": "Mend the coverage file or its row in the table, and make the data again",
+    "target-negative": "Counts cannot be negative: mend the track, or use the loss mse",
+    "target-saturated": "That is the limit of float16: lower the track's scale, or set its clip",
+}
+
+
+def _is_faulty(profile: Profile, counts: bool) -> np.ndarray:
+    """(tracks,)"""
+    return ~np.isfinite(profile.mean) | (counts & (profile.low < 0))
+
+
+def _is_saturated(profile: Profile) -> np.ndarray:
+    return np.maximum(profile.high, -profile.low) >= FLOAT16_MAX
+
+
+def _faults(window: Window, tracks: Tracks, counts: bool) -> Iterator[tuple[str, str]]:
+    """A code and the place of its first value, for each kind of fault. Errors come first."""
+    if (targets := window.targets) is None:
+        return
+    finite = np.isfinite(targets)
+    for code, wrong in (
+        ("target-not-finite", ~finite),
+        ("target-negative", finite & (targets < 0) & counts),
+        ("target-saturated", np.abs(targets) == FLOAT16_MAX),
+    ):
+        if total := int(wrong.sum()):
+            at, track = divmod(int(wrong.argmax()), targets.shape[1])
+            value = f"{float(targets[at, track]):g}".replace("nan", "NaN").replace("inf", "Inf")
+            where = f" of {window.interval}" if window.interval else ""
+            more = f", the first of {total:,} such values" if total > 1 else ""
+            yield code, f"{tracks.label(track)} is {value} in bin {at}{where}{more}"
+
+
+def diagnose(window: Window, tracks: Tracks, counts: bool = True) -> str | None:
+    """What is certainly wrong with the window, if anything."""
+    faults = _faults(window, tracks, counts)
+    return next((text for code, text in faults if code != "target-saturated"), None)
+
+
+def track_means(windows: Windows, counts: bool = True) -> np.ndarray:
+    """(tracks,) float64. A track's mean leaves out the windows in which that track is at fault."""
+    total, sound = np.zeros(1), np.zeros(1)
+    for i in range(len(windows)):
+        profile = windows.profile(i)
+        usable = ~(_is_faulty(profile, counts) | _is_saturated(profile))
+        total, sound = total + np.where(usable, profile.mean, 0), sound + usable
+    return total / np.maximum(sound, 1)
+
+
+class Survey:
+    def __init__(self, name: str, windows: Windows, dataset: Dataset, counts: bool) -> None:
+        self.name, self.windows, self.dataset = name, windows, dataset
+        self.findings: list[Finding] = []
+        self.fingerprints: dict[int, bytes] = {}
+        """Of the windows that are mostly known bases. Two gaps are alike, and no leak."""
+        self.low, self.high = np.full((2, len(dataset.tracks)), [[np.inf], [-np.inf]])
+        self.sound = 0
+        for i in range(len(windows)):
+            self._visit(i, windows.profile(i), counts)
+        self.findings += self._constant_tracks()
+
+    def _visit(self, i: int, profile: Profile, counts: bool) -> None:
+        origin, faulty = self.windows.origin(i), _is_faulty(profile, counts).any()
+        if faulty or _is_saturated(profile).any():
+            for code, text in _faults(self.windows[i], self.dataset.tracks, counts):
+                self.findings.append(finding(code, f"{text}. {_CURES[code]}.", origin))
+        if not faulty:
+            self.sound += 1
+            self.low = np.minimum(self.low, profile.low)
+            self.high = np.maximum(self.high, profile.high)
+        if 2 * profile.unknown <= self.dataset.seq_length:
+            self.fingerprints[i] = profile.fingerprint
+        else:
+            message = (
+                f"{profile.unknown:,} of the {self.dataset.seq_length:,} bases around "
+                f"{self.windows.interval(i) or 'its bins'} are N, so it teaches little. "
+                "Leave out assembly gaps, and use a genome that is not hard-masked."
+            )
+            self.findings.append(finding("bases-unknown", message, origin))
+
+    def _constant_tracks(self) -> Iterator[Finding]:
+        for track in np.flatnonzero(self.low == self.high).tolist():
+            message = (
+                f"{self.dataset.tracks.label(track)} is {self.low[track]:g} in every bin of the "
+                f"{self.name} windows, so it has no correlation there and is left out of the "
+                "mean. Check its file, scale and clip."
+            )
+            yield finding("track-constant", message, self.dataset.name)
+
+    def __str__(self) -> str:
+        places = (self.windows.interval(i) for i in range(len(self.windows)))
+        names = dict.fromkeys(place.chromosome for place in places if place)
+        text = counted(len(self.windows), "window")
+        if names:
+            text += f" on {counted(len(names), 'chromosome') if len(names) > 3 else listing(names)}"
+        if self.sound:
+            text += f", targets from {self.low.min():.4g} to {self.high.max():.4g}"
+        return text

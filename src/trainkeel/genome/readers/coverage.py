@@ -1,0 +1,123 @@
+"""One track's coverage file, pooled into bins with the arithmetic of Baskerville's hound_data."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import h5py
+import numpy as np
+
+from trainkeel.base.errors import InputError, suggest
+from trainkeel.genome.readers.cache import key_of, read_at, reading
+from trainkeel.genome.readers.table import Row
+from trainkeel.genome.windows import Interval
+
+FLOAT16_MAX = 65504.0
+_BIGWIG = (b"\x26\xfc\x8f\x88", b"\x88\x8f\xfc\x26")
+_HDF5 = b"\x89HDF"
+_SAMPLE = 2**16
+
+# For each sum_stat: how a bin is pooled, and the power that then squashes it.
+_STATISTICS: dict[str, tuple[Callable[..., np.ndarray], float | None]] = {
+    "sum": (np.sum, None),
+    "sum_sqrt": (np.sum, 0.5),
+    "sum_exp75": (np.sum, 0.75),
+    "mean": (np.mean, None),
+    "avg": (np.mean, None),
+    "mean_sqrt": (np.mean, 0.5),
+    "avg_sqrt": (np.mean, 0.5),
+    "median": (np.median, None),
+    "max": (np.max, None),
+    "peak": (lambda values, axis: np.clip(np.sqrt(4 * values.mean(axis)), 0, 1), None),
+}
+
+
+def bigtools() -> ModuleType:
+    try:
+        import pybigtools
+    except ImportError:
+        raise InputError(
+            'bigWig files need pybigtools. Run `pip install ".[genome]"` in the clone.'
+        ) from None
+    return pybigtools
+
+
+class Coverage:
+    """A bigWig, or HDF5 with an array for each chromosome (Basenji's .w5)."""
+
+    def __init__(self, row: Row, folder: Path, old_transform: bool) -> None:
+        self.path, self.old_transform = _locate(row, folder), old_transform
+        self.statistic = row.text("sum_stat").lower() or "sum"
+        if self.statistic not in _STATISTICS:
+            hint = suggest(self.statistic, _STATISTICS).removesuffix(".")
+            raise InputError(f"{row.place}: sum_stat is {self.statistic!r:.40}. {hint}")
+        self.clip, self.clip_soft = row.number("clip"), row.number("clip_soft")
+        self.scale = 1.0 if (scale := row.number("scale")) is None else scale
+        if self.clip is not None and self.clip < 0:
+            raise row.fault(f"clip is {self.clip:g}. Give a positive limit, or leave it empty")
+        with reading(self.path):
+            size = self.path.stat().st_size
+            head, tail = (read_at(self.path, at, _SAMPLE) for at in (0, max(size - _SAMPLE, 0)))
+        self.is_bigwig = head.startswith(_BIGWIG)
+        if not (self.is_bigwig or head.startswith(_HDF5)):
+            raise row.fault(f"{self.path} is neither bigWig nor HDF5. Convert it to bigWig")
+        # Reading every file whole would take hours. A bigWig's head holds the sum of its values.
+        content = hashlib.sha256(head + tail).hexdigest()
+        recipe = (self.statistic, self.scale, self.clip_soft, self.clip, old_transform)
+        self.digest = key_of(size, content, *recipe)
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        """For each read anew: a reader is not for two threads, and there can be thousands."""
+        opener = bigtools().open if self.is_bigwig else h5py.File
+        try:
+            with opener(str(self.path.absolute()), "r") as file:
+                yield file
+        except (KeyboardInterrupt, SystemExit, MemoryError):
+            raise
+        except BaseException as error:  # a panic in pybigtools is no `Exception`
+            raise InputError(f"{self.path} cannot be read ({error}). Copy it again.") from None
+
+    def sizes(self) -> dict[str, int]:
+        with self._open() as file:
+            return file.chroms() if self.is_bigwig else {name: len(file[name]) for name in file}
+
+    def read(self, interval: Interval, bins: int) -> np.ndarray:
+        """(bins,) float16."""
+        name, start, end = interval
+        with self._open() as file:
+            found = file.values(*interval, fillna=0) if self.is_bigwig else file[name][start:end]
+        # What is not finite in the end is for the check to report.
+        with np.errstate(all="ignore"):
+            found = found.astype(np.float16 if self.is_bigwig else np.float32).astype(np.float32)
+            if not self.is_bigwig:
+                found = found.clip(-FLOAT16_MAX, FLOAT16_MAX)
+            # Baskerville fills a gap with the window's median, which the gap makes NaN, and so 0.
+            found[np.isnan(found)] = 0
+            pooled = self._transform(found.reshape(bins, -1))
+            return pooled.clip(-FLOAT16_MAX, FLOAT16_MAX).astype(np.float16)
+
+    def _transform(self, coverage: np.ndarray) -> np.ndarray:
+        old, (pool, power) = self.old_transform, _STATISTICS[self.statistic]
+        values = pool(coverage if old else self.scale * coverage, axis=1)
+        if power:
+            values = values**0.75 if old else (1 + values) ** power - 1
+        if (soft := self.clip_soft) is not None:
+            lift = 0 if old else 1
+            values = np.where(values > soft, soft - lift + np.sqrt(values - soft + lift), values)
+        if self.clip is not None:
+            values = values.clip(-self.clip, self.clip)
+        return self.scale * values if old else values
+
+
+def _locate(row: Row, folder: Path) -> Path:
+    if not (name := row.text("file")):
+        raise row.fault("it names no file. Give the track's bigWig in the column `file`")
+    for path in (folder / Path(name).expanduser(), Path(name)):
+        with reading(path):
+            if path.is_file():
+                return path
+    raise row.fault(f"{name} is not a file, beside the table or in the working folder. Correct it")

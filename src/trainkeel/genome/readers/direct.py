@@ -1,0 +1,131 @@
+"""A data set straight from a FASTA file, a targets table and the coverage files that it names."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from trainkeel.base.errors import InputError
+from trainkeel.base.findings import Finding
+from trainkeel.genome.codes import counted, finding, listing
+from trainkeel.genome.data_config import SourceConfig
+from trainkeel.genome.readers import placing
+from trainkeel.genome.readers.bed import read_bed
+from trainkeel.genome.readers.cache import Cache
+from trainkeel.genome.readers.coverage import Coverage
+from trainkeel.genome.readers.fasta import Genome
+from trainkeel.genome.readers.stretches import Stretches, mostly_unknown
+from trainkeel.genome.readers.table import read_table
+from trainkeel.genome.readers.text import natural
+from trainkeel.genome.windows import Dataset, Geometry, Interval, Windows
+
+Labelled = dict[int, tuple[Interval, str]]
+
+
+def open_direct(source: SourceConfig, fasta: Path, geometry: Geometry, cache: Cache) -> Dataset:
+    path = Path(source.path)
+    table = read_table(path)
+    tracks = [Coverage(row, path.parent, bool(source.old_transform)) for row in table.rows]
+    genome = Genome(fasta, cache)
+    plan = _Plan(source, geometry, genome, tracks)
+    windows = plan.from_bed(source.intervals) if source.intervals else plan.from_tiles(cache)
+    splits = tuple(sorted({label for _, label in windows.values()}, key=natural))
+    windows = plan.readable(windows)
+
+    def split(name: str) -> Windows:
+        intervals = {i: interval for i, (interval, label) in windows.items() if label == name}
+        store = Stretches(
+            source.intervals or genome.file, intervals, geometry, genome, tracks, cache
+        )
+        return Windows((store, index) for index in intervals)
+
+    findings = table.findings + plan.findings
+    return Dataset(source.path, *geometry, table.tracks, splits or ("train",), findings, split)
+
+
+class _Plan:
+    """Where the windows are, and which split each is in."""
+
+    def __init__(
+        self, source: SourceConfig, geometry: Geometry, genome: Genome, tracks: list[Coverage]
+    ) -> None:
+        self.source, self.geometry, self.genome = source, geometry, genome
+        self.findings: list[Finding] = []
+        # Thousands of tracks share a few lists of chromosomes. The first file speaks for each.
+        lists: dict[frozenset[tuple[str, int]], str] = {}
+        for track in tracks:
+            lists.setdefault(frozenset(track.sizes().items()), str(track.path))
+        self.track_sizes = {file: dict(sorted(sizes)) for sizes, file in lists.items()}
+        valid, test = source.valid_chromosomes or [], source.test_chromosomes or []
+        if both := sorted(set(valid) & set(test)):
+            raise InputError(
+                f"{listing(both)} is in both data.valid_chromosomes and data.test_chromosomes. "
+                "Keep it in one."
+            )
+        self.held_out = dict.fromkeys(valid, "valid") | dict.fromkeys(test, "test")
+        self.findings += placing.absent(self.held_out, genome.file, genome.sizes)
+
+    def from_bed(self, file: str) -> Labelled:
+        regions = read_bed(Path(file))
+        self.findings += placing.odd_lengths(regions, file, self.geometry)
+        by_label = not self.held_out and any(region.label for region in regions)
+        windows = {}
+        for row, (interval, label, line) in enumerate(regions):
+            if by_label and not label:
+                raise InputError(f"{file}, line {line} has no split in column 4. Give it one.")
+            name = label if by_label else self.held_out.get(interval.chromosome)
+            windows[row] = interval.resized(self.geometry.span), name or "train"
+        return windows
+
+    def from_tiles(self, cache: Cache) -> Labelled:
+        tiles, span = [], self.geometry.span
+        for name in self._covered():
+            stride = span if name in self.held_out else self.source.stride or span
+            starts = range(0, self.genome.sizes[name] - span + 1, stride)
+            tiles += [Interval(name, start, start + span) for start in starts]
+        unknown = mostly_unknown(self.genome, tiles, cache)
+        if gaps := [tile for tile, is_gap in zip(tiles, unknown, strict=True) if is_gap]:
+            self._left_out(f"{len(gaps):,} of {len(tiles):,} tiles, as mostly N: {listing(gaps)}")
+        return {
+            number: (tile, self.held_out.get(tile.chromosome, "train"))
+            for number, tile in enumerate(tiles)
+            if not unknown[number]
+        }
+
+    def _covered(self) -> list[str]:
+        """The chromosomes to tile. A track seldom lists every scaffold of its assembly."""
+        names = [name for name, size in self.genome.sizes.items() if size >= self.geometry.span]
+        if short := [name for name, size in self.genome.sizes.items() if size < self.geometry.span]:
+            self._left_out(f"{listing(short)}, as shorter than {self.geometry.span:,} bases")
+        for file, sizes in self.track_sizes.items():
+            lacking = [name for name in names if name not in sizes]
+            # The rest stay, to be refused: they are misspelt, asked for by name, or all there is.
+            spare = {
+                n for n in lacking if not (n in self.held_out or placing.other_spelling(n, sizes))
+            }
+            if spare and len(lacking) < len(names):
+                self._left_out(f"{listing(sorted(spare, key=natural))}, as not in {file}")
+                names = [name for name in names if name not in spare]
+        return names
+
+    def _left_out(self, what: str) -> None:
+        message = f"tiling leaves out {what}. To choose the windows, set data.intervals."
+        self.findings.append(finding("tiles-left-out", message, self.genome.file))
+
+    def readable(self, windows: Labelled) -> Labelled:
+        intervals = [interval for interval, _ in windows.values()]
+        files = {self.genome.file: self.genome.sizes} | self.track_sizes
+        shortest = dict(self.genome.sizes)
+        for file, sizes in files.items():
+            self.findings += placing.misfits(intervals, file, sizes)
+            self.findings += self._other_assembly(file, sizes)
+            shortest = {name: min(size, sizes.get(name, 0)) for name, size in shortest.items()}
+        return {i: window for i, window in windows.items() if placing.fits(window[0], shortest)}
+
+    def _other_assembly(self, file: str, sizes: dict[str, int]) -> Iterator[Finding]:
+        ours = self.genome.sizes
+        if differ := [name for name, size in ours.items() if sizes.get(name, size) != size]:
+            message = (
+                f"it disagrees with {self.genome.file} on the length of "
+                f"{counted(len(differ), 'chromosome')}: {differ[0]} has {sizes[differ[0]]:,} "
+                f"bases here and {ours[differ[0]]:,} there. Check that they are of one assembly."
+            )
+            yield finding("chromosome-length", message, file)

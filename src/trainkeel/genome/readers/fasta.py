@@ -1,0 +1,158 @@
+"""FASTA files, plain or bgzip, read in place by an index of ours that lives in the cache.
+
+The index lists pieces of the file and the bases before each. So lines may have any lengths, which
+a .fai cannot describe, and a stale .fai can do no harm.
+"""
+
+import codecs
+import gzip
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from trainkeel.base.errors import InputError
+from trainkeel.genome.profiles import N
+from trainkeel.genome.readers.cache import Add, Cache, key_of, read_at, reading
+from trainkeel.genome.readers.text import GZIP
+from trainkeel.genome.windows import Interval
+
+_BLOCK = 2**16
+_BGZIP = re.compile(rb"\x1f\x8b\x08\x04.{6}\x06\x00BC\x02\x00(..)", re.DOTALL)
+_BGZIP_HEADER = 18
+_WIDE = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_LINE_END = re.compile(rb"[\r\n]")
+_BLANKS = b" \t\r\n\x1a" + codecs.BOM_UTF8
+_INVALID = 255
+_LETTERS = {"A": 0, "C": 1, "G": 2, "T": 3, "U": 3} | dict.fromkeys("NRYSWKMBDHVX-.", N)
+_CODES = bytes(_LETTERS.get(chr(b).upper(), _INVALID) if b < 128 else _INVALID for b in range(256))
+
+
+class Genome:
+    def __init__(self, path: Path, cache: Cache) -> None:
+        self.file, self.digest = str(path), cache.content(path)
+        with reading(path):
+            head = read_at(path, 0, _BGZIP_HEADER)
+        self.zipped = bool(_BGZIP.match(head))
+        in_place = self.zipped or not head.startswith((GZIP, *_WIDE))
+        self.path = path if in_place else _unpacked(path, head, self.digest, cache)
+        pack = cache.pack(key_of("fasta", self.digest), self._scan)
+        # A row for each piece: its block's offset and size, its start and stop in the block.
+        self.pieces = np.frombuffer(pack[0], "<i8").reshape(-1, 4)
+        self.bases_before = np.frombuffer(pack[1], "<i8")
+        self.starts: dict[str, int] = {name: start for name, start, _ in pack.notes}
+        self.sizes: dict[str, int] = {name: size for name, _, size in pack.notes}
+
+    def read(self, interval: Interval) -> np.ndarray:
+        """Base codes, with N wherever the interval is past an end of its chromosome."""
+        name, start, end = interval
+        bases = np.full(end - start, N, np.uint8)
+        low, high, shift = max(start, 0), min(end, self.sizes[name]), self.starts[name]
+        if low < high:
+            bases[low - start : high - start] = self._between(shift + low, shift + high)
+        return bases
+
+    def _between(self, start: int, end: int) -> np.ndarray:
+        first, last = np.searchsorted(self.bases_before, [start, end - 1], "right") - 1
+        codes = b"".join(
+            self._text(read_at(self.path, offset, size))[low:high].translate(_CODES, _BLANKS)
+            for offset, size, low, high in self.pieces[first : last + 1].tolist()
+        )
+        return np.frombuffer(codes, np.uint8, end - start, start - int(self.bases_before[first]))
+
+    def _text(self, block: bytes) -> bytes:
+        try:
+            return zlib.decompress(block, 16 + zlib.MAX_WBITS) if self.zipped else block
+        except zlib.error:
+            raise InputError(f"{self.file} is truncated or damaged. Copy it again.") from None
+
+    def _blocks(self) -> Iterator[tuple[int, int, bytes]]:
+        with reading(self.path), self.path.open("rb") as file:
+            while block := file.read(_BGZIP_HEADER if self.zipped else _BLOCK):
+                if self.zipped and (header := _BGZIP.match(block)):
+                    block += file.read(max(int.from_bytes(header[1], "little") + 1 - len(block), 0))
+                yield file.tell() - len(block), len(block), self._text(block)
+
+    def _scan(self, add: Add) -> list[tuple[str, int, int]]:
+        scan = _Scan(self.file)
+        for offset, size, text in self._blocks():
+            scan.feed(offset, size, text)
+        if not scan.total:
+            raise InputError(f"{self.file} holds no bases. Give a FASTA file of DNA.")
+        add(np.array(scan.pieces, "<i8").tobytes())
+        add(np.array(scan.bases_before, "<i8").tobytes())
+        ends = [*scan.starts.values(), scan.total][1:]
+        return [(n, s, end - s) for (n, s), end in zip(scan.starts.items(), ends, strict=True)]
+
+
+class _Scan:
+    """Follows headers and bases through blocks that may end anywhere."""
+
+    def __init__(self, file: str) -> None:
+        self.file, self.total = file, 0
+        self.header: bytes | None = None  # while inside one
+        self.starts: dict[str, int] = {}
+        self.pieces: list[tuple[int, int, int, int]] = []
+        self.bases_before: list[int] = []
+
+    def feed(self, offset: int, size: int, text: bytes) -> None:
+        at = 0
+        while at < len(text):
+            if self.header is not None:
+                end = _LINE_END.search(text, at)
+                stop = end.start() if end else len(text)
+                self.header = (self.header + text[at:stop])[:_BLOCK]
+                if end:
+                    self._begin(self.header)
+            else:
+                mark = text.find(b">", at)
+                stop = len(text) if mark < 0 else mark
+                if count := self._count(text[at:stop]):
+                    self.pieces.append((offset, size, at, stop))
+                    self.bases_before.append(self.total)
+                    self.total += count
+                self.header = None if mark < 0 else b""
+            at = stop + 1
+
+    def _begin(self, header: bytes) -> None:
+        name = "".join(header.decode(errors="replace").split()[:1])
+        if not name or name in self.starts:
+            problem = f"two records named {name!r:.60}" if name else "a record with no name"
+            raise InputError(f"{self.file} has {problem}. Give each a name of its own after '>'.")
+        self.starts[name], self.header = self.total, None
+
+    def _count(self, text: bytes) -> int:
+        codes = text.translate(_CODES, _BLANKS)
+        if codes and not self.starts:
+            raise InputError(
+                f"{self.file} is not a FASTA file: it starts with {text[:30]!r}, not with '>name'."
+            )
+        if (at := codes.find(_INVALID)) >= 0:
+            name, letter = next(reversed(self.starts)), chr(text.translate(None, _BLANKS)[at])
+            raise InputError(
+                f"{self.file} has {letter!a} at {name}:{self.total + at - self.starts[name]}, "
+                "which is no base or IUPAC code. Remove it, or replace it with N."
+            )
+        return len(codes)
+
+
+def _unpacked(path: Path, head: bytes, digest: str, cache: Cache) -> Path:
+    """A plain copy of a file that cannot be read from the middle: ordinary gzip, or UTF-16."""
+    copy = cache.folder / f"{key_of('plain', digest)}.fa"
+    if not copy.exists():
+        with cache.writing(copy) as out:
+            out.writelines(_plain_blocks(path, head))
+    return copy
+
+
+def _plain_blocks(path: Path, head: bytes) -> Iterator[bytes]:
+    wide = head.startswith(_WIDE)
+    decoder = codecs.getincrementaldecoder("utf-16")("replace")
+    with reading(path), path.open("rb") if wide else gzip.open(path) as file:
+        try:
+            while block := file.read(_BLOCK):
+                yield decoder.decode(block).encode() if wide else block
+        except (EOFError, zlib.error):
+            raise InputError(f"{path} is truncated or damaged. Copy it again.") from None

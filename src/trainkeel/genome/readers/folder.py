@@ -1,0 +1,170 @@
+"""A Baskerville data folder: statistics.json, targets.txt, sequences.bed and tfrecords/."""
+
+import logging
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, RootModel
+
+from trainkeel.base.documents import read_document
+from trainkeel.base.errors import InputError
+from trainkeel.base.findings import Finding, Origin
+from trainkeel.base.settings import parse
+from trainkeel.genome.codes import counted, finding, listing
+from trainkeel.genome.readers.bed import Region, read_bed
+from trainkeel.genome.readers.cache import Cache
+from trainkeel.genome.readers.shards import Layout, Shard
+from trainkeel.genome.readers.table import read_table
+from trainkeel.genome.readers.text import natural
+from trainkeel.genome.windows import Dataset, Geometry, Tracks, Windows
+
+STATISTICS = "statistics.json"
+_DECODERS = 8  # each holds a few copies of one record
+_SLOW_BYTES = 2**28
+
+logger = logging.getLogger(__name__)
+
+
+class _Statistics(BaseModel):
+    seq_length: PositiveInt
+    target_length: PositiveInt
+    num_targets: PositiveInt
+    pool_width: PositiveInt
+    seq_1hot: bool = False  # it reads backwards: true means base codes
+    seq_depth: int = Field(4, ge=4, le=5)
+
+
+def open_folder(path: Path, cache: Cache, subset: Path | None = None) -> Dataset:
+    """`subset` is a table of some of the folder's tracks, which are then the only ones read."""
+    folder = _Folder(path, cache, subset)
+    splits = tuple(folder.counts)
+    return Dataset(
+        str(subset or path), *folder.geometry, folder.tracks, splits, folder.findings, folder.split
+    )
+
+
+class _Folder:
+    def __init__(self, path: Path, cache: Cache, subset: Path | None) -> None:
+        self.path, self.cache, self.findings = path, cache, list[Finding]()
+        self.statistics = str(path / STATISTICS)
+        document = read_document(path / STATISTICS)
+        stated = parse(_Statistics, document, self.statistics)
+        counts = {key: value for key, value in document.items() if key.endswith("_seqs")}
+        counts = parse(RootModel[dict[str, NonNegativeInt]], counts, self.statistics).root
+        self.counts: dict[str, int] = {k.removesuffix("_seqs"): n for k, n in counts.items()}
+        if not self.counts:
+            raise InputError(f"{self.statistics} counts no split. Add train_seqs, for example.")
+        self.geometry = Geometry(stated.seq_length, stated.target_length, stated.pool_width)
+        depth = 1 if stated.seq_1hot else stated.seq_depth
+        self.layout = Layout(stated.seq_length, depth, stated.target_length, stated.num_targets)
+        self.columns: list[int] | None = None
+        self.tracks = self._all_tracks()
+        if subset:
+            self._choose(subset)
+        self.regions = self._regions()
+
+    def _all_tracks(self) -> Tracks:
+        path, count = self.path / "targets.txt", self.layout.tracks
+        if not path.exists():
+            message = "it is missing, so tracks have no names or strand pairs. Put it back."
+            self.findings.append(finding("tracks-unnamed", message, str(path)))
+            return Tracks.unnamed(count)
+        table = read_table(path)
+        if len(table.tracks) != count:
+            message = (
+                f"it lists {counted(len(table.tracks), 'track')}, but num_targets in {STATISTICS} "
+                f"is {count:,}. Use the table that the records were made from; to read only some "
+                "tracks, put their table beside it and give that as the data."
+            )
+            self.findings.append(finding("track-count", message, str(path)))
+            return Tracks.unnamed(count)
+        self.findings += table.findings
+        return table.tracks
+
+    def _choose(self, subset: Path) -> None:
+        table, known = read_table(subset), {n: i for i, n in enumerate(self.tracks.index)}
+        if absent := [number for number in table.tracks.index if number not in known]:
+            raise InputError(
+                f"{subset} lists track {listing(absent)}, which {self.path} does not have. "
+                "Keep the first column as it is in the folder's targets.txt."
+            )
+        self.tracks, self.columns = table.tracks, [known[n] for n in table.tracks.index]
+        self.findings += table.findings
+
+    def _regions(self) -> list[Region] | None:
+        """Training does not need them, so a bad file only costs the windows their names."""
+        path = self.path / "sequences.bed"
+        try:
+            return read_bed(path) if path.exists() else None
+        except InputError as error:
+            message = f"{error} Until then the windows have no intervals."
+            self.findings.append(finding("intervals-unmatched", message))
+            return None
+
+    def split(self, name: str) -> Windows:
+        pattern = re.compile(rf"{re.escape(name)}-.*\.tfr")
+        files = [f for f in self.path.glob("tfrecords/*") if pattern.fullmatch(f.name)]
+        shards = self._decode(sorted(files, key=lambda file: natural(file.name)))
+        complete = sum(map(len, shards)) == self.counts[name]
+        if complete:
+            self._place(name, shards)
+        else:
+            self.findings.append(
+                finding("record-count", self._miscount(name, shards), self.statistics)
+            )
+        for shard in shards:
+            self.findings += _damage(shard, complete)
+        return Windows((s, i) for s in shards for i in range(len(s)) if i not in s.faults)
+
+    def _decode(self, files: list[Path]) -> list[Shard]:
+        if (size := sum(f.stat().st_size for f in files if f.exists())) > _SLOW_BYTES:
+            logger.info(
+                f"Opening {size / 1e9:,.1f} GB of records in {self.path}. "
+                f"The first time, they are decoded into {self.cache.folder}."
+            )
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _DECODERS))
+        try:
+            return list(pool.map(lambda f: Shard(f, self.layout, self.columns, self.cache), files))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _miscount(self, name: str, shards: list[Shard]) -> str:
+        each = (f"{Path(s.file).name} {len(s):,}" for s in sorted(shards, key=len))
+        held = counted(sum(map(len, shards)), "readable record")
+        return (
+            f"{name}_seqs is {self.counts[name]:,}, but tfrecords/{name}-*.tfr hold {held} "
+            f"({listing(each) or 'no such file'}). Restore the files, or correct the count."
+        )
+
+    def _place(self, name: str, shards: list[Shard]) -> None:
+        if self.regions is None:
+            return
+        # Basenji's older folders list the whole sequence, and not only the part with targets.
+        found = [r.interval.resized(self.geometry.span) for r in self.regions if r.label == name]
+        if len(found) != self.counts[name]:
+            message = (
+                f"it has {counted(len(found), 'row')} of '{name}' for {self.counts[name]:,} "
+                "records, so these have no intervals. Use the file that they were made from."
+            )
+            bed = str(self.path / "sequences.bed")
+            self.findings.append(finding("intervals-unmatched", message, bed))
+            return
+        for shard in shards:
+            shard.intervals, found = found[: len(shard)], found[len(shard) :]
+
+
+def _damage(shard: Shard, complete: bool) -> list[Finding]:
+    cure = "Copy the file again, or make it again."
+    faults: list[tuple[str, Origin | str]] = []
+    for index, reason in shard.faults.items():
+        where = f" ({interval})" if (interval := shard.interval(index)) else ""
+        faults.append(
+            (f"record {index}{where} cannot be used: {reason}", Origin(shard.file, index))
+        )
+    if shard.broken:
+        # With every record accounted for there is no sample to leave out: the file is at fault.
+        place = shard.file if complete else Origin(shard.file, len(shard))
+        faults.append((f"reading stops at record {len(shard)}: {shard.broken}", place))
+    return [finding("record-corrupt", f"{text}. {cure}", place) for text, place in faults]

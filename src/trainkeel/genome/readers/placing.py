@@ -1,0 +1,57 @@
+"""Whether intervals fit the chromosomes of a FASTA or a coverage file."""
+
+from collections.abc import Iterable, Mapping
+
+from trainkeel.base.findings import Finding
+from trainkeel.genome.codes import counted, finding, listing
+from trainkeel.genome.readers.bed import Region
+from trainkeel.genome.windows import Geometry, Interval
+
+
+def other_spelling(name: str, sizes: Mapping[str, int]) -> str | None:
+    """`chr1` for `1`, or the reverse, if the file has that."""
+    bare = name.removeprefix("chr")
+    spellings = ("chrM", "MT") if bare in ("M", "MT") else (bare, f"chr{bare}")
+    return next((other for other in spellings if other in sizes), None)
+
+
+def absent(names: Iterable[str], file: str, sizes: Mapping[str, int]) -> list[Finding]:
+    if not (missing := [name for name in dict.fromkeys(names) if name not in sizes]):
+        return []
+    if other := other_spelling(missing[0], sizes):
+        advice = f"It has '{other}' for '{missing[0]}'. Spell the names alike in all files."
+    else:
+        advice = f"It has {listing(sizes)}. Use files of one assembly, or leave those out."
+    return [
+        finding("chromosome-absent", f"it has no chromosome {listing(missing)}. {advice}", file)
+    ]
+
+
+def fits(interval: Interval, sizes: Mapping[str, int]) -> bool:
+    return interval.start >= 0 and interval.end <= sizes.get(interval.chromosome, 0)
+
+
+def misfits(intervals: Iterable[Interval], file: str, sizes: Mapping[str, int]) -> list[Finding]:
+    """At most two errors on the set, however many intervals are at fault."""
+    outside = [interval for interval in intervals if not fits(interval, sizes)]
+    findings = absent((interval.chromosome for interval in outside), file, sizes)
+    if past := [interval for interval in outside if interval.chromosome in sizes]:
+        name = past[0].chromosome
+        message = (
+            f"it ends short of {counted(len(past), 'interval')}: {listing(past)}. Its {name} has "
+            f"{sizes[name]:,} bases. Use files of one assembly, or leave those out."
+        )
+        findings.append(finding("interval-past-end", message, file))
+    return findings
+
+
+def odd_lengths(regions: list[Region], file: str, geometry: Geometry) -> list[Finding]:
+    usual = (geometry.span, geometry.seq_length)
+    if not (odd := [region for region in regions if region.interval.length not in usual]):
+        return []
+    message = (
+        f"a window's bins cover {geometry.span:,} bases, which is not the length of "
+        f"{counted(len(odd), 'interval')} (line {odd[0].line} has {odd[0].interval.length:,}). "
+        "Each gets one window about its centre. Cut a longer one into pieces to cover it all."
+    )
+    return [finding("interval-length", message, file)]

@@ -1,0 +1,105 @@
+"""One .tfr file, decoded once into the cache so that any record can be read alone."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainkeel.base.wire import Malformed
+from trainkeel.genome.profiles import N, Profile
+from trainkeel.genome.readers import tfrecord
+from trainkeel.genome.readers.cache import Add, Cache, key_of
+from trainkeel.genome.windows import Interval, Store
+
+
+class Layout(NamedTuple):
+    """What statistics.json says that a record holds."""
+
+    seq_length: int
+    depth: int
+    """The columns of a one-hot sequence, or 1 for base codes."""
+    bins: int
+    tracks: int
+
+
+class Shard(Store):
+    """Its pack holds two blobs for each record: the bases with the targets, and their profile."""
+
+    def __init__(self, path: Path, layout: Layout, columns: list[int] | None, cache: Cache) -> None:
+        key = key_of("records", cache.content(path), *layout)
+        self.pack = cache.pack(key, lambda add: _decode(path, layout, add))
+        self.file, self.layout, self.digest = str(path), layout, key_of(key, columns)
+        self.columns = slice(None) if columns is None else columns
+        self.intervals: Sequence[Interval] = ()
+        self.faults: dict[int, str] = dict(self.pack.notes["faults"])
+        """Why each of the unreadable records is so."""
+        self.broken: str | None = self.pack.notes["broken"]
+        """Why nothing can be read after the last record, unless the file ends there."""
+
+    def __len__(self) -> int:
+        return len(self.pack) // 2
+
+    def interval(self, index: int) -> Interval | None:
+        return self.intervals[index] if self.intervals else None
+
+    def read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        blob, length = self.pack[2 * index], self.layout.seq_length
+        targets = np.frombuffer(blob, "<f2", offset=length).reshape(self.layout.bins, -1)
+        # Copied, as torch wants memory that it may write to.
+        return np.frombuffer(blob, np.uint8, length).copy(), targets[:, self.columns].copy()
+
+    def profile(self, index: int) -> Profile:
+        fingerprint, unknown, *by_track = Profile.from_bytes(self.pack[2 * index + 1])
+        return Profile(fingerprint, unknown, *(values[self.columns] for values in by_track))
+
+
+def _decode(path: Path, layout: Layout, add: Add) -> dict[str, Any]:
+    faults, broken = [], None
+    try:
+        for index, payload in enumerate(tfrecord.read_records(path)):
+            try:
+                bases, targets = _arrays(payload, layout)
+            except Malformed as error:
+                faults.append((index, str(error)))
+                add(b"")
+                add(b"")
+            else:
+                add(b"".join([bases.data, targets.data]))
+                add(Profile.of(bases, targets).to_bytes())
+    except Malformed as error:
+        broken = str(error)
+    return {"faults": faults, "broken": broken}
+
+
+def _arrays(payload: bytes | None, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    if payload is None:
+        raise Malformed("it fails its checksum")
+    found = tfrecord.features(payload)
+    length, depth, bins, tracks = layout
+    coding = "seq_1hot true" if depth == 1 else f"seq_depth {depth} without seq_1hot"
+    for name, size, reason in (
+        ("sequence", length * depth, f"seq_length {length:,} and {coding}"),
+        ("target", 2 * bins * tracks, f"target_length {bins:,} and num_targets {tracks:,}"),
+    ):
+        if name not in found:
+            raise Malformed(f"it has no '{name}' of bytes, only {sorted(found)}")
+        if len(found[name]) != size:
+            raise Malformed(
+                f"its {name} has {len(found[name]):,} bytes, but {reason} "
+                f"in statistics.json make {size:,}"
+            )
+    sequence = np.frombuffer(found["sequence"], np.uint8).reshape(length, depth)
+    return _codes(sequence), np.frombuffer(found["target"], "<f2").reshape(bins, tracks)
+
+
+def _codes(sequence: np.ndarray) -> np.ndarray:
+    if sequence.shape[1] == 1:
+        codes, wrong = sequence[:, 0], sequence[:, 0] > N
+    else:
+        ones = sequence.sum(1)
+        codes, wrong = np.where(ones, sequence.argmax(1), N).astype(np.uint8), ones > 1
+    if wrong.any():
+        at = int(wrong.argmax())
+        raise Malformed(f"base {at:,} is stored as {sequence[at].tolist()}, not A, C, G, T or N")
+    return codes

@@ -1,0 +1,132 @@
+"""The targets table: one row for each track."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainkeel.base.errors import InputError
+from trainkeel.base.findings import Finding
+from trainkeel.genome.readers.strands import pair_strands
+from trainkeel.genome.readers.text import read_text, whole_number
+from trainkeel.genome.windows import Tracks
+
+COLUMNS = (
+    "identifier",
+    "file",
+    "clip",
+    "clip_soft",
+    "scale",
+    "sum_stat",
+    "strand_pair",
+    "description",
+)
+_EMPTY = {"", "na", "nan", "n/a", "#n/a", "none", "null"}
+_HEADER_WITHIN = 20  # lines
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    cells: dict[str, str]
+
+    def text(self, column: str) -> str:
+        cell = self.cells.get(column, "")
+        return "" if cell.lower() in _EMPTY else cell
+
+    def number(self, column: str) -> float | None:
+        if not (cell := self.text(column)):
+            return None
+        # A decimal comma, unless it could as well be there to group thousands.
+        grouped = re.fullmatch(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}", cell)
+        try:
+            number = float(cell if grouped else cell.replace(",", "."))
+        except ValueError:
+            number = math.nan
+        if math.isnan(number):
+            raise self.fault(f"{column} is {cell!r:.40}. Write a plain number, such as 1000.5")
+        return number
+
+    def fault(self, problem: str) -> InputError:
+        return InputError(f"{self.place}: {problem}.")
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: list[Row]
+    tracks: Tracks
+    findings: list[Finding]
+
+
+def read_table(path: Path) -> Table:
+    rows = list(_rows(path, read_text(path)))
+    if not rows:
+        raise InputError(f"{path} lists no track. Add a row for each under the header.")
+    index = _index(rows)
+    names = [r.text("identifier") or f"t{n}" for r, n in zip(rows, index, strict=True)]
+    stated = [row.text("strand_pair") for row in rows]
+    pairs, findings = pair_strands(str(path), index, names, stated)
+    descriptions = tuple(row.text("description") for row in rows)
+    return Table(rows, Tracks(tuple(index), tuple(names), descriptions, pairs), findings)
+
+
+def find_header(text: str) -> tuple[int, str, list[str]] | None:
+    """How many lines come before it, the separator, and the names of the columns."""
+    for skipped, line in enumerate(text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]):
+        for separator in "\t;,|":
+            cells = (cell.strip().strip('"').strip() for cell in line.split(separator))
+            names = [re.sub(r"[ -]", "_", cell.lower()) for cell in cells]
+            if "identifier" in names or len(set(names) & set(COLUMNS)) >= 2:
+                return skipped, separator, names
+    return None
+
+
+def _rows(path: Path, text: str) -> Iterator[Row]:
+    if (header := find_header(text)) is None:
+        raise InputError(
+            f"{path} is not a targets table: it starts with {text[:60]!r}, and no header names "
+            f"its columns, separated by tabs ({', '.join(COLUMNS)})."
+        )
+    skipped, separator, names = header
+    if twice := [name for name in COLUMNS if names.count(name) > 1]:
+        raise InputError(f"{path} has two columns named {twice[0]}. Keep one.")
+    for line, cells in _cells(path, text, separator, skipped + 1):
+        if not any(cells) or cells[0].startswith("#"):
+            continue
+        # R leaves the index out of the header, and so does whatever strips a leading tab.
+        if names[0] in COLUMNS and len(cells) > len(names) and cells[0].isdigit():
+            names = ["", *names]
+        place = f"{path}, line {line}"
+        if any(cells[len(names) :]) or len(cells) < min(len(names), 2):
+            raise InputError(
+                f"{place} has {len(cells)} cells, but the header has {len(names)}. "
+                f"Separate them with {separator!r}, and quote a cell that holds one."
+            )
+        numbered = {} if names[0] in COLUMNS else {"index": cells[0]}
+        yield Row(
+            place, {n: c for n, c in zip(names, cells, strict=False) if n in COLUMNS} | numbered
+        )
+
+
+def _cells(path: Path, text: str, separator: str, skip: int) -> Iterator[tuple[int, list[str]]]:
+    body = "\n".join(line.rstrip(" ") for line in text.split("\n")[skip:])
+    reader = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        for cells in reader:
+            yield skip + reader.line_num, [cell.strip() for cell in cells]
+    except csv.Error as error:
+        line = skip + reader.line_num
+        raise InputError(f"{path}, line {line}: {error}. Check the quotes up to there.") from None
+
+
+def _index(rows: list[Row]) -> list[int]:
+    index: dict[int, None] = {}
+    for position, row in enumerate(rows):
+        cell = row.cells.get("index", str(position))
+        if (number := whole_number(cell)) is None or number in index:
+            raise row.fault(f"the index is {cell!r:.40}. Give each track a whole number of its own")
+        index[number] = None
+    return list(index)

@@ -1,0 +1,45 @@
+"""Small tables as people save them: gzipped, in any encoding, with any line ending."""
+
+import gzip
+import json
+import re
+import zlib
+from pathlib import Path
+
+from trainkeel.base.errors import InputError
+from trainkeel.genome.readers.cache import reading
+
+MAX_BYTES = 256 * 2**20
+GZIP = b"\x1f\x8b"
+
+_STRAYS = str.maketrans({"\ufeff": None, "\x1a": None, "\u2212": "-", "\u00a0": " "})
+
+
+def read_text(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        try:
+            stream = gzip.open(file) if file.peek(2).startswith(GZIP) else file  # noqa: SIM115
+            content = stream.read(MAX_BYTES + 1)
+        except (EOFError, zlib.error) as error:
+            raise InputError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES >> 20} MB, too large for a table.")
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:  # so from an older Windows program
+        text = content.decode("cp1252", "replace")
+    if "\0" in text:
+        raise InputError(f"{path} is not text. Save it as tab-separated text.")
+    return re.sub(r"\r\n?", "\n", text).translate(_STRAYS)
+
+
+def whole_number(text: str) -> int | None:
+    """R writes 100000 as 1e+05, and pandas writes 3 as 3.0 in a column with a gap."""
+    if not re.fullmatch(r"[0-9]{1,15}(\.[0-9]*)?([eE]\+?[0-9]{1,2})?", text):
+        return None
+    return int(number) if (number := float(text)).is_integer() and number < 1e15 else None
+
+
+def natural(name: str) -> list[str | int]:
+    """A sort key that puts train-2 before train-10."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
