@@ -13,7 +13,7 @@ from trainkeel.genome.readers.cache import Cache
 from trainkeel.genome.readers.coverage import Coverage
 from trainkeel.genome.readers.fasta import Genome
 from trainkeel.genome.readers.stretches import Stretches, mostly_unknown
-from trainkeel.genome.readers.table import read_table
+from trainkeel.genome.readers.table import read_table, refuse_ambiguity
 from trainkeel.genome.readers.text import natural
 from trainkeel.genome.windows import Dataset, Geometry, Interval, Windows
 
@@ -23,6 +23,7 @@ Labelled = dict[int, tuple[Interval, str]]
 def open_direct(source: SourceConfig, fasta: Path, geometry: Geometry, cache: Cache) -> Dataset:
     path = Path(source.path)
     table = read_table(path)
+    refuse_ambiguity(table.rows)
     tracks = [Coverage(row, path.parent, bool(source.old_transform)) for row in table.rows]
     genome = Genome(fasta, cache)
     plan = _Plan(source, geometry, genome, tracks)

@@ -79,6 +79,9 @@ class Genome:
         scan = _Scan(self.file)
         for offset, size, text in self._blocks():
             scan.feed(offset, size, text)
+        if self.zipped and text:  # bgzip ends a file with an empty block
+            raise InputError(f"{self.file} is truncated: it lacks bgzip's end mark. Copy it again.")
+        scan.feed(0, 0, b"\n")  # ends a header on the last line
         if not scan.total:
             raise InputError(f"{self.file} holds no bases. Give a FASTA file of DNA.")
         add(np.array(scan.pieces, "<i8").tobytes())

@@ -73,6 +73,21 @@ def read_table(path: Path) -> Table:
     return Table(rows, Tracks(tuple(index), tuple(names), descriptions, pairs), findings)
 
 
+def refuse_ambiguity(rows: list[Row]) -> None:
+    """For a table whose recipes are used: what one row leaves in doubt, given the others."""
+    for column in ("scale", "sum_stat"):
+        if 0 < len(gaps := [row for row in rows if not row.text(column)]) < len(rows):
+            raise gaps[0].fault(f"{column} is empty, though other tracks have one. Fill it in")
+    numbers = [(row, c, row.text(c)) for row in rows for c in ("clip", "clip_soft", "scale")]
+    if any("," in cell for _, _, cell in numbers):
+        for row, column, cell in numbers:
+            if "." in cell:
+                raise row.fault(
+                    f"{column} is {cell!r:.40}, but other numbers have a comma. "
+                    "Write them all like 1000.5"
+                )
+
+
 def find_header(text: str) -> tuple[int, str, list[str]] | None:
     """How many lines come before it, the separator, and the names of the columns."""
     for skipped, line in enumerate(text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]):

@@ -16,10 +16,12 @@ _STRAYS = str.maketrans({"\ufeff": None, "\x1a": None, "\u2212": "-", "\u00a0": 
 
 
 def read_text(path: Path) -> str:
+    content = bytearray()
     with reading(path), path.open("rb") as file:
         try:
             stream = gzip.open(file) if file.peek(2).startswith(GZIP) else file  # noqa: SIM115
-            content = stream.read(MAX_BYTES + 1)
+            while len(content) <= MAX_BYTES and (chunk := stream.read(2**16)):
+                content += chunk
         except (EOFError, zlib.error) as error:
             raise InputError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
     if len(content) > MAX_BYTES:

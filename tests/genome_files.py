@@ -1,0 +1,79 @@
+"""Small genome data, written as the real tools write it."""
+
+import json
+import struct
+import zlib
+
+import numpy as np
+import pybigtools
+
+from trainkeel.genome.checks import check_dataset
+from trainkeel.genome.data_config import GenomeDataConfig
+from trainkeel.genome.readers import open_dataset, tfrecord
+from trainkeel.genome.windows import Geometry
+
+GEOMETRY = Geometry(seq_length=64, bins=8, pool_width=4)
+TABLE = "\tidentifier\tstrand_pair\tdescription\n0\ta+\t1\tA\n1\ta-\t0\tA\n2\tb\t2\tB, b\n"
+
+
+def random_records(count, seed=0):
+    random = np.random.default_rng(seed)
+    return [
+        (random.integers(0, 4, 64, np.uint8), random.poisson(2, (8, 3)).astype("<f2"))
+        for _ in range(count)
+    ]
+
+
+def write_shard(path, records):
+    examples = ({"target": y.tobytes(), "sequence": x.tobytes()} for x, y in records)
+    tfrecord.write_records(path, map(tfrecord.example, examples))
+
+
+def write_folder(folder, splits=None, **statistics):
+    """Three records to a file. Each split lies on a chromosome of its own."""
+    splits = splits or {"train": random_records(7), "valid": random_records(3, seed=1)}
+    (folder / "tfrecords").mkdir(parents=True)
+    bed = []
+    for number, (name, records) in enumerate(splits.items(), 1):
+        for start in range(0, len(records), 3):
+            write_shard(folder / f"tfrecords/{name}-{start // 3}.tfr", records[start : start + 3])
+        bed += [f"chr{number}\t{32 * i}\t{32 * i + 32}\t{name}\n" for i in range(len(records))]
+    (folder / "sequences.bed").write_text("".join(bed))
+    (folder / "targets.txt").write_text(TABLE)
+    stated = {"seq_length": 64, "target_length": 8, "pool_width": 4, "num_targets": 3}
+    stated |= {"seq_1hot": True} | {f"{name}_seqs": len(r) for name, r in splits.items()}
+    (folder / "statistics.json").write_text(json.dumps(stated | statistics))
+    return folder
+
+
+def write_bigwig(path, coverage):
+    """`coverage` has an array for each chromosome, with NaN where nothing covers it."""
+    runs = (
+        (name, i, i + 1, value)
+        for name in sorted(coverage)
+        for i, value in enumerate(np.asarray(coverage[name], float).tolist())
+        if not np.isnan(value)
+    )
+    pybigtools.open(str(path), "w").write({n: len(v) for n, v in coverage.items()}, runs)
+
+
+def bgzip(content, block=65280):
+    packed = b""
+    for part in [*(content[i : i + block] for i in range(0, len(content), block)), b""]:
+        body = zlib.compress(part, wbits=-15) + struct.pack("<II", zlib.crc32(part), len(part))
+        packed += b"\x1f\x8b\x08\x04\0\0\0\0\0\xff\x06\0BC\x02\0"
+        packed += struct.pack("<H", len(body) + 17) + body
+    return packed
+
+
+def opened(path, cache, geometry=GEOMETRY, **keys):
+    return open_dataset(str(path), GenomeDataConfig(cache=str(cache), **keys), geometry)
+
+
+def checked(dataset, counts=True):
+    valid = dataset.split("valid") if "valid" in dataset.splits else None
+    return check_dataset(dataset, dataset.split("train"), valid, counts)[0]
+
+
+def codes(findings):
+    return [finding.code for finding in findings]
