@@ -241,7 +241,8 @@ def test_an_archive_cut_short_is_a_fault_of_the_file(parse):
         ("a.traj", b"text", "cannot be read"),
         ("a.db", b"text", "cannot be read"),
         ("a.hdf5", b"text", "not an HDF5 file"),
-        ("a.csv", b"a,b\n1,2\n", "no known format"),
+        ("a.csv", b"a,b\n1,2\n", "holds no structure"),
+        ("a.what", b"a,b\n1,2\n", "no known format"),
     ],
 )
 def test_files_without_a_structure_are_refused(parse, name, content, words):

@@ -45,8 +45,8 @@ def plain(value: Any) -> Any:
     """pymatgen's, pandas' and torch's objects as dictionaries, arrays and None."""
     if value is None or isinstance(value, str | float | int | list | np.ndarray | np.generic):
         return value
-    if isinstance(value, Mapping):
-        return value["data"] if value.get("@module") == "numpy" and "data" in value else value
+    if isinstance(value, dict) and not hasattr(value, "as_dict"):
+        return unpacked(value)
     if isinstance(value, PathLike):
         return str(value)
     if type(value).__name__ in ("NAType", "NaTType"):
@@ -55,10 +55,18 @@ def plain(value: Any) -> Any:
         if hasattr(value, "as_dict"):
             state = getattr(value, "state", None)  # megnet's users set it, and as_dict drops it
             return {**value.as_dict(), **({} if state is None else {"state": state})}
+        if isinstance(value, Mapping):
+            return dict(value)
         return value.tolist() if hasattr(value, "tolist") else value
     except Exception as error:  # the object's own code
         message = f"A {type(value).__name__} cannot be read ({brief(error)}). Build it again."
         raise Fault("broken-frame", message) from None
+
+
+def unpacked(value: Any) -> Any:
+    """An array as monty's `dumpfn` writes it, as a list."""
+    packed = isinstance(value, dict) and value.get("@module") == "numpy"
+    return value.get("data") if packed else value
 
 
 def flatten(record: Mapping, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:

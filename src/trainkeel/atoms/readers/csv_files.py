@@ -51,7 +51,7 @@ def csv_table(path: Path, name: str) -> Table:
     while wide and not is_data(rows[0]) and _is_title(rows):
         table.unread.append(f"the line '{brief(' '.join(rows.pop(0)), 40).strip()}'")
     if rows and (is_data(rows[0]) or _is_numbers(rows[0])):
-        count = Counter(map(_width, rows)).most_common(1)[0][0] - 1
+        count = min(Counter(map(len, rows)).most_common(1)[0][0], max(map(_width, rows))) - 1
         names = ["file", *(["target"] if count == 1 else (f"target_{i + 1}" for i in range(count)))]
     else:
         header = rows.pop(0) if rows else [""]
@@ -72,7 +72,7 @@ def csv_table(path: Path, name: str) -> Table:
 
 def convert_numbers(table: Table, column: str, keys: LabelKeys) -> None:
     """Turns cells into numbers, but for those that name something."""
-    names = {name.lower() for name in (column, keys.id, keys.group, *ID_NAMES, "name") if name}
+    names = {name.lower() for name in (column, keys.id, keys.group, *ID_NAMES) if name}
     rows = [record.content for record in table.records if isinstance(record.content, dict)]
     for key in rows[0] if rows else ():
         if key.lower() not in names:

@@ -45,6 +45,7 @@ class Entries(dict[str, Any]):
                     twice = sum(name in other for other in places) > 1
                     key = f"{prefix}{name}" if twice else str(name)
                     self[key], self.names[key] = value, str(name)
+        self.filled = {key: name for key, name in self.names.items() if self[key] is not None}
 
     def find(self, wanted: str) -> list[str]:
         """The keys that a user can mean: that very key, else that name, else it in any case."""

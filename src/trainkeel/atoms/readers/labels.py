@@ -38,7 +38,7 @@ _UNSTATED = (
 def is_energy_key(name: str) -> bool:
     """Whether a column of this name would be taken for the energy without being named."""
     name = name.rpartition(".")[2].lower()
-    return name == "energies" or _label_of(name.replace("free_", "")) == "energy"
+    return name == "energies" or _is_energy(name)
 
 
 class LabelFinder:
@@ -60,9 +60,7 @@ class LabelFinder:
         self, entries: Entries, atoms: int, group: str | None, *, vasp: bool
     ) -> dict[str, np.ndarray] | None:
         """Flat float64 arrays by label, or None if it is not clear which key holds one."""
-        self._present.update(
-            {k: name for k, name in entries.names.items() if entries[k] is not None}
-        )
+        self._present.update(entries.filled)
         self._groups.add(group := group or as_text(entries.get("group")))
         order = self._orders.get(group or "default", self._orders["default"])
         candidates = {label: self._candidates(label, entries, vasp) for label in self._declared}
@@ -127,15 +125,13 @@ class LabelFinder:
 
     def _candidates(self, label: str, entries: Entries, vasp: bool) -> list[str]:
         if declared := self._declared[label]:
-            return [key for key in entries.find(declared) if entries[key] is not None]
-        names = {key: name for key, name in entries.names.items() if entries[key] is not None}
+            return [key for key in entries.find(declared) if key in entries.filled]
+        names = entries.filled
         keys = [key for key, name in names.items() if _label_of(name) == label]
         if label == "energy" and vasp and "free_energy" in names:
             return ["free_energy", *(key for key in keys if key not in ("energy", "calc.energy"))]
         if label == "energy" and not keys:
-            keys = [
-                k for k, n in names.items() if _label_of(n.lower().replace("free_", "")) == label
-            ]
+            keys = [key for key, name in names.items() if _is_energy(name)]
         if keys or label not in _PLURALS:
             return keys
         plural, sizes = _PLURALS[label]
@@ -155,6 +151,10 @@ class LabelFinder:
                 f"No {label} label was found. If it is in {' or '.join(map(repr, likely))}, "
                 f"name that in data.keys.{label}.",
             )
+
+
+def _is_energy(name: str) -> bool:
+    return _label_of(name.lower().replace("free_", "")) == "energy"
 
 
 def _size(value: Any) -> int:

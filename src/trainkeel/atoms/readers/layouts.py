@@ -14,6 +14,7 @@ from trainkeel.atoms.readers.cells import (
     holds_structure,
     is_file_name,
     is_structure,
+    unpacked,
 )
 from trainkeel.atoms.readers.keys import as_text
 from trainkeel.atoms.readers.ledger import Fault, brief
@@ -74,7 +75,7 @@ def _records(data: Any, unread: list[str]) -> list[Record]:
     if isinstance(data, Atoms) or has_sites(data) or hasattr(data, "as_dict"):
         return [Record(data)]
     if isinstance(data, Mapping):
-        return _from_mapping(data, unread)
+        return _from_mapping({key: unpacked(value) for key, value in data.items()}, unread)
     if isinstance(data, Iterable) and not isinstance(data, str | bytes):
         return [Record(item) for item in data]
     raise _refusal(f"it is {brief(repr(data), 40)}. Give a table, or a list of structures.")
@@ -108,15 +109,13 @@ def _from_mapping(data: Mapping, unread: list[str]) -> list[Record]:
         unread += [f"'{key}'" for key, v in data.items() if not isinstance(v, Mapping)]
         columns = {key: v for key, v in data.items() if isinstance(v, Mapping)}
         index = list(dict.fromkeys(label for column in columns.values() for label in column))
-        return from_cells(
-            list(columns), ([c.get(i) for c in columns.values()] for i in index), index
-        )
+        rows = ([column.get(label) for column in columns.values()] for label in index)
+        return from_cells(list(columns), rows, index)
     if not any(map(holds_structure, head.values())):
         if data and all(map(_is_column, data.values())):  # of names of files, perhaps
             return _from_columns(data)
-        raise _refusal(
-            f"no structure was found under its keys ({brief(', '.join(map(str, head)))})."
-        )
+        keys = brief(", ".join(map(str, head))) or "none"
+        raise _refusal(f"it holds no structure. Its keys are: {keys}. Give a table of structures.")
     return _labelled(list(data.values()), list(data))
 
 

@@ -12,7 +12,7 @@ from trainkeel.atoms.readers.keys import PLACES, Entries, Row, as_text, number
 from trainkeel.atoms.readers.ledger import Fault, Ledger, brief
 from trainkeel.base.findings import Finding, Origin
 
-ID_NAMES = ("material_id", "mbid", "entry_id", "jid", "id")
+ID_NAMES = ("material_id", "id", "mbid", "entry_id", "jid", "name")
 _MAX_FIDELITY = 9_999
 
 
@@ -46,7 +46,8 @@ class SampleFinder:
     @property
     def numeric(self) -> list[str]:
         """The keys that hold one number more often than they hold something else."""
-        return [key for key, votes in self._votes.items() if votes > 0]
+        # A pymatgen entry's composition has a key for each element.
+        return [key for key, n in self._votes.items() if n > 0 and "composition." not in key]
 
     @property
     def needed(self) -> list[tuple[str, str]]:
@@ -175,9 +176,8 @@ def _group(key: str, value: Any) -> str:
 
 
 def _usual_id(row: Row, entries: Entries) -> str | None:
-    """A `name` comes last, since it is often a formula that many samples share."""
     found = {key.lower(): value for key, value in entries.items()}
-    ids = (*map(found.get, ID_NAMES), row.id, found.get("name"))
+    ids = (*map(found.get, ID_NAMES), row.id)
     return next(filter(None, (as_text(i) for i in ids if np.isscalar(i))), None)
 
 

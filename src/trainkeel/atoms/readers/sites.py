@@ -1,7 +1,6 @@
 """pymatgen's dictionary of a Structure or a Molecule, read without pymatgen."""
 
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,8 @@ _NUMBERS = {name: z for name, z in atomic_numbers.items() if z} | {"D": 1, "T": 
 
 
 def has_sites(value: Any) -> bool:
-    return isinstance(value, Mapping) and "sites" in value
+    # Not any Mapping: pymatgen's Composition is one, and raises for a key that is no element.
+    return isinstance(value, dict) and "sites" in value
 
 
 def from_sites(structure: Mapping[str, Any]) -> tuple[Atoms, dict[str, Any]]:
@@ -39,7 +39,7 @@ def from_sites(structure: Mapping[str, Any]) -> tuple[Atoms, dict[str, Any]]:
 
 def require_order(site: object, shares: Mapping[str, Any]) -> None:
     """`shares` is a site's occupancy by element. A CIF has `.` or `?` for the default, 1."""
-    whole = all(not isinstance(share, Real) or abs(share - 1) < 1e-4 for share in shares.values())
+    whole = all(isinstance(share, str) or abs(share - 1) < 1e-4 for share in shares.values())
     if len(shares) != 1 or not whole:
         held = ", ".join(f"{name} {share}" for name, share in shares.items()) or "nothing"
         message = f"Site {site} holds {held}, but a model needs one whole atom on each."
@@ -66,7 +66,7 @@ def _element(site: int, species: list[Any]) -> int:
     """Oxidation states and spins are passed over, so Fe²⁺ and Fe³⁺ on one site are iron."""
     shares: dict[str, float] = {}
     for kind in species:
-        shares[kind["element"]] = shares.get(kind["element"], 0) + kind.get("occu", 1)
+        shares[kind["element"]] = shares.get(kind["element"], 0) + float(kind.get("occu", 1))
     require_order(site, shares)
     (name,) = shares
     if name not in _NUMBERS:
@@ -80,7 +80,7 @@ def _vectors(rows: Any) -> np.ndarray:
 
 def _per_atom(values: list[Any], atoms: int) -> np.ndarray | None:
     try:
-        array = np.array([v["data"] if isinstance(v, Mapping) else v for v in values])
+        array = np.array([v["data"] if isinstance(v, dict) else v for v in values])
     except (KeyError, ValueError):
         return None
     return array if len(array) == atoms and array.ndim < 3 and array.dtype.kind in "biuf" else None

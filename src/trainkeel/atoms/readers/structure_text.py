@@ -37,9 +37,8 @@ def parse_text(text: str, ledger: Ledger, kind: str | None = None) -> list[Atoms
         message = f"The text '{brief(text, 40)}' is not CIF, POSCAR or XYZ. Correct or remove it."
         raise Fault("broken-frame", message)
     try:
-        found = _xyz(text, ledger) if kind == "XYZ" else _cif(text) if kind == "CIF" else None
-        if found is None:
-            found = [_poscar(text)]
+        parsers = {"XYZ": lambda t: _xyz(t, ledger), "CIF": _cif, "POSCAR": _poscar}
+        found = parsers[kind](text)
         if not found:
             raise ValueError("it holds no atoms")
     except Fault:
@@ -70,9 +69,9 @@ def _cif(text: str) -> list[Atoms]:
         return list(read_cif(io.BytesIO(text.encode("ascii", "replace")), slice(None)))
 
 
-def _poscar(text: str) -> Atoms:
+def _poscar(text: str) -> list[Atoms]:
     file = io.StringIO(plain_exponents(text))
     try:
-        return read_vasp_configuration(file)
+        return [read_vasp_configuration(file)]
     except AttributeError:  # ASE looks for a POTCAR beside the file
         raise ValueError("it has no line of element names") from None

@@ -101,9 +101,7 @@ def _loads(text: str) -> Any:
         problem = "it is nested too deep"
     except ValueError as error:
         problem = brief(error)
-    raise Fault(
-        "broken-frame", f"The JSON cannot be read: {problem}. Correct it, or copy it again."
-    )
+    raise Fault("broken-frame", f"The JSON cannot be read: {problem}. Correct or replace it.")
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

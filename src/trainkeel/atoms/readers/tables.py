@@ -28,7 +28,7 @@ from trainkeel.atoms.readers.text import text_of
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Origin
 
-FILE_NAMES = ("file", "filename", "file_name", "path", "cif", "cif_id", *ID_NAMES, "name")
+FILE_NAMES = ("file", "filename", "file_name", "path", "cif", "cif_id", *ID_NAMES)
 
 
 def rows_of(table: Table, column: str, ledger: Ledger) -> Iterator[Row | Fault]:
@@ -52,6 +52,8 @@ def structure_column(table: Table, declared: str | None, insist: bool) -> str:
             return _choose([key for key in named if key == declared] or named, table)
     if not (declared and insist) and (found := structure_columns(table)):
         return _choose(found, table)
+    if all(isinstance(record.content, Fault) for record in table.records):
+        raise InputError(f"{table} has no row that can be read. Row 0: {table.records[0].content}")
     listed = brief(", ".join(present or dict(next(_batches(table)))), 300) or "none"
     if declared and insist:
         raise InputError(f"{table} has no '{declared}' (data.keys.structure). It has: {listed}.")
@@ -112,8 +114,7 @@ def _row(record: Record, column: str, files: StructureFiles, ledger: Ledger) -> 
         atoms, rest = from_sites(cell)
         # Under the column's name only where the row has such a key of its own.
         for key, value in flatten(rest):
-            if key not in ("charge", "spin_multiplicity") or value:
-                columns[f"{column}.{key}" if key in columns else key] = value
+            columns[f"{column}.{key}" if key in columns else key] = value
     elif isinstance(cell, str) and "\n" in cell.strip():
         atoms = _only(parse_text(cell, ledger))
     elif name := _name(cell):
