@@ -1,0 +1,136 @@
+"""TensorFlow's variables without TensorFlow: from a checkpoint to arrays, and on into a model.
+
+`STEM.index` is a LevelDB table of protobufs. Each says where its tensor lies in `STEM.data-*`.
+"""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainkeel.base.errors import InputError
+from trainkeel.base.wire import Malformed, fields, masked_crc, varint
+
+_MAGIC = bytes.fromhex("57fb808b247547db")
+_FOOTER = 48
+_DTYPES = {1: "<f4", 2: "<f8", 3: "<i4", 9: "<i8", 10: "?", 19: "<f2"}
+_OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"  # how Python's objects were nested; not a weight
+
+
+def holds(path: Path, *words: bytes) -> bool:
+    """Whether a file's start has one of the words. A file that is cut short is still known so."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(2**20).replace(b"\0", b"")  # to find them in UTF-16 too
+    except OSError:
+        return False
+    return any(word in head for word in words)
+
+
+def read_checkpoint(stem: Path) -> dict[str, np.ndarray]:
+    """Every tensor under its key. Each one's checksum is verified, and so are the index's."""
+    path = Path(f"{stem}.index")  # always the file being read, for the message
+    try:
+        entries = dict(_table(path.read_bytes()))
+        if "" not in entries:
+            raise Malformed("it has no header")
+        shards, tensors = _number(entries.pop(""), 1), {}
+        for key, entry in entries.items():
+            path = Path(f"{stem}.data-{_number(entry, 3):05d}-of-{shards:05d}")
+            data = _slice(path, _number(entry, 4), _number(entry, 5))
+            if key != _OBJECT_GRAPH:
+                tensors[key] = _tensor(key, entry, data)
+    except OSError as error:
+        raise InputError(
+            f"{path} cannot be read: {error.strerror}. A checkpoint needs its .index file and all "
+            "of its .data files."
+        ) from None
+    except Malformed as error:
+        raise InputError(f"{path} is cut short or damaged: {error}. Copy it again.") from None
+    return tensors
+
+
+def fill(
+    model: nn.Module, tensors: Mapping[str, np.ndarray], names: Mapping[str, str], path: Path
+) -> None:
+    """Sets all parameters from Keras's `tensors`. `names` gives the tensor for each parameter."""
+    if spare := sorted(set(tensors) - set(names.values())):
+        raise InputError(
+            f"{path} holds tensors that its settings have no place for, such as {spare[0]}. "
+            "It is a variant that is not supported, or the settings are another model's."
+        )
+    for ours, parameter in model.named_parameters():
+        name = names[ours]
+        is_kernel = isinstance(model.get_submodule(ours.rpartition(".")[0]), nn.Linear)
+        target = parameter.detach().t() if is_kernel else parameter.detach()  # Keras has (in, out)
+        found = tensors[name].shape if name in tensors else "absent"
+        if found != target.shape:
+            raise InputError(
+                f"{path} does not fit its settings: {name} is {found}, not {tuple(target.shape)}. "
+                "Use the weights and the settings of one model."
+            )
+        if not np.isfinite(tensors[name]).all():
+            raise InputError(f"{path} has NaN or Inf in {name}. Use an earlier checkpoint.")
+        target.copy_(torch.tensor(tensors[name]))
+
+
+def _table(data: bytes) -> Iterator[tuple[str, bytes]]:
+    if len(data) < _FOOTER or not data.endswith(_MAGIC):
+        raise Malformed("it does not end as a checkpoint's index does")
+    footer = data[-_FOOTER:]
+    after_meta_block = varint(footer, varint(footer, 0)[1])[1]
+    for _, handle in _block(data, footer[after_meta_block:]):
+        for key, value in _block(data, handle):
+            yield key.decode(errors="replace"), value
+
+
+def _block(data: bytes, handle: bytes) -> Iterator[tuple[bytes, bytes]]:
+    start, position = varint(handle, 0)
+    end = start + varint(handle, position)[0]
+    block, compression, checksum = data[start:end], data[end : end + 1], data[end + 1 : end + 5]
+    if masked_crc(block + compression).to_bytes(4, "little") != checksum:
+        raise Malformed(f"the block at byte {start} fails its checksum")
+    if compression != b"\0":
+        raise Malformed("it is compressed, which TensorFlow never does to an index")
+    restarts = int.from_bytes(block[-4:], "little")
+    key, position = b"", 0
+    while position < len(block) - 4 * (restarts + 1):
+        shared, position = varint(block, position)
+        new, position = varint(block, position)
+        size, position = varint(block, position)
+        key = key[:shared] + block[position : position + new]
+        position += new + size
+        yield key, block[position - size : position]
+
+
+def _number(message: bytes | memoryview, field: int) -> int:
+    value = dict(fields(message)).get(field, 0)
+    if not isinstance(value, int):
+        raise Malformed("an entry has text in place of a number")
+    return value
+
+
+def _messages(message: bytes | memoryview, field: int) -> list[memoryview]:
+    return [part for at, part in fields(message) if at == field and not isinstance(part, int)]
+
+
+def _slice(path: Path, start: int, size: int) -> bytes:
+    if (found := path.stat().st_size) < start + size:
+        raise Malformed(f"it has {found:,} bytes, and its index needs at least {start + size:,}")
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(size)
+
+
+def _tensor(key: str, entry: bytes, data: bytes) -> np.ndarray:
+    if (dtype := _number(entry, 1)) not in _DTYPES:
+        raise InputError(f"{key} has TensorFlow's data type {dtype}, which is not supported.")
+    if masked_crc(data) != _number(entry, 6):
+        raise Malformed(f"{key} fails its checksum")
+    shape = [_number(axis, 1) for axes in _messages(entry, 2) for axis in _messages(axes, 2)]
+    try:
+        return np.frombuffer(data, _DTYPES[dtype]).reshape(shape)
+    except ValueError:
+        raise Malformed(f"{key} has {len(data):,} bytes for the shape {shape}") from None

@@ -1,0 +1,137 @@
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from trainkeel.base.errors import InputError
+from trainkeel.base.wire import masked_crc
+from trainkeel.interop.tf_checkpoint import fill, read_checkpoint
+
+DTYPES = {"<f4": 1, "<f8": 2, "<i4": 3, "<i8": 9}
+TENSORS = {"a/bias": np.arange(3, dtype="<f4"), "a/kernel": np.arange(6.0).reshape(2, 3)}
+
+
+def varint(n):
+    return bytes([n]) if n < 128 else bytes([n & 127 | 128]) + varint(n >> 7)
+
+
+def number(field, value):
+    return varint(8 * field) + varint(value) if value else b""
+
+
+def message(field, content):
+    return varint(8 * field + 2) + varint(len(content)) + content
+
+
+def block(entries):
+    body, before = b"", b""
+    for key, value in entries:
+        shared = max(n for n in range(len(key) + 1) if key[:n] == before[:n])
+        body += varint(shared) + varint(len(key) - shared) + varint(len(value))
+        body, before = body + key[shared:] + value, key
+    body += bytes(4) + (1).to_bytes(4, "little") + b"\0"
+    return body + masked_crc(body).to_bytes(4, "little")
+
+
+def write(stem, tensors, shards=1, per_block=2):
+    """Unlike the published checkpoint, this has several blocks and may have several shards."""
+    data, entries = [b""] * shards, [(b"", number(1, shards))]
+    for k, (key, tensor) in enumerate(sorted(tensors.items())):
+        shard, content = k % shards, tensor.tobytes()
+        shape = b"".join(message(2, number(1, extent)) for extent in tensor.shape)
+        entry = number(1, DTYPES.get(tensor.dtype.str, 8)) + message(2, shape) + number(3, shard)
+        entry += number(4, len(data[shard])) + number(5, len(content))
+        entries.append((key.encode(), entry + b"\x35" + masked_crc(content).to_bytes(4, "little")))
+        data[shard] += content
+    table, handles = b"", []
+    for start in range(0, len(entries), per_block):
+        part = block(entries[start : start + per_block])
+        handles.append((entries[start][0] + b"~", varint(len(table)) + varint(len(part) - 5)))
+        table += part
+    index = block(handles)
+    footer = (bytes(2) + varint(len(table)) + varint(len(index) - 5)).ljust(40, b"\0")
+    Path(f"{stem}.index").write_bytes(table + index + footer + bytes.fromhex("57fb808b247547db"))
+    for shard, content in enumerate(data):
+        Path(f"{stem}.data-{shard:05d}-of-{shards:05d}").write_bytes(content)
+    return stem
+
+
+def as_bits(tensors):
+    return {key: (value.dtype, value.shape, value.tobytes()) for key, value in tensors.items()}
+
+
+def test_the_published_checkpoint_is_its_npz_bit_for_bit(shared):
+    folder = shared / "reference/m3gnet"
+    tensors = read_checkpoint(folder / "MP-2021.2.8-EFS/m3gnet")
+    assert len(tensors) == 80
+    with np.load(folder / "MP-2021.2.8-EFS.npz") as expected:
+        assert as_bits(tensors) == as_bits(expected)
+
+
+@given(
+    st.dictionaries(
+        st.text("ab/é", min_size=1, max_size=8),
+        arrays.arrays(st.sampled_from(list(DTYPES)), arrays.array_shapes(min_dims=0, min_side=0)),
+        max_size=6,
+    ),
+    st.integers(1, 3),
+    st.integers(1, 4),
+)
+def test_what_is_written_is_read(tmp_path_factory, tensors, shards, per_block):
+    stem = write(tmp_path_factory.mktemp("checkpoint") / "0.5-x", tensors, shards, per_block)
+    assert as_bits(read_checkpoint(stem)) == as_bits(tensors)
+
+
+@pytest.mark.parametrize("name", ["x.index", "x.data-00000-of-00001"])
+def test_no_cut_and_no_flipped_bit_changes_a_tensor(tmp_path, name):
+    stem, path = write(tmp_path / "x", TENSORS), tmp_path / name
+    whole = path.read_bytes()
+    for at in range(len(whole)):
+        path.write_bytes(whole[:at])
+        with pytest.raises(InputError, match=f"{name} is cut short"):
+            read_checkpoint(stem)
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :])
+        with suppress(InputError):  # not always refused, as the footer has padding
+            assert as_bits(read_checkpoint(stem)) == as_bits(TENSORS)
+
+
+def test_a_cut_in_what_is_skipped_is_noticed(shared, tmp_path):
+    for path in (shared / "reference/m3gnet/MP-2021.2.8-EFS").iterdir():
+        shutil.copyfile(path, tmp_path / path.name)
+    data = tmp_path / "m3gnet.data-00000-of-00001"
+    data.write_bytes(data.read_bytes()[:-1])
+    with pytest.raises(InputError, match="has 927,817 bytes, and its index needs at least 927,818"):
+        read_checkpoint(tmp_path / "m3gnet")
+
+
+def test_a_missing_shard_and_an_unknown_type_are_named(tmp_path):
+    stem = write(tmp_path / "x", TENSORS, shards=2)
+    (tmp_path / "x.data-00001-of-00002").unlink()
+    with pytest.raises(InputError, match=r"x\.data-00001-of-00002 cannot be read"):
+        read_checkpoint(stem)
+    with pytest.raises(InputError, match="z has TensorFlow's data type 8"):
+        read_checkpoint(write(tmp_path / "y", {"z": np.ones(2, "<c8")}))
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"b/bias": np.ones(1)}, "no place for, such as b/bias"),
+        ({"a/bias": None}, r"a/bias is absent, not \(3,\)"),
+        ({"a/kernel": np.ones((3, 2))}, r"a/kernel is \(3, 2\), not \(2, 3\)"),
+        ({"a/bias": np.array([0, np.nan, 0])}, "NaN or Inf in a/bias"),
+    ],
+)
+def test_filling_takes_exactly_the_models_tensors(change, words):
+    model, names = torch.nn.Linear(2, 3), {"weight": "a/kernel", "bias": "a/bias"}
+    fill(model, TENSORS, names, Path("x"))
+    assert model(torch.tensor([1.0, 10.0])).tolist() == [30, 42, 54]
+    changed = {key: value for key, value in (TENSORS | change).items() if value is not None}
+    with pytest.raises(InputError, match=words):
+        fill(model, changed, names, Path("x"))
