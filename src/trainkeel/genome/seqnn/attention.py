@@ -76,8 +76,8 @@ def _attend(
     weights = logits.softmax(-1)
     if dropped:
         mask = torch.empty_like(weights, dtype=torch.bool)
-        for (sample, rows), places in zip(blockwise.blocks(q), dropped, strict=True):
-            block = mask[sample, :, rows]
+        for here, places in zip(blockwise.blocks(q), dropped, strict=True):
+            block = mask[here]
             block[:] = block.new_zeros(block.numel()).index_fill_(0, places, True).view_as(block)
         weights = weights.masked_fill(mask, 0)
     return weights @ v

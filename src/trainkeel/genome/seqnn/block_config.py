@@ -18,6 +18,7 @@ from trainkeel.base.errors import suggest
 from trainkeel.base.settings import Section
 
 Activation = Literal["relu", "gelu", "sigmoid", "tanh", "softplus", "linear"]
+LastActivation = Literal[Activation, "exponential", "softmax"]
 NormType = Literal["batch", "batch-sync", "layer"]
 Initializer = Literal["he_normal", "lecun_normal", "glorot_uniform"]
 Inherit = Literal["inherit"]
@@ -256,7 +257,7 @@ class Final(Inheriting):
     """A dense layer to the tracks."""
     units: PositiveInt
     """Tracks."""
-    activation: Activation | Literal["exponential", "softmax"] | Inherit | None = "inherit"
+    activation: LastActivation | Inherit | None = "inherit"  # type: ignore[assignment]
     """Here `gelu` is the exact form. With none to inherit, `linear`."""
     l1_scale: NonNegativeFloat | Inherit = "inherit"
     """The penalty on the kernel's absolute values."""

@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 
 from trainkeel.base.errors import InputError
+from trainkeel.genome.seqnn.activations import Activate
 from trainkeel.genome.seqnn.attention import Attention
 from trainkeel.genome.seqnn.block_config import AnyBlock, ConvBlock, ConvNac, Inheriting
 from trainkeel.genome.seqnn.layers import (
-    Activate,
     Chain,
     Conv,
     Crop,

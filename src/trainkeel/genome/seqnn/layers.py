@@ -5,25 +5,13 @@ needs no copy and is the layout that the convolution libraries are quickest in.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
-    "gelu": partial(F.gelu, approximate="tanh"),
-    "exact_gelu": F.gelu,
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-    "softplus": F.softplus,
-    "exponential": torch.exp,
-    "softmax": partial(torch.softmax, dim=-1),
-    "linear": lambda x: x,
-}
 _CUT_DEVIATION = 0.87962566103423978  # of a unit normal that is cut at ±2
 
 
@@ -82,6 +70,19 @@ def chunk_factor(x: Tensor) -> int:
     return 1 if x.is_cpu else 16
 
 
+def suits_onednn(x: Tensor) -> bool:
+    """On an AMD CPU with AVX-512, oneDNN multiplies matrices twice as fast as PyTorch's BLAS."""
+    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return bool(usable) and x.is_cpu and x.dtype == torch.float32
+
+
+def _pointwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # A dilation means nothing at width 1, but it makes PyTorch choose oneDNN.
+    image = as_image(x.reshape(1, -1, x.shape[-1]))
+    y = F.conv2d(image, weight.view(len(weight), -1, 1, 1), bias, dilation=2)
+    return as_sequence(y).reshape(*x.shape[:-1], -1)
+
+
 class Kernel(nn.Module):
     """A layer whose `weight`, (out, in) or (out, in, width), may be penalised."""
 
@@ -108,7 +109,8 @@ class Dense(Kernel):
         super().__init__((outputs, inputs), style, bias)
 
     def forward(self, x: Tensor, mode: Mode) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        apply = _pointwise if mode.fast and suits_onednn(x) else F.linear
+        return apply(x, self.weight, self.bias)
 
 
 class Window(NamedTuple):
@@ -126,6 +128,8 @@ class Conv(Kernel):
 
     def forward(self, x: Tensor, mode: Mode) -> Tensor:
         width, stride, dilation = self.window
+        if width == stride == self.groups == 1 and mode.fast and suits_onednn(x):
+            return _pointwise(x, self.weight, self.bias)
         left, right = same_padding(x.shape[1], (width - 1) * dilation + 1, stride)
         if right > left:
             x = F.pad(x, (0, 0, 0, right - left))
@@ -151,18 +155,6 @@ class Scale(nn.Module):
 
     def forward(self, x: Tensor, mode: Mode) -> Tensor:
         return x * self.weight
-
-
-class Activate(nn.Module):
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self.name = name
-
-    def forward(self, x: Tensor, mode: Mode) -> Tensor:
-        return ACTIVATIONS[self.name](x)
-
-    def extra_repr(self) -> str:
-        return self.name
 
 
 class Dropout(nn.Module):

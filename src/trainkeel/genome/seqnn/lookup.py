@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
+from torch.nn.grad import conv2d_weight
 
 from trainkeel.genome.seqnn.layers import as_image, as_sequence, chunk_factor, same_padding
 
@@ -110,6 +111,6 @@ class _LookUp(torch.autograd.Function):
                     piece = windows.scatter_(1, winners[sample, after, None].long(), piece)
                 seen = as_image(bases[:, before.start : before.stop + width - 1])
                 piece = as_image(piece.reshape(1, -1, channels))
-                total += torch.nn.grad.conv2d_weight(seen, total.shape, piece)
+                total += conv2d_weight(seen, total.shape, piece)
         by_bias = grad.sum((0, 1), dtype=weight.dtype) if ctx.needs_input_grad[2] else None
         return None, total.squeeze(2), by_bias, None, None, None

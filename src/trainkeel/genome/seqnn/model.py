@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from trainkeel.base.errors import InputError
 from trainkeel.base.settings import parse
+from trainkeel.genome.seqnn.activations import Activate, activate
 from trainkeel.genome.seqnn.block_config import AnyBlock
 from trainkeel.genome.seqnn.blocks import Builder, Shape
 from trainkeel.genome.seqnn.config import SeqNNConfig
-from trainkeel.genome.seqnn.layers import ACTIVATIONS, Activate, Kernel, Mode, at_least_single
+from trainkeel.genome.seqnn.layers import Kernel, Mode, at_least_single
 from trainkeel.genome.seqnn.stages import Stages
 
 
@@ -57,7 +58,7 @@ class SeqNN(nn.Module):
         """
         stages = self._head(head)
         x, _ = stages(self.embed(bases), Mode(self.fast), self._recomputes)
-        return ACTIVATIONS["linear" if logits else stages.closing](at_least_single(x))
+        return activate("linear" if logits else stages.closing, at_least_single(x), Mode(self.fast))
 
     def embed(self, bases: Tensor) -> Tensor:
         """The trunk's output, which every head starts from."""
@@ -68,7 +69,7 @@ class SeqNN(nn.Module):
                 f"floats, but was given {tuple(bases.shape)} of {bases.dtype}."
             )
         x, _ = self.trunk(bases, Mode(self.fast), self._recomputes)
-        return ACTIVATIONS[self.trunk.closing](x)
+        return activate(self.trunk.closing, x, Mode(self.fast))
 
     def penalty(self, head: int = 0) -> Tensor:
         """The L1 and L2 terms of the trunk and this head."""

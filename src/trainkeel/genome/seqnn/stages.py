@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from trainkeel.genome.seqnn.layers import Activate, Chain, Conv, Mode
+from trainkeel.genome.seqnn.activations import Activate
+from trainkeel.genome.seqnn.layers import Chain, Conv, Mode
 from trainkeel.genome.seqnn.lookup import LARGEST_POOL, look_up, one_hot
 from trainkeel.genome.seqnn.pooling import MaxPool
 
@@ -33,11 +34,11 @@ class Stage(nn.Module):
         """The output, and unless they are fused, what went into the pool."""
         layers = list(self.body)
         if not x.is_floating_point():
-            factor, conv = torch.ones((), dtype=torch.float64), layers.pop(0)
+            factor, conv = 1.0, layers.pop(0)
             if isinstance(conv, Activate):
-                factor, conv = conv(factor, mode), layers.pop(0)
+                factor, conv = conv(torch.ones((), dtype=torch.float64), mode).item(), layers.pop(0)
             assert isinstance(conv, Conv)
-            weight = conv.weight * factor.item()
+            weight = conv.weight * factor
             size = self.pool.size if isinstance(self.pool, MaxPool) else 0
             if not layers and 0 < size <= LARGEST_POOL and x.shape[1] % size == 0:
                 return look_up(x, weight, conv.bias, size), None
