@@ -4,12 +4,12 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from trainkeel.base.errors import InputError
-from trainkeel.genome.seqnn import blockwise, lookup
+from trainkeel.genome.seqnn import blockwise, kernels, lookup
 from trainkeel.genome.seqnn.attention import Attention, position_features
 from trainkeel.genome.seqnn.config import from_baskerville
 from trainkeel.genome.seqnn.layers import Conv, Mode, Separable
@@ -76,10 +76,26 @@ def step(model, **switches):
 def test_the_fast_path_equals_the_plain_one_dropout_included(trunk, monkeypatch):
     monkeypatch.setattr(blockwise, "_QUERIES", 7)  # several pieces, the last one short
     monkeypatch.setattr(lookup, "_PIECE", 300)
+    monkeypatch.setattr(kernels, "_STRETCH", 8)
     model = stirred(trunk)  # float32 takes other kernels than float64
     torch.testing.assert_close(step(model, fast=True), step(model), rtol=1e-4, atol=1e-4)
     model.double()
     torch.testing.assert_close(step(model, fast=True), step(model), rtol=1e-8, atol=1e-10)
+
+
+@settings(max_examples=15)
+@given(width=st.integers(1, 6), crop=st.tuples(st.integers(0, 7), st.integers(0, 7)))
+@example(width=3, crop=(8, 8))
+def test_cropping_early_changes_nothing(width, crop):
+    trunk = [
+        {"name": "res_tower", "filters_init": 3, "filters_mult": 1, "kernel_size": 4},
+        {"name": "unet_conv", "kernel_size": width},
+        {"name": "Cropping1D", "cropping": crop},
+    ]
+    if sum(crop) == 16:  # this one's skip is the uncropped tensor
+        trunk.append({"name": "unet_conv"})
+    model = build(trunk, 32)
+    torch.testing.assert_close(step(model, fast=True), step(model), rtol=1e-4, atol=1e-5)
 
 
 @each_trunk

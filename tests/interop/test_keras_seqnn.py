@@ -60,7 +60,7 @@ def test_predictions_match_baskerville(shared, name, fast):
         close(model(torch.tensor(golden["x"]).float()), golden[f"head{head}"])
         close(model.embed(bases), golden["trunk"])
         close(model.penalty(), golden[f"l2_head{head}"].reshape(()))
-    _, kept = model.trunk(bases[:1], Mode(fast), keep_all=True)
+    _, kept = model.trunk(bases[:1], Mode(), keep_all=True)
     names = sorted(key for key in golden if key.startswith("repr"))
     for place, key in zip(model.trunk.kept, names, strict=True):
         close(kept[place][0], golden[key].reshape(kept[place].shape[1:]))

@@ -158,7 +158,9 @@ class Builder:
         dense = Dense(skip.channels, channels, _style(b))
         fine = Chain(_norm(b, skip.channels), _activation(b.activation), dense)
         conv = Separable(channels, channels, Window(b.kernel_size), Style(), bias=True)
-        self.stages.append(Unet(source, coarse, fine, Chain(conv, _dropout(b.dropout))))
+        self.stages.append(
+            Unet(source, coarse, fine, Chain(conv, _dropout(b.dropout)), b.kernel_size)
+        )
         self.shape = replace(self.shape, length=length, stride=skip.stride)
 
     def cropping1d(self, b: Any) -> None:
@@ -168,7 +170,12 @@ class Builder:
             raise InputError(f"cropping {b.cropping} leaves none of {now.length} bins. Crop less.")
         length, offset = now.length - left - right, now.offset + left * now.stride
         self.shape = replace(now, length=length, offset=offset)
-        self._stage([Crop(left, right)])
+        last = self.stages[-1] if self.stages else None
+        if isinstance(last, Unet) and last.pool is None and len(last.body) == 1:  # no dropout
+            last.pool = Crop(left, right)
+            self.kept[-1] = Place(len(self.stages) - 1, pooled=False), now
+        else:
+            self._stage([Crop(left, right)])
 
     def final(self, b: Any) -> None:
         inputs = self.shape.channels

@@ -1,8 +1,4 @@
-"""Layers with Keras's padding and initial values.
-
-Channels stay last in memory. A convolution sees them as a channels-last image of height 1, which
-needs no copy and is the layout that the convolution libraries are quickest in.
-"""
+"""Layers with Keras's padding and initial values."""
 
 import math
 from collections.abc import Iterator
@@ -11,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from trainkeel.genome.seqnn.kernels import LongConv, as_image, as_sequence, pointwise, suits_onednn
 
 _CUT_DEVIATION = 0.87962566103423978  # of a unit normal that is cut at ±2
 
@@ -53,36 +51,6 @@ def same_padding(length: int, reach: int, stride: int) -> tuple[int, int]:
     return total // 2, total - total // 2
 
 
-def as_image(x: Tensor) -> Tensor:
-    return x.unsqueeze(1).permute(0, 3, 1, 2)
-
-
-def as_sequence(image: Tensor) -> Tensor:
-    return image.permute(0, 2, 3, 1).squeeze(1)
-
-
-def at_least_single(x: Tensor) -> Tensor:
-    return x.float() if x.element_size() < 4 else x
-
-
-def chunk_factor(x: Tensor) -> int:
-    """Work is cut to fit a CPU's cache. An accelerator needs larger pieces to stay busy."""
-    return 1 if x.is_cpu else 16
-
-
-def suits_onednn(x: Tensor) -> bool:
-    """On an AMD CPU with AVX-512, oneDNN multiplies matrices twice as fast as PyTorch's BLAS."""
-    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return bool(usable) and x.is_cpu and x.dtype == torch.float32
-
-
-def _pointwise(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    # A dilation means nothing at width 1, but it makes PyTorch choose oneDNN.
-    image = as_image(x.reshape(1, -1, x.shape[-1]))
-    y = F.conv2d(image, weight.view(len(weight), -1, 1, 1), bias, dilation=2)
-    return as_sequence(y).reshape(*x.shape[:-1], -1)
-
-
 class Kernel(nn.Module):
     """A layer whose `weight`, (out, in) or (out, in, width), may be penalised."""
 
@@ -109,7 +77,7 @@ class Dense(Kernel):
         super().__init__((outputs, inputs), style, bias)
 
     def forward(self, x: Tensor, mode: Mode) -> Tensor:
-        apply = _pointwise if mode.fast and suits_onednn(x) else F.linear
+        apply = pointwise if mode.fast and suits_onednn(x) else F.linear
         return apply(x, self.weight, self.bias)
 
 
@@ -129,10 +97,12 @@ class Conv(Kernel):
     def forward(self, x: Tensor, mode: Mode) -> Tensor:
         width, stride, dilation = self.window
         if width == stride == self.groups == 1 and mode.fast and suits_onednn(x):
-            return _pointwise(x, self.weight, self.bias)
+            return pointwise(x, self.weight, self.bias)
         left, right = same_padding(x.shape[1], (width - 1) * dilation + 1, stride)
         if right > left:
             x = F.pad(x, (0, 0, 0, right - left))
+        if mode.fast and suits_onednn(x) and stride == dilation == self.groups == 1:
+            return LongConv.apply(x, self.weight, self.bias, left)
         steps = (1, stride), (0, left), (1, dilation)
         kernel = self.weight.unsqueeze(2)
         return as_sequence(F.conv2d(as_image(x), kernel, self.bias, *steps, self.groups))
@@ -165,9 +135,11 @@ class Dropout(nn.Module):
     def forward(self, x: Tensor, mode: Mode) -> Tensor:
         if not self.training or not self.rate:
             return x
-        # Drawn by shape, so the mask does not depend on the layout or precision of x.
-        kept = torch.rand(x.shape, device=x.device) >= self.rate
-        return x * kept / (1 - self.rate)
+        # Each draw serves four values, which sets the rate to within 1e-5.
+        draws = x.new_empty(math.ceil(x.numel() / 4), dtype=torch.int64).random_(-(2**63), None)
+        bits = draws.view(torch.int16)[: x.numel()].view(x.shape)
+        kept = bits >= min(round(self.rate * 2**16), 2**16 - 1) - 2**15
+        return x * kept.view(torch.uint8) / (1 - self.rate)
 
 
 class Crop(nn.Module):

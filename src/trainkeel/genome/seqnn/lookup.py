@@ -14,7 +14,8 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 from torch.nn.grad import conv2d_weight
 
-from trainkeel.genome.seqnn.layers import as_image, as_sequence, chunk_factor, same_padding
+from trainkeel.genome.seqnn.kernels import as_image, as_sequence, chunk_factor
+from trainkeel.genome.seqnn.layers import same_padding
 
 N = 4  # the code of an unknown base, which is four zeros and so also serves as padding
 LARGEST_POOL = 256  # the winner's place in its window is kept in a byte

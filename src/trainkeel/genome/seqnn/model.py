@@ -12,7 +12,8 @@ from trainkeel.genome.seqnn.activations import Activate, activate
 from trainkeel.genome.seqnn.block_config import AnyBlock
 from trainkeel.genome.seqnn.blocks import Builder, Shape
 from trainkeel.genome.seqnn.config import SeqNNConfig
-from trainkeel.genome.seqnn.layers import Kernel, Mode, at_least_single
+from trainkeel.genome.seqnn.kernels import at_least_single
+from trainkeel.genome.seqnn.layers import Kernel, Mode
 from trainkeel.genome.seqnn.stages import Stages
 
 

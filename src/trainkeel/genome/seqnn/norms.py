@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from trainkeel.genome.seqnn.layers import Mode, at_least_single, initial
+from trainkeel.genome.seqnn.kernels import at_least_single
+from trainkeel.genome.seqnn.layers import Mode, initial
 
 EPSILON = 1e-3
 

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from trainkeel.genome.seqnn.layers import Mode, as_image, as_sequence, same_padding
+from trainkeel.genome.seqnn.kernels import as_image, as_sequence
+from trainkeel.genome.seqnn.layers import Mode, same_padding
 
 
 class MaxPool(nn.Module):

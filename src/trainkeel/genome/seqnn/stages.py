@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from trainkeel.genome.seqnn.activations import Activate
-from trainkeel.genome.seqnn.layers import Chain, Conv, Mode
+from trainkeel.genome.seqnn.layers import Chain, Conv, Crop, Mode
 from trainkeel.genome.seqnn.lookup import LARGEST_POOL, look_up, one_hot
 from trainkeel.genome.seqnn.pooling import MaxPool
 
@@ -57,15 +57,34 @@ class Stage(nn.Module):
 
 
 class Unet(Stage):
-    def __init__(self, source: Place, coarse: Chain, fine: Chain, body: Chain) -> None:
+    """A cropping that follows takes the place of its pool."""
+
+    def __init__(self, source: Place, coarse: Chain, fine: Chain, body: Chain, width: int) -> None:
         nn.Module.__init__(self)
-        self.source, self.pool = source, None
+        self.source, self.pool, self.width = source, None, width
         self.coarse, self.fine, self.body = coarse, fine, body
+        #: Nothing reads what is cropped, so the fast path need not compute it.
+        self.crops_early = False
 
     def forward(self, x: Tensor, skip: Tensor | None, mode: Mode) -> tuple[Tensor, Tensor | None]:
-        coarse, fine = self.coarse(x, mode), self.fine(skip, mode)
-        joined = (fine.unflatten(1, (-1, 2)) + coarse.unsqueeze(2)).flatten(1, 2)
-        return super().forward(joined, None, mode)
+        crop = self.pool
+        if not (mode.fast and self.crops_early and isinstance(crop, Crop)):
+            return super().forward(_join(self.coarse(x, mode), self.fine(skip, mode)), None, mode)
+        left, right = (max(side - self.width // 2, 0) // 2 for side in (crop.left, crop.right))
+        coarse = _cropped_inside(self.coarse, x, Crop(left, right), mode)
+        fine = _cropped_inside(self.fine, skip, Crop(2 * left, 2 * right), mode)
+        rest = Crop(crop.left - 2 * left, crop.right - 2 * right)
+        return rest(self.body(_join(coarse, fine), mode), mode), None
+
+
+def _join(coarse: Tensor, fine: Tensor) -> Tensor:
+    return (fine.unflatten(1, (-1, 2)) + coarse.unsqueeze(2)).flatten(1, 2)
+
+
+def _cropped_inside(branch: Chain, x: Tensor | None, crop: Crop, mode: Mode) -> Tensor:
+    """Of a branch's layers only the first, its norm, looks beyond a position."""
+    layers = list(branch)
+    return Chain(*layers[:1], crop, *layers[1:])(x, mode)
 
 
 class Stages(nn.Module):
@@ -76,12 +95,15 @@ class Stages(nn.Module):
         self.stages = nn.ModuleList(stages)
         self.kept, self.closing = kept, closing
         self._skips = {stage.source for stage in stages if stage.source is not None}
+        for number, stage in enumerate(stages):
+            if isinstance(stage, Unet):
+                stage.crops_early = Place(number, pooled=False) not in self._skips
         self._reads_codes = stages[0].reads_codes and Place(0, pooled=False) not in kept
 
     def forward(
         self, x: Tensor, mode: Mode, checkpointing: bool = False, keep_all: bool = False
     ) -> tuple[Tensor, dict[Place, Tensor]]:
-        """The output, and the kept tensors: those that a later stage needs, or all."""
+        """The output, and the kept tensors: those needed later, or on the plain path all."""
         if not x.is_floating_point() and not (mode.fast and self._reads_codes):
             x = one_hot(x, next((p.dtype for p in self.parameters()), torch.float32))
         wanted = self.kept if keep_all else self._skips
