@@ -18,7 +18,6 @@ import numpy as np
 
 from trainkeel.api.checking import inspect
 from trainkeel.api.config import assemble
-from trainkeel.api.training import build_task
 from trainkeel.engine.objective import TaskWork
 from trainkeel.engine.trainer import Trainer
 
@@ -49,7 +48,7 @@ def main() -> None:
         for name in ("guard", "--no-guard", "bare loop"):
             config = assemble(options.config, settings | {"guard.enabled": name == "guard"})
             inspection, out = inspect(config), stack.enter_context(tempfile.TemporaryDirectory())
-            trainer = Trainer(build_task(inspection), inspection.config, out=out)
+            trainer = Trainer(inspection.task(), inspection.config, out=out)
             stack.enter_context(trainer._open())
             steps[name] = bare_step(trainer) if name == "bare loop" else trainer._train_step
         times = {name: [] for name in steps}

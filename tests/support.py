@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import trainkeel
-from trainkeel.api.demo import alloys
+from trainkeel.api.atoms.demo import alloys
 from trainkeel.atoms.readers import read
 from trainkeel.base import tensorfile
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from trainkeel.api.checking import check
     from trainkeel.api.models import load
+    from trainkeel.api.scoring import predict
     from trainkeel.api.training import train
     from trainkeel.base.errors import GaveUp, InputError
     from trainkeel.engine.task import Task
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from trainkeel.guard.guard import Guard
 
 __version__ = "0.1.0"
-__all__ = ["GaveUp", "Guard", "InputError", "Task", "Trainer", "check", "load", "train"]
+__all__ = ["GaveUp", "Guard", "InputError", "Task", "Trainer", "check", "load", "predict", "train"]
 
 # Loaded on first use, so that `trainkeel --help` does not wait for torch.
 _HOMES = {
@@ -24,6 +25,7 @@ _HOMES = {
     "Trainer": "engine.trainer",
     "check": "api.checking",
     "load": "api.models",
+    "predict": "api.scoring",
     "train": "api.training",
 }
 

@@ -12,7 +12,7 @@ import trainkeel
 from trainkeel import GaveUp
 from trainkeel.api.replaying import replay
 from trainkeel.atoms.models import deeppot_spline, residual
-from trainkeel.atoms.task import PotentialTask
+from trainkeel.atoms.potential_task import PotentialTask
 from trainkeel.guard.incidents import read_incidents
 
 UNCHECKED = TINY | {"check.enabled": False}

@@ -10,10 +10,11 @@ from trainkeel.atoms import DeepPot
 from trainkeel.atoms.config import LossConfig
 from trainkeel.atoms.models import deeppot_setup
 from trainkeel.atoms.neighbours import NeighbourCache
+from trainkeel.atoms.potential_task import PotentialTask
 from trainkeel.atoms.readers import read
 from trainkeel.atoms.statistics import fit_offsets
 from trainkeel.atoms.structures import Frame, Structures
-from trainkeel.atoms.task import PotentialTask, Split
+from trainkeel.atoms.task import Split
 from trainkeel.base.findings import Origin
 from trainkeel.engine.objective import TaskWork, evaluate
 

@@ -9,17 +9,17 @@ from support import TINY, frames_of
 import trainkeel
 from trainkeel.api.checking import inspect
 from trainkeel.api.config import assemble
-from trainkeel.api.training import build_task
 from trainkeel.atoms.config import LossConfig
 from trainkeel.atoms.models.deeppot_spline import SplinePath
 from trainkeel.atoms.models.deeppot_tuner import TOLERANCE, SplineTuner
 from trainkeel.atoms.neighbours import NeighbourCache
-from trainkeel.atoms.task import PotentialTask, Split
+from trainkeel.atoms.potential_task import PotentialTask
+from trainkeel.atoms.task import Split
 from trainkeel.engine.objective import TaskWork
 
 
 def fresh_task(path, settings):
-    return build_task(inspect(assemble(None, TINY | settings | {"data.train": path})))
+    return inspect(assemble(None, TINY | settings | {"data.train": path})).task()
 
 
 def force_error(task, indices):

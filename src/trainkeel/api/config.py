@@ -1,6 +1,5 @@
 """The whole config, assembled from a file, flags and `--set`."""
 
-import glob
 import os
 import re
 from collections.abc import Mapping
@@ -8,14 +7,14 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
-
-from trainkeel.atoms.config import DataConfig, LossConfig
-from trainkeel.atoms.models.deeppot_config import DeepPotConfig
+from trainkeel.api.models import name_of
+from trainkeel.api.paths import locate_paths
+from trainkeel.api.sections import CONFIGS, Config, defaults_for, known_name
+from trainkeel.api.targets import default_model, settle_targets
+from trainkeel.atoms.readers import is_table_json
 from trainkeel.base.documents import read_document
 from trainkeel.base.errors import InputError
-from trainkeel.base.settings import Section, assign, parse
-from trainkeel.engine.config import EngineConfig
+from trainkeel.base.settings import assign, lookup, parse
 from trainkeel.interop.deepmd_input import is_deepmd_input, is_deepmd_key, translate
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -25,6 +24,7 @@ _RIVALS = {
     "train.steps": "train.epochs",
     "schedule.final_lr": "schedule.final_ratio",
     "schedule.warmup_steps": "schedule.warmup_ratio",
+    "schedule.half_period": "schedule.half_period_epochs",
     "training.numb_steps": "training.numb_epoch",
     "learning_rate.stop_lr": "learning_rate.stop_lr_ratio",
     "learning_rate.warmup_steps": "learning_rate.warmup_ratio",
@@ -32,24 +32,11 @@ _RIVALS = {
 _RIVALS |= {b: a for a, b in _RIVALS.items()}
 
 
-class CheckConfig(Section):
-    enabled: bool = True
-    """Off (`--no-check`), only frames that cannot be used at all are left out."""
-    strict: bool = False
-    """Refuse the data if any sample has an error."""
-    max_left_out: float = Field(0.05, ge=0, le=1)
-    """Refuse the data if more than this share of it has errors."""
+def assemble(source: ConfigSource, settings: Mapping[str, Any], resumed: Any = None) -> Config:
+    """`settings` has dotted keys, and wins over the source.
 
-
-class Config(EngineConfig):
-    model: DeepPotConfig = DeepPotConfig()
-    data: DataConfig = DataConfig()
-    loss: LossConfig = LossConfig()
-    check: CheckConfig = CheckConfig()
-
-
-def assemble(source: ConfigSource, settings: Mapping[str, Any]) -> Config:
-    """`settings` has dotted keys, and wins over the source."""
+    A resumed run gives its `model` section, as the model that it began from may be gone.
+    """
     settings = dict(settings)
     if isinstance(source, str | os.PathLike):
         if Path(source).is_dir():
@@ -65,17 +52,31 @@ def assemble(source: ConfigSource, settings: Mapping[str, Any]) -> Config:
         raise InputError(f"{name} is a Baskerville params.json, which is not supported yet.")
     if isinstance(tree.get("model"), str):
         tree["model"] = {"name": tree["model"]}
-    _locate_paths(tree, folder)
+    locate_paths(tree, folder)
 
-    if "schedule.name" in settings and settings["schedule.name"] != _schedule_name(tree):
+    schedule = lookup(tree, "schedule.name", "exponential")
+    if settings.get("schedule.name", schedule) != schedule:
         tree["schedule"] = {}  # the other schedule's keys would be refused
     _override(tree, settings)
-    return parse(Config, tree, f"{name} with the options given" if settings else name)
+    model = _name_model(tree, resumed)
+    settle_targets(tree)
+    for key, value in defaults_for(tree).items():
+        if all(lookup(tree, rival, ...) is ... for rival in (key, _RIVALS.get(key, key))):
+            assign(tree, key, value)
+    return parse(CONFIGS[model], tree, f"{name} with the options given" if settings else name)
+
+
+def _name_model(tree: dict[str, Any], resumed: Any) -> str:
+    name, init = lookup(tree, "model.name"), lookup(tree, "train.init")
+    if name is None and isinstance(init, str):
+        name = resumed["name"] if resumed else name_of(init)
+    assign(tree, "model.name", name := known_name(name or default_model(tree)))
+    return name
 
 
 def is_config(path: Path) -> bool:
     """Whether a path given to `check` is a config and not data, told by how it begins."""
-    if not path.is_file():
+    if not path.is_file() or is_table_json(path):
         return False
     with path.open("rb") as file:
         head = file.read(2**14).decode(errors="ignore").replace("\0", "").lstrip("\ufeff")
@@ -94,55 +95,3 @@ def _override(tree: dict[str, Any], settings: Mapping[str, Any]) -> None:
             if isinstance(tree.get(section), dict):
                 tree[section].pop(leaf, None)
         assign(tree, key, value)
-
-
-def _schedule_name(tree: Mapping[str, Any]) -> Any:
-    schedule = tree.get("schedule")
-    return schedule.get("name", "exponential") if isinstance(schedule, dict) else None
-
-
-def _locate_paths(tree: dict[str, Any], folder: Path) -> None:
-    for section, key in (("data", "train"), ("data", "valid"), ("train", "init")):
-        if isinstance(tree.get(section), dict) and (paths := tree[section].get(key)):
-            many = isinstance(paths, list | tuple)
-            tree[section][key] = (
-                [_locate(p, folder) for p in paths] if many else _locate(paths, folder)
-            )
-
-
-def _locate(path: Any, folder: Path) -> Any:
-    """Relative to the config, or failing that to the working directory."""
-    if not isinstance(path, str | os.PathLike):
-        return path  # refused later, with its key
-    file, mark, group = _expand(path).partition("#")
-    beside = _under(folder, file)
-    # Shortening `a/../b` is wrong if `a` is a link.
-    if (short := Path(os.path.normpath(beside))).resolve() == beside.resolve():
-        beside = short
-    found = next((p for p in (beside, Path(file)) if p.exists() or glob.glob(str(p))), beside)  # noqa: PTH207
-    return f"{found}{mark}{group}"
-
-
-def _expand(path: str | os.PathLike[str]) -> str:
-    return os.path.expanduser(path)  # noqa: PTH111 (pathlib's raises for an unknown user)
-
-
-def _under(folder: Path, name: str) -> Path:
-    """If `name` is a pattern, the folder's own name must not become part of it."""
-    is_pattern = glob.has_magic(name) and not (folder / name).exists()
-    return Path(glob.escape(str(folder)) if is_pattern else folder, name)
-
-
-def portable(config: Config) -> Config:
-    """With absolute paths, so that the copy in the run folder works from anywhere."""
-    data = {
-        k: [str(_under(Path.cwd(), _expand(p))) for p in getattr(config.data, k)]
-        for k in ("train", "valid")
-    }
-    init = config.train.init and str(Path(config.train.init).absolute())
-    return config.model_copy(
-        update={
-            "data": config.data.model_copy(update=data),
-            "train": config.train.model_copy(update={"init": init}),
-        }
-    )

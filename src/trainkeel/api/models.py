@@ -2,79 +2,101 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
-from trainkeel.atoms.models import deeppot_setup
+from trainkeel.api.sections import known_name
 from trainkeel.atoms.models.deeppot import DeepPot
-from trainkeel.atoms.models.deeppot_tuner import SplineTuner
-from trainkeel.atoms.models.potential import Potential
-from trainkeel.atoms.task import Tuner
+from trainkeel.atoms.models.graph_setup import build_m3gnet
+from trainkeel.atoms.models.megnet import MEGNet
 from trainkeel.base import tensorfile
-from trainkeel.base.errors import InputError, suggest
+from trainkeel.base.errors import InputError
 from trainkeel.engine.run_folder import BEST
+from trainkeel.engine.sampler import WEIGHTS, torch_seed
 from trainkeel.interop.deepmd_weights import is_deepmd_model, load_deepmd
+from trainkeel.interop.m3gnet_weights import is_m3gnet_model, load_m3gnet
+from trainkeel.interop.megnet_weights import is_megnet_model, load_megnet
+
+ModelPath = str | os.PathLike[str]
+
+_BUILDERS: dict[str, Callable[[Any], Any]] = {
+    "deeppot": DeepPot,
+    "m3gnet": build_m3gnet,
+    "megnet": MEGNet,
+}
+#: How to know each peer's files, and how to read them. DeePMD-kit claims the most, so it is last.
+_PEERS: dict[str, tuple[Callable[[Path], bool], Callable[[Path], Any]]] = {
+    "m3gnet": (is_m3gnet_model, load_m3gnet),
+    "megnet": (is_megnet_model, load_megnet),
+    "deeppot": (is_deepmd_model, load_deepmd),
+}
 
 
-@dataclass(frozen=True)
-class Family:
-    #: (config) -> model, with random weights
-    build: Callable[[Any], Potential]
-    #: (config, training data, neighbours) -> the config with nothing left to count, and findings
-    resolve: Callable[..., tuple[Any, list]]
-    #: (model, training data, neighbours, seed): fits what is fixed before step 1
-    fit: Callable[..., None]
-    #: (model, training data, neighbours) -> the owner of the fast path
-    tuner: Callable[..., Tuner]
+class Loaded(NamedTuple):
+    model: Any
+    #: From a file of ours: its run's `loss`, and how its `data` was read.
+    settings: dict[str, Any]
+    path: Path
 
 
-FAMILIES = {"deeppot": Family(DeepPot, deeppot_setup.resolve, deeppot_setup.fit, SplineTuner)}
+def build(section: Any, seed: int = 0) -> Any:
+    """With random weights. The caller's random numbers do not move."""
+    name = section["name"] if isinstance(section, Mapping) else section.name
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(torch_seed(seed, WEIGHTS))
+        return _BUILDERS[known_name(name)](section)
 
 
-def family(name: str) -> Family:
-    if name not in FAMILIES:
-        raise InputError(f"there is no model {name!r}. {suggest(name, FAMILIES)}")
-    return FAMILIES[name]
-
-
-def load(model: str | os.PathLike[str]) -> Potential:
+def load(model: ModelPath) -> nn.Module:
     """From a run folder (its best model), a model file of ours, or a peer's. It is on the CPU."""
-    return load_with_settings(model)[0]
+    return open_model(model).model
 
 
-def load_with_settings(model: str | os.PathLike[str]) -> tuple[Potential, dict[str, Any]]:
-    """Also, from a file of ours, its run's `loss` and the keys and units that `data` declared."""
+def open_model(model: ModelPath) -> Loaded:
+    path, peer = _find(model)
+    if peer:
+        with torch.random.fork_rng([]):
+            return Loaded(_PEERS[peer][1](path).eval(), {}, path)
+    stored = tensorfile.load("model", path)
+    settings = {key: stored[key] for key in ("loss", "data") if key in stored}
+    return Loaded(restore(stored, path).eval(), settings, path)
+
+
+def name_of(model: ModelPath) -> str:
+    return _find(model)[1] or open_model(model).model.config.name
+
+
+def _find(model: ModelPath) -> tuple[Path, str | None]:
+    """The file, and the name of the model if it is a peer's."""
     path = Path(model)
-    if not path.exists() and not is_deepmd_model(path):  # a TensorFlow checkpoint is only a stem
+    if (path / BEST).exists():
+        return path / BEST, None
+    for name, (is_theirs, _) in _PEERS.items():
+        if is_theirs(path):  # before asking whether it exists: a TensorFlow checkpoint is a stem
+            return path, name
+    if not path.exists():
         raise InputError(f"the model {path} does not exist. Give a run folder or a model file.")
     if path.is_dir():
-        if not (path / BEST).exists():
-            raise InputError(f"{path} has no {BEST}. Give a run that has saved one, or a file.")
-        path /= BEST
-    if is_deepmd_model(path):
-        with torch.random.fork_rng([]):
-            return load_deepmd(path).eval(), {}
+        raise InputError(f"{path} has no {BEST}. Give a run that has saved one, or a file.")
     with path.open("rb") as file:
         if file.read(9)[8:] != b"{":  # how safetensors files begin
             raise InputError(
-                f"{path} is not a model. Give a run folder, a .safetensors file from one, or "
-                "DeePMD-kit's .pt or .dp file."
+                f"{path} is not a model. Give a run folder, a .safetensors file from one, "
+                "DeePMD-kit's .pt or .dp, MEGNet's .hdf5, or M3GNet's folder."
             )
-    stored = tensorfile.load("model", path)
-    return restore(stored, path).eval(), {key: stored[key] for key in ("loss", "data")}
+    return path, None
 
 
-def restore(stored: Mapping[str, Any], path: Path) -> Potential:
+def restore(stored: Mapping[str, Any], path: Path) -> Any:
     """The model in a model file or a bundle."""
     if "model" not in stored:
         raise InputError(
             f"{path} is of a model that trainkeel does not ship, so it cannot be built here. "
             "Read its weights with safetensors: their names start with 'weights/'."
         )
-    with torch.random.fork_rng([]):  # loading must not move the caller's random numbers
-        model = family(stored["model"]["name"]).build(stored["model"])
+    model = build(stored["model"])
     model.load_state_dict(stored["weights"])
     return model

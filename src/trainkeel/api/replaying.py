@@ -6,12 +6,9 @@ from typing import Any
 
 import torch
 
-from trainkeel.api.models import family, restore
-from trainkeel.atoms.config import LossConfig
-from trainkeel.atoms.neighbours import NeighbourCache
-from trainkeel.atoms.task import PotentialTask, Split
+from trainkeel.api.domains import domain
+from trainkeel.api.models import restore
 from trainkeel.base import tensorfile
-from trainkeel.base.settings import parse
 from trainkeel.engine.objective import TaskWork
 from trainkeel.guard.incidents import BUNDLE, Incident
 from trainkeel.guard.learner import Learner, set_random_state
@@ -30,13 +27,10 @@ def replay(folder: Path, incident: Incident) -> dict[str, Any]:
         return {"reproduced": None, "message": message}
 
     model = restore(bundle, folder / BUNDLE)
-    frames, neighbours = PotentialTask.unpack(bundle["batch"]), NeighbourCache(model.cutoff)
-    tuner = family(bundle["model"]["name"]).tuner(model, frames, neighbours)
-    loss = parse(LossConfig, bundle["loss"], str(folder))
-    task = PotentialTask(model, Split.of(frames), loss=loss, tuner=tuner)
+    task = domain(model.config.name).task_from_bundle(model, bundle)
     task.load_state_dict(bundle["task"])
     task.fast = bundle["task"]["fast"]
-    work = TaskWork(task, list(range(len(frames))), bundle["rate"], {})
+    work = TaskWork(task, list(range(len(task.train))), bundle["rate"], {})
     set_random_state(bundle["random"])
     with Trace(model) as trace:
         reading = (

@@ -3,23 +3,19 @@
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from trainkeel.api.checking import Inspection, Paths, faulty_samples, inspect, path_settings
-from trainkeel.api.config import ConfigSource, assemble, portable
-from trainkeel.api.finetune import refit_offsets
-from trainkeel.api.models import family
-from trainkeel.atoms.task import PotentialTask
+from trainkeel.api.checking import inspect
+from trainkeel.api.config import ConfigSource, assemble
+from trainkeel.api.paths import portable
+from trainkeel.api.requests import Data, Inspection, data_settings, faulty_samples
 from trainkeel.base.console import speaking
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import render
 from trainkeel.engine import process
 from trainkeel.engine.run_folder import RunFolder
-from trainkeel.engine.sampler import WEIGHTS, torch_seed
 from trainkeel.engine.trainer import Outcome, Trainer
 
 log = logging.getLogger("trainkeel")
@@ -29,8 +25,9 @@ def train(
     config: ConfigSource = None,
     *,
     model: str | None = None,
-    data: Paths | None = None,
-    valid: Paths | None = None,
+    data: Data = None,
+    valid: Data = None,
+    target: str | Sequence[str] | None = None,
     steps: int | None = None,
     epochs: float | None = None,
     batch_size: int | str | None = None,
@@ -42,15 +39,16 @@ def train(
 ) -> Outcome:
     """What `trainkeel train` does. `config` is a file or a dict, and `settings` has dotted keys.
 
+    `data` and `valid` are paths, or structures in memory: a list, a dict of columns, a DataFrame.
+
     Raises:
         InputError: The config, the data or the folder is refused.
         GaveUp: The run cannot be kept alive. Its best model is intact.
     """
     started = time.monotonic()
-    if model is not None:
-        family(model)
     flags = {
         "model.name": model,
+        "data.keys.targets": target,
         "train.steps": steps,
         "train.epochs": epochs,
         "train.batch_size": batch_size,
@@ -60,15 +58,20 @@ def train(
     }
     given = {key: value for key, value in flags.items() if value is not None}
     with speaking():
-        chosen = assemble(config, {**(settings or {}), **given, **path_settings(data, valid)})
-        name = Path(config).stem if isinstance(config, str | os.PathLike) else chosen.model.name
-        folder = RunFolder(Path("runs", name) if out is None else out, chosen.log.lcurve)
+        names, tables = data_settings(data, valid)
+        if out is None and isinstance(config, str | os.PathLike):
+            out = Path("runs", Path(config).stem)
+        resumed = None if out is None else RunFolder(out).settings_so_far().get("model")
+        chosen = assemble(config, {**(settings or {}), **given, **names}, resumed)
+        folder = RunFolder(
+            Path("runs", chosen.model.name) if out is None else out, chosen.log.lcurve
+        )
         folder.ensure_free()
         with process.torch_settings(chosen.train, process.choose_device(chosen.train.device)):
-            inspection = inspect(chosen, folder.settings_so_far().get("model"))
+            inspection = inspect(chosen, tables, folder.settings_so_far().get("model"))
             _accept(inspection)
-            task = build_task(inspection)
-        trainer = Trainer(task, portable(inspection.config), out=folder.path)
+            task = inspection.task()
+        trainer = Trainer(task, portable(inspection.config, tables), out=folder.path)
         trainer._started = started  # a batch system's clock runs while the data is read
         return trainer.run()
 
@@ -86,7 +89,7 @@ def _accept(inspection: Inspection) -> None:
         reason = f"{count}, and --strict allows none."
     elif left_out > rules.max_left_out * total:
         reason = f"{count}, more than check.max_left_out ({rules.max_left_out:.0%}). Repair them."
-    elif not inspection.train.frames or (inspection.valid and not inspection.valid.frames):
+    elif inspection.exhausted:
         reason = f"{count}, which leaves none for training or none for validation."
     if reason:
         raise InputError(f"{reason}\n{render(findings)}")
@@ -94,25 +97,3 @@ def _accept(inspection: Inspection) -> None:
         log.info(render(findings))
     if left_out:
         log.warning("%s, and are left out.", count)
-
-
-def build_task(inspection: Inspection) -> PotentialTask:
-    config, frames, neighbours = inspection.config, inspection.train.frames, inspection.neighbours
-    kind, seed = family(config.model.name), config.train.seed
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(torch_seed(seed, WEIGHTS))
-        model = kind.build(config.model)
-    if inspection.start:
-        model.load_state_dict(inspection.start.state_dict())
-        refit_offsets(model, frames, neighbours, seed)
-    else:
-        kind.fit(model, frames, neighbours, seed)
-    return PotentialTask(
-        model,
-        inspection.train,
-        inspection.valid,
-        loss=config.loss,
-        data=config.data,
-        neighbours=neighbours,
-        tuner=kind.tuner(model, frames, neighbours),
-    )

@@ -1,4 +1,4 @@
-"""Batch sizes and drawing odds for sets of structures, by DeePMD-kit's rules."""
+"""Batch sizes and drawing odds for sets of structures: our limits, and DeePMD-kit's rules."""
 
 import logging
 import math
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.structures import Structures
 from trainkeel.base.errors import InputError
 from trainkeel.engine.sampler import Group, batch_count
@@ -14,6 +15,22 @@ from trainkeel.engine.sampler import Group, batch_count
 log = logging.getLogger("trainkeel")
 
 Rule = int | list[int] | str
+
+
+def limited(
+    data: Structures, rule: Rule, neighbours: NeighbourCache
+) -> tuple[np.ndarray, int] | None:
+    """For `atoms:N` and `edges:N`: what each frame costs, and the most that a batch may."""
+    kind, _, number = str(rule).partition(":")
+    if kind not in ("atoms", "edges"):
+        return None
+    # A frame with no edge is not free.
+    edges = (max(len(neighbours(frame).centre), 1) for frame in data)
+    costs = data.sizes if kind == "atoms" else np.fromiter(edges, np.int64)
+    if over := int((costs > int(number)).sum()):
+        largest = f"{data.origin(int(costs.argmax()))} has {costs.max():,} {kind}"
+        log.warning("%d frames exceed the batch size %s, and go alone. %s.", over, rule, largest)
+    return costs, int(number)
 
 
 def groups_of(

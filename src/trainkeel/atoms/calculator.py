@@ -25,6 +25,9 @@ class Calculator(calculator.Calculator):
         # Through the package's front door, as the readers of other tools' files sit above us.
         is_path = isinstance(model, str | os.PathLike)
         self.model: Potential = import_module("trainkeel").load(model) if is_path else model  # type: ignore[assignment]
+        if not isinstance(self.model, Potential):
+            name = model if is_path else type(model).__name__
+            raise InputError(f"{name} is no potential, so it has no forces. Use trainkeel.predict.")
 
     def calculate(
         self,

@@ -122,6 +122,8 @@ class DataConfig(Section):
     """Search folders only for the systems that match one of these (`rglob_patterns`)."""
     keys: LabelKeys = LabelKeys()
     units: Units = Units()
+    fidelity: NonNegativeInt | None = None
+    """The fidelity of every sample (`--fidelity`), for data that has no key for it."""
     trust_pickle: bool = False
     """Open pickled DataFrames (`--trust-pickle`). A pickle can run any code."""
     by_system: bool = False
@@ -134,7 +136,7 @@ class DataConfig(Section):
 
 class LossConfig(Section):
     energy: Weight | None = None
-    """Weight, or `[start, end]` to follow the learning rate. By default the model's, if labelled."""
+    """Weight, or `[start, end]` to follow the learning rate. By default, the model's."""
     forces: Weight | None = None
     """Likewise."""
     virial: Weight | None = None

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainkeel.atoms.folding import translations
 from trainkeel.atoms.neighbours import Pairs
 from trainkeel.atoms.structures import Frame
 from trainkeel.base.errors import InputError
@@ -22,11 +23,20 @@ class Graph(NamedTuple):
     neighbour: Tensor  # (pairs,)
     vectors: Tensor  # (pairs, 3) neighbour minus centre, in Å, float64
     short: Tensor | None = None  # the pairs that form angles, for a model that has any
+    folded: "Folded | None" = None
 
     def with_pairs(self, keep: Tensor) -> "Graph":
         return self._replace(
             centre=self.centre[keep], neighbour=self.neighbour[keep], vectors=self.vectors[keep]
         )
+
+
+class Folded(NamedTuple):
+    """A graph with one atom and one pair of each kind, and the kind of each in the whole graph."""
+
+    graph: Graph
+    atoms: Tensor
+    pairs: Tensor
 
 
 def build_graph(
@@ -45,6 +55,28 @@ def build_graph(
     )
     # Copied into torch's own aligned memory: the last bits of a BLAS result depend on alignment.
     return Graph(*map(torch.tensor, arrays))
+
+
+def fold(
+    graph: Graph, frames: Sequence[Frame], neighbours: Callable[[Frame], Pairs]
+) -> Folded | None:
+    """With each perfect supercell cut down to its primitive cell; None if there is none."""
+    lists = [neighbours(frame) for frame in frames]
+    found = [translations(frame, pairs) for frame, pairs in zip(frames, lists, strict=True)]
+    if not any(found):
+        return None
+    parts, starts = [], np.zeros(4, dtype=np.int64)
+    for frame, pairs, kinds in zip(frames, lists, found, strict=True):
+        sizes = len(frame), len(pairs.centre)
+        own = kinds or [np.arange(size) for size in 2 * sizes]
+        parts.append([array + start for array, start in zip(own, starts, strict=True)])
+        starts = starts + np.array([len(own[2]), len(own[3]), *sizes])
+    of_atom, of_pair, atoms, kept = (
+        torch.tensor(np.concatenate(a)) for a in zip(*parts, strict=True)
+    )
+    ends = of_atom[graph.centre[kept]], of_atom[graph.neighbour[kept]]
+    small = Graph(graph.sizes, graph.frame[atoms], graph.types[atoms], *ends, graph.vectors[kept])
+    return Folded(small, of_atom, of_pair)
 
 
 def element_indices(frames: Sequence[Frame], elements: Sequence[str]) -> np.ndarray:

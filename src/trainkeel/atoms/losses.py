@@ -6,11 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from ase.units import GPa
 from torch import Tensor
 
 from trainkeel.atoms.config import LossConfig
 from trainkeel.atoms.graph import Graph, sum_by
 from trainkeel.atoms.structures import LABELS, Frame
+
+#: Each term of the loss, and the label that it needs.
+TERMS = {"energy": "energy", "forces": "forces", "virial": "virial", "stress": "virial"}
 
 
 class Labels(NamedTuple):
@@ -19,6 +23,7 @@ class Labels(NamedTuple):
     virial: Tensor  # (frames, 3, 3)
     has: Tensor  # (frames, 3) in the order of LABELS; where false, the label is a placeholder
     inverse_volume: Tensor  # (frames,) zero for a frame with no volume, and so no stress
+    weight: Tensor  # (frames,)
 
 
 def collate_labels(frames: Sequence[Frame]) -> Labels:
@@ -28,6 +33,7 @@ def collate_labels(frames: Sequence[Frame]) -> Labels:
         np.array([np.zeros((3, 3)) if f.virial is None else f.virial for f in frames]),
         np.array([[getattr(f, label) is not None for label in LABELS] for f in frames]),
         np.array([1 / f.volume if _has_stress(f) else 0.0 for f in frames]),
+        np.array([f.weight for f in frames]),
     )
     return Labels(*map(torch.tensor, arrays))
 
@@ -35,7 +41,7 @@ def collate_labels(frames: Sequence[Frame]) -> Labels:
 def term_sums(
     predicted: Mapping[str, Tensor], labels: Labels, graph: Graph, config: LossConfig
 ) -> dict[str, Tensor]:
-    """The loss terms, named as the labels, and the sums behind the metrics. Each is (frames,)."""
+    """The loss terms, and the sums behind the metrics. Each is (frames,)."""
     atoms, has = graph.sizes.double(), labels.has
     energy = torch.where(has[:, 0], predicted["energy"] - labels.energy, 0) / atoms
     forces = torch.where(has[graph.frame, 1, None], predicted["forces"] - labels.forces, 0)
@@ -46,7 +52,7 @@ def term_sums(
     sums = {
         "energy": _extensive(energy, atoms, config),
         "forces": by_frame(_force_penalty(forces, labels.forces, config)),
-        "virial": torch.zeros_like(atoms),
+        **dict.fromkeys(("virial", "stress"), torch.zeros_like(atoms)),
     }
     energy, forces = energy.detach(), forces.detach()
     sums |= {"energy_abs": energy.abs(), "energy_square": energy.square()}
@@ -54,11 +60,13 @@ def term_sums(
     if "virial" in predicted:
         total = torch.where(has[:, 2:], (predicted["virial"] - labels.virial).flatten(1), 0)
         virial = total / atoms[:, None]
-        stress = total.detach() * labels.inverse_volume[:, None]
+        stress = total * labels.inverse_volume[:, None]
+        sums["stress"] = penalty(stress / GPa, config).sum(dim=1)
+        stress = stress.detach()
         sums["virial"] = _extensive(virial, atoms[:, None], config).sum(dim=1)
         sums["virial_square"] = virial.detach().square().sum(dim=1)
         sums |= {"stress_abs": stress.abs().sum(dim=1), "stress_square": stress.square().sum(dim=1)}
-    return sums
+    return sums | {name: sums[name] * labels.weight for name in TERMS}
 
 
 def counts(frames: Sequence[Frame]) -> dict[str, float]:
@@ -71,7 +79,7 @@ def counts(frames: Sequence[Frame]) -> dict[str, float]:
         **dict.fromkeys(("energy", "energy_abs", "energy_square"), energies),
         **dict.fromkeys(("forces", "force_abs", "force_square"), forces),
         **dict.fromkeys(("virial", "virial_square"), virials),
-        **dict.fromkeys(("stress_abs", "stress_square"), stresses),
+        **dict.fromkeys(("stress", "stress_abs", "stress_square"), stresses),
     }
 
 
@@ -88,14 +96,16 @@ def metrics(means: Mapping[str, float]) -> dict[str, float]:
 
 def constant_sums(frame: Frame, offset: float, config: LossConfig) -> dict[str, float]:
     """The loss terms of predicting the energy `offset`, with no force and no stress."""
-    sums, atoms = dict.fromkeys(LABELS, 0.0), len(frame)
+    sums, atoms = dict.fromkeys(TERMS, 0.0), len(frame)
     if frame.energy is not None:
         sums["energy"] = _extensive(np.array(frame.energy - offset) / atoms, atoms, config)
     if frame.forces is not None:
         sums["forces"] = _force_penalty(frame.forces, frame.forces, config).sum()
     if frame.virial is not None:
         sums["virial"] = _extensive(frame.virial / atoms, atoms, config).sum()
-    return sums
+        if frame.volume > 0:
+            sums["stress"] = penalty(frame.virial / frame.volume / GPa, config).sum()
+    return {name: value * frame.weight for name, value in sums.items()}
 
 
 def _has_stress(frame: Frame) -> bool:
@@ -105,7 +115,7 @@ def _has_stress(frame: Frame) -> bool:
 # The next three take tensors or NumPy arrays.
 
 
-def _penalty(error: Any, config: LossConfig) -> Any:
+def penalty(error: Any, config: LossConfig) -> Any:
     if config.kind == "mse":
         return error**2
     if config.kind == "mae":
@@ -116,11 +126,11 @@ def _penalty(error: Any, config: LossConfig) -> Any:
 
 def _extensive(error_per_atom: Any, atoms: Any, config: LossConfig) -> Any:
     """DeePMD-kit divides a squared total by the atom count, and not by its square."""
-    penalty = _penalty(error_per_atom, config)
-    return penalty * atoms if config.kind == "mse" and not config.intensive else penalty
+    value = penalty(error_per_atom, config)
+    return value * atoms if config.kind == "mse" and not config.intensive else value
 
 
 def _force_penalty(error: Any, label: Any, config: LossConfig) -> Any:
     if config.relative_forces is not None:
         error = error / ((label**2).sum(1)[:, None] ** 0.5 + config.relative_forces)
-    return _penalty(error, config)
+    return penalty(error, config)

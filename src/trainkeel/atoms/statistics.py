@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from trainkeel.atoms.checks import overlaps
+from trainkeel.atoms.checks.targets import far_out
+from trainkeel.atoms.models.graph_config import GraphNetConfig
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.engine.sampler import STATISTICS, stream
@@ -30,6 +32,34 @@ def sound_frames(
 def composition(data: Structures, elements: Sequence[str]) -> np.ndarray:
     """(frames, elements) atom counts, in the model's order."""
     return data.composition() @ (data.elements[:, None] == np.array(elements))
+
+
+def fit_targets(
+    data: Structures, elements: Sequence[str], config: GraphNetConfig, values: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """A property model's offsets (elements, targets) and scale (targets,) for `values`.
+
+    For an extensive property each element has its own offset. Else all have the mean.
+    """
+    offsets, scale = np.zeros((len(elements), values.shape[1])), np.ones(values.shape[1])
+    counts = composition(data, elements)
+    atoms = data.sizes if config.extensive else np.ones(len(data))
+    for k, column in enumerate(values.T):
+        each = column / atoms
+        if not (tame := ~np.isnan(each) & ~far_out(each)).any():
+            continue
+        if config.classify:
+            offsets[:, k] = np.log((each[tame].sum() + 1) / ((1 - each[tame]).sum() + 1))
+            continue
+        plain = each[tame].std()
+        if config.extensive:
+            offsets[:, k] = np.linalg.lstsq(counts[tame] / atoms[tame, None], each[tame])[0]
+            # With few frames the offsets fit them exactly, and leave nothing to measure.
+            plain = max((each - counts @ offsets[:, k] / atoms)[tame].std(), plain / 20)
+        else:
+            offsets[:, k] = each[tame].mean()
+        scale[k] = plain or 1.0
+    return offsets, scale
 
 
 def fit_offsets(counts: np.ndarray, energies: np.ndarray, rcond: float | None = None) -> np.ndarray:

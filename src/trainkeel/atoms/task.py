@@ -1,33 +1,35 @@
-"""Training any potential on energies, forces and virials."""
+"""Training any model of structures: batches, origins, diagnoses and the fast path."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
 from typing import Any, Protocol
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from trainkeel.atoms import batching, losses
+from trainkeel.atoms import batching
 from trainkeel.atoms.checks import diagnose, overlaps
 from trainkeel.atoms.config import DataConfig, LossConfig
-from trainkeel.atoms.graph import Graph, element_indices
-from trainkeel.atoms.models.potential import FastPath, Potential
+from trainkeel.atoms.models.model import AtomicModel
 from trainkeel.atoms.neighbours import NeighbourCache
-from trainkeel.atoms.structures import LABELS, Frame, Structures
+from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Origin
 from trainkeel.engine.config import TrainConfig
-from trainkeel.engine.sampler import Sampler, in_order
+from trainkeel.engine.sampler import PackedSampler, Sampler, in_order, packed
 from trainkeel.engine.task import Task
 from trainkeel.guard.work import Diagnosis
+
+#: What a model file remembers of how its data was read, so that `test` reads the same way.
+_READING = {"keys", "units"}
 
 
 class Tuner(Protocol):
     """Owns a model's fast path, and keeps it true to the plain one."""
 
     @property
-    def path(self) -> FastPath | None: ...
+    def path(self) -> Any: ...
+    def plan(self, config: TrainConfig, samples: float) -> None: ...
     def tune(self, done: int) -> None: ...
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
@@ -45,13 +47,14 @@ class Split:
         return cls(frames, frames.files)
 
 
-class PotentialTask(Task):
-    model: Potential
+class AtomsTask(Task):
+    model: AtomicModel
+    fast = True
     may_differentiate = False  # a potential turns autograd on for itself
 
     def __init__(
         self,
-        model: Potential,
+        model: AtomicModel,
         train: Split,
         valid: Split | None = None,
         *,
@@ -63,42 +66,11 @@ class PotentialTask(Task):
         super().__init__(model, train.frames, valid.frames if valid else None)
         self._splits = {"training": train} | ({"validation": valid} if valid else {})
         self._loss, self._data = loss, data or DataConfig()
-        self._neighbours = neighbours or NeighbourCache(model.cutoff)
-        ranges = {name: getattr(loss, name) or (0, 0) for name in LABELS}
-        self._ranges = {name: ends for name, ends in ranges.items() if any(ends)}
-        self._offsets = model.offsets.numpy(force=True).copy()
+        self._neighbours = neighbours or NeighbourCache(model.config.reach)
         self._tuner = tuner
-        self.fast = tuner is not None
 
-    def collate(self, samples: Sequence[Frame]) -> tuple[Graph, losses.Labels, bool]:
-        has_virial = any(frame.virial is not None for frame in samples)
-        return (
-            self.model.graph(samples, self._neighbours),
-            losses.collate_labels(samples),
-            has_virial,
-        )
-
-    def loss(self, batch: tuple[Graph, losses.Labels, bool]) -> dict[str, Tensor]:
-        graph, labels, has_virial = batch
-        virial = has_virial and ("virial" in self._ranges or not torch.is_grad_enabled())
-        with self.model.using(self._tuner.path if self._tuner and self.fast else None):
-            return losses.term_sums(self.model(graph, virial), labels, graph, self._loss)
-
-    def counts(self, samples: Sequence[Frame]) -> dict[str, float]:
-        return losses.counts(samples)
-
-    def weights(self, rate: float) -> dict[str, float]:
-        return {name: end + (start - end) * rate for name, (start, end) in self._ranges.items()}
-
-    def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
-        return losses.metrics(means)
-
-    def constant_loss(self, samples: Sequence[Frame]) -> dict[str, float]:
-        offsets = (self._offsets[element_indices([f], self.model.elements)].sum() for f in samples)
-        each = [
-            losses.constant_sums(f, e, self._loss) for f, e in zip(samples, offsets, strict=True)
-        ]
-        return {name: sum(sums[name] for sums in each) for name in LABELS}
+    def _on_chosen_path(self) -> AbstractContextManager:
+        return self.model.using(self._tuner.path if self._tuner and self.fast else None, self.fast)
 
     def origin(self, index: int) -> tuple[str | None, int]:
         origin = self.train.origin(index)
@@ -106,6 +78,10 @@ class PotentialTask(Task):
 
     def sampler(self, config: TrainConfig) -> Sampler:
         systems, data = self._splits["training"].systems, self._data
+        if limited := batching.limited(self.train, config.batch_size, self._neighbours):
+            if data.by_system:
+                raise InputError(f"the batch size {config.batch_size} needs data.by_system: false.")
+            return PackedSampler(*limited, config.seed)
         groups = batching.groups_of(self.train, systems, config.batch_size, data.by_system)
         if len(groups) < len(systems) and data.system_weights not in (None, "prob_sys_size"):
             raise InputError(
@@ -122,7 +98,20 @@ class PotentialTask(Task):
         rule = self._data.valid_batch_size or config.batch_size
         if isinstance(rule, list) and not self._data.valid_batch_size:
             rule = "auto"  # that list is about the training systems
+        if limited := batching.limited(split.frames, rule, self._neighbours):
+            return packed(np.arange(len(split.frames)), *limited)
         return in_order(batching.groups_of(split.frames, split.systems, rule, self._data.by_system))
+
+    def plan(self, config: TrainConfig, epochs: float) -> None:
+        if self._tuner and self.fast:
+            self._tuner.plan(config, epochs * len(self.train))
+
+    def piece_size(self, samples: Sequence[Frame]) -> int | None:
+        most = self.model.pairs_in_cache
+        if not (most and self.fast and self.model.offsets.is_cpu):
+            return None
+        pairs = sum(len(self._neighbours(frame).centre) for frame in samples)
+        return max(1, round(len(samples) * most / max(pairs, 1)))
 
     def before_step(self, done: int) -> None:
         if self._tuner and self.fast:
@@ -138,7 +127,7 @@ class PotentialTask(Task):
 
     def describe(self) -> dict[str, Any]:
         model = self.model.config.model_dump(mode="json")
-        data = self._data.model_dump(mode="json", include={"keys", "units"}, exclude_defaults=True)
+        data = self._data.model_dump(mode="json", include=_READING, exclude_defaults=True)
         return {"model": model, "loss": self._loss.model_dump(mode="json"), "data": data}
 
     def pack(self, samples: Sequence[Frame]) -> list[dict[str, Any]]:
@@ -169,4 +158,3 @@ class PotentialTask(Task):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self._tuner:
             self._tuner.load_state_dict(state)
-        self._offsets = self.model.offsets.numpy(force=True).copy()  # the model was loaded first

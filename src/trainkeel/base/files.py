@@ -30,3 +30,9 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def as_text(cell: str) -> str:
+    """A user's text for a table, where a spreadsheet would run it if it began like a formula."""
+    is_formula = cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not cell[1:].isdecimal()
+    return f"'{cell}" if is_formula else cell

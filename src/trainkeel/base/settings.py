@@ -75,6 +75,15 @@ def _path(location: tuple[int | str, ...], values: Any) -> str:
     return ".".join(parts)
 
 
+def lookup(tree: Any, key: str, default: Any = None) -> Any:
+    """The value of a dotted key."""
+    for name in key.split("."):
+        if not isinstance(tree, Mapping) or name not in tree:
+            return default
+        tree = tree[name]
+    return tree
+
+
 def assign(tree: dict[str, Any], key: str, value: Any) -> None:
     """Set a dotted key, making the sections on the way."""
     *sections, name = key.split(".")

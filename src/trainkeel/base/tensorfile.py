@@ -16,7 +16,7 @@ from torch import Tensor
 from trainkeel.base.errors import InputError
 
 #: The present version of each stored format. Changing one takes a migration and a new fixture.
-VERSIONS = {"bundle": 1, "checkpoint": 1, "incident": 1, "model": 1, "run": 1}
+VERSIONS = {"bundle": 1, "checkpoint": 1, "incident": 1, "model": 1, "run": 1, "split": 1}
 
 
 def stamp(kind: str) -> dict[str, Any]:

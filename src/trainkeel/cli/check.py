@@ -8,7 +8,7 @@ from trainkeel.base.findings import render
 from trainkeel.cli import options
 
 if TYPE_CHECKING:
-    from trainkeel.api.checking import Inspection
+    from trainkeel.api.requests import Inspection
 
 
 def check(
@@ -18,18 +18,15 @@ def check(
     model: options.ModelName = None,
     valid: options.Valid = None,
     target: options.Target = None,
+    trust_pickle: options.TrustPickle = False,
     pairs: options.Set = None,
     as_json: options.Json = False,
 ) -> None:
     """Report every fault in the data. Exits with 2 if there is an error."""
     from trainkeel.api.checking import survey
     from trainkeel.api.config import is_config
-    from trainkeel.api.models import family
 
-    settings = options.settings_from(pairs, target)
-    if model is not None:
-        family(model)
-        settings["model.name"] = model
+    settings = options.settings_from(pairs, model=model, target=target, trust_pickle=trust_pickle)
     config, data = (paths[0], paths[1:]) if is_config(Path(paths[0])) else (None, paths)
     inspection = survey(config, data, valid, settings)
     if as_json:

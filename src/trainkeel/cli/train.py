@@ -27,11 +27,13 @@ def train(
     steps: Annotated[int | None, typer.Option(metavar="N", help="Length in batches.")] = None,
     epochs: Annotated[float | None, typer.Option(metavar="N", help="Length in epochs.")] = None,
     batch_size: Annotated[
-        str | None, typer.Option(metavar="N", help="Samples in a batch, or auto:ATOMS.")
+        str | None, typer.Option(metavar="N", help="Samples in a batch, or atoms:N or edges:N.")
     ] = None,
     lr: Annotated[float | None, typer.Option(metavar="X", help="The base learning rate.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Replaces every seed.")] = None,
     init: Annotated[str | None, typer.Option(metavar="MODEL", help="Fine-tune this model.")] = None,
+    fidelity: options.Fidelity = None,
+    trust_pickle: options.TrustPickle = False,
     pairs: options.Set = None,
     strict: Annotated[bool, typer.Option("--strict", help="Refuse any faulty sample.")] = False,
     no_check: Annotated[bool, typer.Option("--no-check", help="Do not check the data.")] = False,
@@ -50,7 +52,9 @@ def train(
         "guard.enabled": False if no_guard else None,
         "train.max_time": max_time,
     }
-    settings = options.settings_from(pairs, target)
+    settings = options.settings_from(
+        pairs, target=target, fidelity=fidelity, trust_pickle=trust_pickle
+    )
     settings |= {key: value for key, value in switches.items() if value is not None}
     with _stoppable():
         from trainkeel.api.training import train

@@ -35,8 +35,9 @@ def _seconds(value: Any) -> Any:
 def _batch_size(value: Any) -> Any:
     if isinstance(value, str) and value.strip().isdecimal():
         return int(value)
-    if isinstance(value, str) and not re.fullmatch(r"auto|(auto|max|filter|mixed):[1-9]\d*", value):
-        raise ValueError(f"{value!r} is not a batch size; give a number, auto, auto:N or max:N")
+    rule = r"auto|(atoms|edges|auto|max|filter|mixed):[1-9]\d{0,11}"
+    if isinstance(value, str) and not re.fullmatch(rule, value):
+        raise ValueError(f"{value!r} is not a batch size; give a number, auto, atoms:N or edges:N")
     return value
 
 
@@ -50,7 +51,7 @@ class TrainConfig(Section):
     epochs: PositiveFloat | None = None
     """Length of the run in passes over the data."""
     batch_size: BatchSize = "auto"
-    """Samples in one update. For structures also `auto:N` (N atoms or more) or `max:N`."""
+    """Samples in one update. Also `atoms:N` or `edges:N` (N at most), or DeePMD-kit's rules."""
     accumulate: PositiveInt = 1
     """Cut each batch into this many pieces, to save memory. The gradient is the same."""
     seed: NonNegativeInt = 0
@@ -79,6 +80,8 @@ class TrainConfig(Section):
     """Turning this off can be faster on a GPU, and gives up bit-for-bit results there."""
     fast_path: bool = True
     """Use the model's fast path, which checks itself against the plain one."""
+    compile: bool | None = None
+    """Compile the model where it offers that. By default, if the run is long enough to repay it."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

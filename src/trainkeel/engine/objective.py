@@ -119,6 +119,9 @@ class TaskWork(Work):
             watched = torch.as_tensor(weighted(means, self.task.weights(1.0)))
         return Loss(value, watched, map_tensors(Tensor.detach, sums))
 
+    def piece_size(self) -> int | None:
+        return self.task.piece_size(self.samples)
+
     def constant_loss(self) -> float | None:
         sums = self.task.constant_loss(self.samples)
         return None if sums is None else float(weighted(self._means(sums), self.task.weights(1.0)))

@@ -17,6 +17,7 @@ log = logging.getLogger("trainkeel")
 #: the length by the steps that it comes to, and a start model only matters at the start.
 _FREE = (
     *("checkpoint.", "log.", "data.train", "data.valid.", "data.patterns"),
+    *("data.split.file", "data.trust_pickle", "train.compile"),
     *("train.max_time", "train.device", "train.threads", "train.steps", "train.epochs"),
     *("guard.snapshot_memory_mb", "guard.bundle_disk_mb"),
 )

@@ -22,7 +22,17 @@ from trainkeel.base.files import write_whole
 log = logging.getLogger("trainkeel")
 
 BEST, LAST = "best.safetensors", "last.safetensors"
-_OURS = (BEST, LAST, "config.yaml", "metrics.jsonl", "status.json", "checkpoints", "tensorboard")
+PARTS = "split-used.json"
+_OURS = (
+    BEST,
+    LAST,
+    PARTS,
+    "config.yaml",
+    "metrics.jsonl",
+    "status.json",
+    "checkpoints",
+    "tensorboard",
+)
 
 
 class RunFolder:
@@ -96,9 +106,10 @@ class RunFolder:
                 return read_document(self.path / "config.yaml")
         return {}
 
-    def write_config(self, settings: Mapping[str, Any]) -> None:
+    def write_config(self, settings: Mapping[str, Any], beside: Mapping[str, str]) -> None:
         text = yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
-        self._write("config.yaml", text)
+        for name, content in {"config.yaml": text, **beside}.items():
+            self._write(name, content)
 
     def write_status(self, status: Mapping[str, Any]) -> None:
         def strict(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """The order of the data, as a function of the seed and the step. There is no state to save."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -69,6 +70,32 @@ class Sampler:
 
     def _shuffle(self, group: int, lap: int) -> np.ndarray:
         return stream(self.seed, ORDER, group, lap).permutation(self.groups[group][0])
+
+
+class PackedSampler(Sampler):
+    """Shuffled epochs, with each batch filled for as long as its cost stays within a limit."""
+
+    def __init__(self, costs: np.ndarray, limit: int, seed: int) -> None:
+        super().__init__([(range(len(costs)), 1)], seed)
+        self._lap = lru_cache(maxsize=2)(lambda lap: packed(self._shuffle(0, lap), costs, limit))
+        self.epoch = len(self._lap(0))  # later ones may have a few batches more or fewer
+        self._starts = [0]
+
+    def __getitem__(self, step: int) -> list[int]:
+        while self._starts[-1] <= step:
+            self._starts.append(self._starts[-1] + len(self._lap(len(self._starts) - 1)))
+        lap = bisect_right(self._starts, step) - 1
+        return self._lap(lap)[step - self._starts[lap]]
+
+
+def packed(order: np.ndarray, costs: np.ndarray, limit: int) -> list[list[int]]:
+    """Batches of samples in this order. One that is over the limit by itself goes alone."""
+    totals, batches, start = np.concatenate([[0], np.cumsum(costs[order])]), [], 0
+    while start < len(order):
+        end = max(start + 1, int(np.searchsorted(totals, totals[start] + limit, "right")) - 1)
+        batches.append(order[start:end].tolist())
+        start = end
+    return batches
 
 
 def batch_count(group: Group) -> int:

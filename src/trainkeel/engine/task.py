@@ -63,12 +63,21 @@ class Task:
     fast = False
     #: Whether `loss` may need autograd during validation too, as a force does.
     may_differentiate = True
+    #: Texts to keep in the run folder, by file name.
+    files: Mapping[str, str] = {}
 
     def sampler(self, config: TrainConfig) -> Sampler:
         return Sampler([(range(len(self.train)), _batch_size(config))], config.seed)
 
     def valid_batches(self, config: TrainConfig) -> list[list[int]]:
         return in_order([(range(len(self.valid)), _batch_size(config))])
+
+    def plan(self, config: TrainConfig, epochs: float) -> None:
+        """Told before the first step, and on a resume, how long the whole run is."""
+
+    def piece_size(self, samples: Sequence[Any]) -> int | None:
+        """How many of a batch's samples are best taken at a time."""
+        return None
 
     def before_step(self, done: int) -> None:
         """Upkeep that depends on the weights, after `done` steps."""

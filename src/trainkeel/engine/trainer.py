@@ -175,9 +175,10 @@ class Trainer:
                 f"{folder.path} holds a model but no checkpoint to resume from. Choose another "
                 "--out; --init can start from that model."
             )
+        task.plan(config.train, self._plan.steps / self._plan.sampler.epoch)
         self._checkpoints.go_on_from(self._state.step if saved else None)
         self._status("running", "")
-        folder.write_config(self._settings)
+        folder.write_config(self._settings, task.files)
         self._tracker = Tracker(
             folder.path,
             config.log,

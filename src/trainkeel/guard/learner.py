@@ -64,7 +64,8 @@ class Learner:
     def piece_size(self, work: Work) -> int:
         if not work.divisible:
             return len(work)
-        return min(math.ceil(len(work) / self.accumulate), self.fits or len(work))
+        limits = math.ceil(len(work) / self.accumulate), self.fits, work.piece_size()
+        return min(filter(None, limits))
 
     def backward(self, work: Work, *, scaled: bool = True, trace: Trace | None = None) -> Pass:
         """Fresh gradients for the batch, still multiplied by the scaler's factor if `scaled`."""

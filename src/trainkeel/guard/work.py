@@ -73,6 +73,10 @@ class Work(ABC):
         """Other samples of the set, to serve as controls before any step has proved healthy."""
         return []
 
+    def piece_size(self) -> int | None:
+        """How many samples are best taken at a time, if not all."""
+        return None
+
     def is_doubtful(self) -> bool:
         """Whether the inputs alone are so far out of range that the step deserves a replay."""
         return False

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from trainkeel.atoms.config import Paths
+from trainkeel.atoms.config import Names
 from trainkeel.atoms.models.deeppot_config import Activation
 from trainkeel.base.settings import Section
 from trainkeel.engine.config import BatchSize
@@ -234,7 +234,7 @@ class Data(Part):
     }
     unsupported: ClassVar = {"min_pair_dist": 0, "set_prefix": "set"}
 
-    systems: Paths = Field([])
+    systems: Names = Field([])
     rglob_patterns: list[str] | None = None
     batch_size: BatchSize = "auto"
     auto_prob: Annotated[str, BeforeValidator(_auto_prob)] = "prob_sys_size"

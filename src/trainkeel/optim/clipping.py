@@ -54,13 +54,25 @@ class Clipping:
             for weight, gradient in pairs:
                 _clip_units(weight, gradient, self.adaptive, _unit_axes(weight.ndim, self.units))
         if self.tensor_norm is not None:
-            for gradient in gradients:
-                gradient.mul_(_factor(_norm(gradient), self.tensor_norm))
+            _scale(gradients, _factor(_norms(gradients), self.tensor_norm))
         if self.global_norm is not None:
-            norms = torch.stack([_norm(gradient).to(gradients[0].device) for gradient in gradients])
-            factor = _factor(_norm(norms), self.global_norm)
-            for gradient in gradients:
-                gradient.mul_(factor.to(gradient.device))
+            factor = _factor(_norm(_norms(gradients)), self.global_norm)
+            _scale(gradients, factor.expand(len(gradients)))
+
+
+def _norms(gradients: list[Tensor]) -> Tensor:
+    if all(gradient.element_size() >= 4 for gradient in gradients):
+        norms = list(torch._foreach_norm(gradients))
+    else:
+        norms = [_norm(gradient) for gradient in gradients]
+    return torch.stack([norm.to(gradients[0].device) for norm in norms])
+
+
+def _scale(gradients: list[Tensor], factors: Tensor) -> None:
+    if factors.is_cpu and (factors == 1).all():
+        return  # as in most steps; on a GPU it would cost more to ask
+    for gradient, factor in zip(gradients, factors, strict=True):
+        gradient.mul_(factor.to(gradient.device))
 
 
 def _values(weight: Tensor, gradient: Tensor) -> Tensor:

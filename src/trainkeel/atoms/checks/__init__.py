@@ -14,14 +14,18 @@ from trainkeel.atoms.checks.elements import (
 from trainkeel.atoms.checks.energies import check_energies
 from trainkeel.atoms.checks.geometry import overlap, overlaps
 from trainkeel.atoms.checks.labels import missing_labels
+from trainkeel.atoms.checks.start import against_start
 from trainkeel.atoms.checks.summary import summarise
 from trainkeel.atoms.checks.survey import Survey
+from trainkeel.atoms.checks.targets import check_targets
 from trainkeel.atoms.neighbours import NeighbourCache, Pairs
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.findings import Finding
 
 __all__ = [
+    "against_start",
     "check_structures",
+    "check_targets",
     "diagnose",
     "missing_labels",
     "neighbour_counts",

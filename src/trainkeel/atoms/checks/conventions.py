@@ -13,8 +13,8 @@ from trainkeel.atoms.checks.work import work_factors
 from trainkeel.base.findings import Finding
 
 # What a number is multiplied by when it is written in each unit of `data.units`.
-_STRESS = {"GPa": 1 / units.GPa, "kbar": 10 / units.GPa, "bar": 1 / units.bar}
-_ENERGY = {
+STRESS = {"GPa": 1 / units.GPa, "kbar": 10 / units.GPa, "bar": 1 / units.bar}
+ENERGY = {
     "meV": 1000.0,
     "kJ/mol": units.mol / units.kJ,
     "kcal/mol": units.mol / units.kcal,
@@ -59,7 +59,7 @@ def _doubts(survey: Survey, frames: np.ndarray) -> Iterator[Doubt]:
 
 def _length(bonds: Bonds) -> Doubt | None:
     short, middle = bonds.stretch()
-    unit = _nearest(middle, _LENGTH, within=1.35) if short > 1.45 or middle < 0.2 else None
+    unit = nearest(middle, _LENGTH, within=1.35) if short > 1.45 or middle < 0.2 else None
     if unit is None:
         return None
     return (
@@ -81,7 +81,7 @@ def _forces(
         )
     stiffness = bonds.force_factor() if bonds else np.nan
     if stiffness > 6 or stiffness < 1 / 6:
-        unit = _nearest(stiffness, _ENERGY, within=np.inf)
+        unit = nearest(stiffness, ENERGY, within=np.inf)
         yield (
             "force-units",
             f"bonds to hydrogen are about {stiffness:.2g} times as stiff as real ones, as if the "
@@ -124,7 +124,7 @@ def _stress(
             "if so, set data.units.flip_stress to true",
         )
     if abs(np.log(abs(factor))) > np.log(2):
-        unit = _nearest(abs(factor), _STRESS, within=1.5)
+        unit = nearest(abs(factor), STRESS, within=1.5)
         cure = _stress_cure(unit) if unit else f"; {_OTHER_CAUSES}"
         yield "stress-units", f"the stress is {abs(factor):.4g} times what the energies imply{cure}"
     frames = frames[data.pbc[frames].all(axis=1)]
@@ -133,18 +133,18 @@ def _stress(
         stress = data.virial[frames] / survey.volume[frames, None, None]
         usual = typical(np.abs(shear(stress)).max(axis=(1, 2)))
         if usual > max(_STRONGEST_SHEAR, 0.1 * typical(np.abs(stress).max(axis=(1, 2)))):
-            cure = _stress_cure(_nearest(usual / _USUAL_SHEAR, _STRESS, within=np.inf) or "GPa")
+            cure = _stress_cure(nearest(usual / _USUAL_SHEAR, STRESS, within=np.inf) or "GPa")
             yield "stress-units", f"the typical shear stress is {usual:.3g} eV/Å³{cure}"
 
 
 def _stress_cure(unit: str) -> str:
     return (
-        f", as if in {unit} (a factor of {_STRESS[unit]:.4g}); "
+        f", as if in {unit} (a factor of {STRESS[unit]:.4g}); "
         f"if so, set data.units.stress to {unit}"
     )
 
 
-def _nearest(factor: float, table: Mapping[str, float], within: float) -> str | None:
+def nearest(factor: float, table: Mapping[str, float], within: float) -> str | None:
     """The unit whose factor is closest, if it is off by less than `within` times."""
     off = {unit: abs(np.log(factor / value)) for unit, value in table.items()}
     unit = min(off, key=off.__getitem__)

@@ -6,12 +6,14 @@ import numpy as np
 
 from trainkeel.atoms.checks.codes import finding
 from trainkeel.atoms.checks.survey import Survey
+from trainkeel.atoms.checks.targets import usual_distance
 from trainkeel.atoms.structures import Frame
 from trainkeel.base.findings import Finding
 
 _SAME = 1e-4  # Å
 _ENERGY_AGREES = 0.005  # eV/atom
 _FORCES_AGREE = 0.1  # eV/Å
+_TARGETS_AGREE = 0.05  # of the targets' spread
 _LOOK_BACK = 16
 _SPAN = 7.3  # Å: the wavelength of the fingerprint along an open direction
 
@@ -19,7 +21,10 @@ _SPAN = 7.3  # Å: the wavelength of the fingerprint along an open direction
 def check_duplicates(survey: Survey, first_valid: int) -> Iterator[Finding]:
     """Frames from `first_valid` on are validation data."""
     data = survey.data
+    tolerance = [_TARGETS_AGREE * usual_distance(column) for column in data.targets.T]
     for first, again, force_gap in _copies(survey):
+        if (data.state[first] != data.state[again]).any():
+            continue  # another fidelity or temperature is another sample
         here, other = data.origin(again), data.origin(first)
         if first < first_valid <= again:
             message = f"this validation frame is also in training, as {other}; remove one of them"
@@ -31,6 +36,9 @@ def check_duplicates(survey: Survey, first_valid: int) -> Iterator[Finding]:
             gaps.append(f"energies {energy_gap:.3g} eV apart")
         if force_gap > _FORCES_AGREE:
             gaps.append(f"forces up to {force_gap:.3g} eV/Å apart")
+        if (apart := np.abs(data.targets[again] - data.targets[first]) > tolerance).any():
+            a, b = data.targets[[again, first], apart.argmax()]
+            gaps.append(f"the targets {a:.4g} and {b:.4g}")
         if gaps:
             message = f"the same structure as {other}, with {' and '.join(gaps)}"
             yield finding("labels-conflict", f"{message}; keep the better calculation", here)

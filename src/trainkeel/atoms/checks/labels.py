@@ -1,6 +1,6 @@
 """Labels that are absent, not finite, or only placeholders."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -16,17 +16,17 @@ _PROBED_ATOMS = 8
 
 
 def missing_labels(
-    data: Structures, labels: Iterable[str], keys_present: Sequence[str]
+    data: Structures, terms: Mapping[str, str], keys_present: Sequence[str]
 ) -> list[Finding]:
-    """An error on the set for each of `labels`, those weighted in the loss, that no frame has."""
+    """An error on the set for each weighted term of the loss whose label no frame has."""
     return [
         finding(
             "label-absent",
-            f"the loss weights {label}, but no frame has that label (keys present: "
-            f"{listing(keys_present)}); set loss.{label} to 0 or name the key in data.keys.{label}"
+            f"the loss weights {term}, but no frame has that label (keys present: "
+            f"{listing(keys_present)}); set loss.{term} to 0 or name the key in data.keys.{label}"
             + (" or data.keys.stress" if label == "virial" else ""),
         )
-        for label in labels
+        for term, label in terms.items()
         if not data.has[label].any()
     ]
 
@@ -95,7 +95,7 @@ def _lopsided(frame: Frame, pairs: Pairs) -> bool:
 
 
 def _labelled(data: Structures) -> np.ndarray:
-    return np.any(list(data.has.values()), axis=0)
+    return np.any(list(data.has.values()), axis=0) | ~np.isnan(data.targets).all(axis=1)
 
 
 def _word(values: np.ndarray) -> str:

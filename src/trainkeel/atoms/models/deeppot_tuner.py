@@ -17,6 +17,7 @@ from trainkeel.atoms.models.deeppot_spline import SplinePath
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.tensorfile import map_tensors
+from trainkeel.engine.config import TrainConfig
 from trainkeel.engine.sampler import STATISTICS, spread, stream
 
 log = logging.getLogger("trainkeel")
@@ -37,6 +38,9 @@ class SplineTuner:
         #: None before the first probe, and once no spline is good enough.
         self.path: SplinePath | None = None
         self.stepped_aside = False
+
+    def plan(self, config: TrainConfig, samples: float) -> None:
+        """The spline pays from the first step."""
 
     def tune(self, done: int) -> None:
         """At fixed steps: measure the error, and refine until it is small."""

@@ -2,6 +2,7 @@
 
 from typing import Literal, Self
 
+import numpy as np
 from ase.data import chemical_symbols
 from pydantic import (
     Field,
@@ -13,6 +14,8 @@ from pydantic import (
 )
 
 from trainkeel.atoms.models.model import ModelConfig
+from trainkeel.atoms.structures import Frame
+from trainkeel.base.errors import InputError
 
 #: Hydrogen to plutonium, as in the published models.
 ALL_ELEMENTS = chemical_symbols[1:95]
@@ -102,3 +105,18 @@ class MEGNetConfig(GraphNetConfig):
     """Features of a fidelity."""
     dropout: float = Field(0.0, ge=0, lt=1)
     """On each block's updates and on the pooled vector, in training."""
+
+    def state_of(self, frame: Frame) -> np.ndarray:
+        state, count, width = frame.state, self.fidelities, self.state_features
+        if count and (state is None or len(state) != 1 or state[0] not in range(count)):
+            found = "no fidelity" if state is None else f"the fidelity {state[0]:g}"
+            raise InputError(
+                f"{frame.origin} has {found}, but the model needs one from 0 to {count - 1}. Give "
+                "--fidelity N for all, or name its key with --set data.keys.fidelity=KEY."
+            )
+        if not count and state is not None and len(state) != width:
+            raise InputError(
+                f"{frame.origin} has {len(state)} numbers as its state, but the model takes "
+                f"{width}. Correct data.keys.state."
+            )
+        return np.zeros(width) if state is None else state

@@ -1,4 +1,4 @@
-"""Layers that M3GNet and MEGNet share, with Keras's initial values."""
+"""Layers that M3GNet and MEGNet share."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -11,18 +11,16 @@ from trainkeel.atoms.graph import sum_by
 Activation = Callable[[Tensor], Tensor]
 
 
-def dense(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
+#: Swish and softplus halve a small input. Without this, a deep path starts with no signal.
+_GAIN = 1.7
+
+
+def dense(inputs: int, outputs: int, bias: bool = True, gain: float = 1) -> nn.Linear:
     layer = nn.Linear(inputs, outputs, bias)
-    nn.init.xavier_uniform_(layer.weight)
+    nn.init.xavier_uniform_(layer.weight, gain)
     if bias:
         nn.init.zeros_(layer.bias)
     return layer
-
-
-def embedding(rows: int, width: int) -> nn.Embedding:
-    table = nn.Embedding(rows, width)
-    nn.init.uniform_(table.weight, -0.05, 0.05)
-    return table
 
 
 def linear(values: Tensor) -> Tensor:
@@ -39,7 +37,10 @@ class Stack(nn.ModuleList):
         last: Activation | None = None,
         bias: bool = True,
     ) -> None:
-        super().__init__(dense(a, b, bias) for a, b in pairwise(widths))
+        gains = [_GAIN] * (len(widths) - 2) + [1 if last else _GAIN]
+        super().__init__(
+            dense(a, b, bias, g) for (a, b), g in zip(pairwise(widths), gains, strict=True)
+        )
         self.activation, self.last = activation, last or activation
 
     def forward(self, inputs: Tensor) -> Tensor:

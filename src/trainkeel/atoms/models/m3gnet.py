@@ -1,4 +1,4 @@
-"""M3GNet, after Chen and Ong, Nat. Comput. Sci. 2, 718 (2022), as a potential or a property model."""
+"""M3GNet, after Chen and Ong, Nat. Comput. Sci. 2, 718 (2022): potential and property model."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trainkeel.atoms.graph import Graph, sum_by
+from trainkeel.atoms.graph import Graph, fold, sum_by
 from trainkeel.atoms.models import m3gnet_basis as basis
 from trainkeel.atoms.models.graph_config import M3GNetConfig
-from trainkeel.atoms.models.layers import Activation, Stack, dense, embedding, linear, mean_by
+from trainkeel.atoms.models.layers import Activation, Stack, dense, linear, mean_by
 from trainkeel.atoms.models.model import Neighbours
+from trainkeel.atoms.models.periodic_table import element_table
 from trainkeel.atoms.models.potential import Potential
 from trainkeel.atoms.models.property import PropertyModel
 from trainkeel.atoms.models.swish import swish
@@ -50,7 +51,7 @@ class Angles(NamedTuple):
         """The addition theorem splits P_l(cos) into one factor for each bond. So a bond meets
         the sum over all of its centre's bonds, less its own term, and no triplet is formed."""
         own = self.radial * gates.index_select(0, self.neighbour)
-        moments = sum_by((own @ self.spread) * self.harmonics, self.centre, len(gates))
+        moments = sum_by((own @ self.spread) * self.harmonics, self.centre, gates.shape[0])
         met = (moments.index_select(0, self.centre) * self.harmonics) @ self.spread.T
         return (met - own) * self.envelope
 
@@ -109,7 +110,7 @@ class Trunk(nn.Module):
     def __init__(self, config: M3GNetConfig) -> None:
         super().__init__()
         self.config = config
-        self.elements = embedding(len(config.elements or ()), config.width)
+        self.elements = element_table(config.elements or (), config.width)
         self.bonds = dense(config.max_n, config.width, bias=False)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.blocks))
         degree = torch.arange(config.max_l**2).sqrt().long()
@@ -160,6 +161,7 @@ class M3GNet(Potential):
     """The potential. `config` is the `model` section, with `elements` given."""
 
     scale: Tensor  # of the atomic energies, in eV
+    pairs_in_cache = 3500
 
     def __init__(self, config: M3GNetConfig | dict[str, Any]) -> None:
         super().__init__(config := _settings(config))
@@ -169,7 +171,13 @@ class M3GNet(Potential):
         self.register_buffer("scale", torch.ones((), dtype=torch.float64))
 
     def graph(self, frames: Sequence[Frame], neighbours: Neighbours | None = None) -> Graph:
-        return self.trunk.with_short_bonds(super().graph(frames, neighbours))
+        graph = super().graph(frames, neighbours)
+        # Finding the copies pays only for frames that come again.
+        if neighbours and self.shortcuts and (folded := fold(graph, frames, neighbours)):
+            return graph._replace(
+                folded=folded._replace(graph=self.trunk.with_short_bonds(folded.graph))
+            )
+        return self.trunk.with_short_bonds(graph)
 
     def atomic_energies(self, graph: Graph) -> Tensor:
         return self.readout(self.trunk(graph, self.shortcuts))[:, 0].double() * self.scale
@@ -193,6 +201,8 @@ class Pooling(nn.Module):
 
 
 class M3GNetProperty(PropertyModel):
+    pairs_in_cache = 7000
+
     def __init__(self, config: M3GNetConfig | dict[str, Any]) -> None:
         super().__init__(config := _settings(config))
         dtype, widths = getattr(torch, config.precision), [config.width] * 3 + [len(self.targets)]

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from trainkeel.atoms.graph import sum_by
 from trainkeel.atoms.models.graph_config import MEGNetConfig
-from trainkeel.atoms.models.layers import Stack, dense, embedding, linear, mean_by
+from trainkeel.atoms.models.layers import Stack, dense, linear, mean_by
 from trainkeel.atoms.models.megnet_graph import Bonds, build_bonds
 from trainkeel.atoms.models.model import Neighbours
+from trainkeel.atoms.models.periodic_table import element_table
 from trainkeel.atoms.models.property import PropertyModel
 from trainkeel.atoms.structures import Frame
 from trainkeel.base.errors import InputError
@@ -112,8 +113,8 @@ class MEGNet(PropertyModel):
         super().__init__(config)
         hidden, width, narrow = config.widths
         state = config.fidelity_embedding if config.fidelities else config.state_features
-        self.element_table = embedding(len(self.elements), config.embedding)
-        self.fidelity_table = embedding(config.fidelities, state) if config.fidelities else None
+        self.element_table = element_table(self.elements, config.embedding)
+        self.fidelity_table = nn.Embedding(config.fidelities, state) if config.fidelities else None
         self.atom_input, self.bond_input, self.state_input = (
             Stack([inputs, hidden, width], shifted_softplus)
             for inputs in (config.embedding, config.centres, state)
@@ -134,7 +135,7 @@ class MEGNet(PropertyModel):
         self.register_buffer("state_scale", torch.ones(config.state_features, dtype=torch.float64))
 
     def graph(self, frames: Sequence[Frame], neighbours: Neighbours | None = None) -> Bonds:
-        state = np.array([self._state_of(frame) for frame in frames])
+        state = np.array([self.config.state_of(frame) for frame in frames])
         # Dropout would treat all the copies of a bond alike.
         fold = self.shortcuts and not (self.training and self.config.dropout)
         return build_bonds(frames, self.elements, self._search(neighbours), state, fold)
@@ -175,18 +176,3 @@ class MEGNet(PropertyModel):
 
     def _drop(self, values: Tensor) -> Tensor:
         return nn.functional.dropout(values, self.config.dropout, self.training)
-
-    def _state_of(self, frame: Frame) -> np.ndarray:
-        state, count, width = frame.state, self.config.fidelities, self.config.state_features
-        if count and (state is None or len(state) != 1 or state[0] not in range(count)):
-            found = "no fidelity" if state is None else f"the fidelity {state[0]:g}"
-            raise InputError(
-                f"{frame.origin} has {found}, but the model needs one from 0 to {count - 1}. Give "
-                "--fidelity N for all, or name its key with --set data.keys.fidelity=KEY."
-            )
-        if not count and state is not None and len(state) != width:
-            raise InputError(
-                f"{frame.origin} has {len(state)} numbers as its state, but the model takes "
-                f"{width}. Correct data.keys.state."
-            )
-        return np.zeros(width) if state is None else state

@@ -1,25 +1,24 @@
-"""MEGNet's input: elements and bond lengths, with equivalent atoms and bonds listed once.
+"""MEGNet's input: elements and bond lengths.
 
-MEGNet sees no angle. So two atoms of one element whose bonds have the same lengths, and lead to
-atoms that are alike in turn, have the same features in every layer. In a symmetric crystal most
-atoms and bonds are such copies, and a count can stand for them.
+It sees no angle, so in a symmetric crystal most atoms and bonds are copies, and a count can stand
+for them.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from trainkeel.atoms.folding import cached, find_kinds
 from trainkeel.atoms.graph import element_indices
 from trainkeel.atoms.models.model import Neighbours
 from trainkeel.atoms.neighbours import Pairs
 from trainkeel.atoms.structures import Frame
 
-#: Lengths within one step of this grid, in Å, are one length. Files round about as much.
-_GRID = 2e-5
+#: In Å. Files round about as much.
+_SAME_LENGTH = 2e-5
 
 
 class Bonds(NamedTuple):
@@ -43,10 +42,6 @@ class _Part(NamedTuple):
     neighbour: np.ndarray
     lengths: np.ndarray
     bond_copies: np.ndarray
-
-
-#: Kept for as long as the neighbour list is.
-_FOLDED: WeakKeyDictionary[Pairs, dict[bytes, _Part]] = WeakKeyDictionary()
 
 
 def build_bonds(
@@ -76,38 +71,11 @@ def _listed(frame: Frame, pairs: Pairs) -> _Part:
     return _Part(atoms, np.ones_like(atoms), pairs.centre, pairs.neighbour, lengths, ones)
 
 
+@cached
 def _folded(frame: Frame, pairs: Pairs) -> _Part:
-    known, key = _FOLDED.setdefault(pairs, {}), frame.symbols.tobytes()
-    if key not in known:
-        known[key] = _fold(frame.symbols, _listed(frame, pairs))
-    return known[key]
-
-
-def _fold(symbols: np.ndarray, part: _Part) -> _Part:
-    length = _classes(np.rint(part.lengths / _GRID))
-    span = length.max(initial=0) + 1
-    kind, before = _classes(symbols), 0
-    while (count := kind.max() + 1) > before:  # tell atoms apart until nothing more does
-        signature = _scramble(-1 - kind)
-        np.add.at(signature, part.centre, _scramble(kind[part.neighbour] * span + length))
-        kind, before = _classes(signature), count
-    _, atoms, atom_copies = np.unique(kind, return_index=True, return_counts=True)
-    centre, neighbour = kind[part.centre], kind[part.neighbour]
-    _, bonds, bond, copies = np.unique(
-        (centre * count + neighbour) * span + length, True, True, True
-    )
-    lengths = np.bincount(bond, part.lengths) / copies
-    ends = (end[bonds].astype(part.centre.dtype) for end in (centre, neighbour))
-    return _Part(atoms, atom_copies, next(ends), next(ends), lengths, copies.astype(np.int32))
-
-
-def _classes(values: np.ndarray) -> np.ndarray:
-    return np.unique(values, return_inverse=True)[1]
-
-
-def _scramble(values: np.ndarray) -> np.ndarray:
-    """SplitMix64. Sums of these tell multisets apart, but for one time in 2⁶⁴."""
-    x = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        x = (x ^ x >> np.uint64(shift)) * np.uint64(factor)
-    return x ^ x >> np.uint64(31)
+    lengths = _listed(frame, pairs).lengths
+    kinds = find_kinds(frame, pairs, lengths[:, None], _SAME_LENGTH)
+    centre, neighbour = (kinds.of_atom[end[kinds.pairs]] for end in (pairs.centre, pairs.neighbour))
+    copies = np.bincount(kinds.of_pair)
+    means = np.bincount(kinds.of_pair, lengths) / copies
+    return _Part(kinds.atoms, np.bincount(kinds.of_atom), centre, neighbour, means, copies)

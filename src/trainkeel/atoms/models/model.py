@@ -34,6 +34,8 @@ class AtomicModel(nn.Module):
     offsets: Tensor  # what each element adds to the output, always float64
     #: The outputs that have a row for each atom, and not for each frame.
     per_atom: tuple[str, ...] = ()
+    #: On a CPU a batch is quicker in pieces of about this many pairs, which stay in its cache.
+    pairs_in_cache: int | None = None
 
     def __init__(self, config: Any) -> None:
         super().__init__()

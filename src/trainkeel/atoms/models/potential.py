@@ -35,8 +35,12 @@ class Potential(AtomicModel):
 
     def forward(self, graph: Graph, virial: bool = True) -> dict[str, Tensor]:
         """`energy` (frames,), `energies` (atoms,), `forces` (atoms, 3), `virial` (frames, 3, 3)."""
-        fast = self._fast_path(graph) if self._fast_path else None
-        energies, gradient = fast or self.energies_and_gradient(graph)
+        least = graph.folded.graph if graph.folded else graph
+        fast = self._fast_path(least) if self._fast_path else None
+        energies, gradient = fast or self.energies_and_gradient(least)
+        if graph.folded:
+            energies = energies.index_select(0, graph.folded.atoms)
+            gradient = gradient.index_select(0, graph.folded.pairs)
         energies = energies.double() + self.offsets[graph.types]
         gradient = gradient.double()
         frames, atoms = len(graph.sizes), len(graph.types)

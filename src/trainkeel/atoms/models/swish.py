@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trainkeel.engine.compiling import is_watched
+
 
 def swish(x: Tensor) -> Tensor:
-    if type(x) is not Tensor or not x.requires_grad or torch._C._len_torch_dispatch_stack():
+    if not x.requires_grad or is_watched():
         return torch.nn.functional.silu(x)  # a tracer wants the plain operation
     return _Swish.apply(x)
 

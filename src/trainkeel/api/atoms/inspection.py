@@ -1,0 +1,138 @@
+"""From a config to checked structures, and to a model that is ready for step 1."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trainkeel.api.atoms.finetune import Start, starting_model
+from trainkeel.api.atoms.labels import read_labelled, resolve_loss, resolve_state
+from trainkeel.api.atoms.tasks import FAMILIES, task_for
+from trainkeel.api.models import build
+from trainkeel.api.requests import Inspection, faulty_samples
+from trainkeel.api.sections import Config
+from trainkeel.atoms import checks, splits
+from trainkeel.atoms.neighbours import NeighbourCache
+from trainkeel.atoms.readers import Reading
+from trainkeel.atoms.structures import Structures
+from trainkeel.atoms.task import AtomsTask, Split
+from trainkeel.base.findings import Finding, Origin
+from trainkeel.base.settings import parse
+from trainkeel.engine.run_folder import PARTS
+
+log = logging.getLogger("trainkeel")
+
+
+@dataclass
+class AtomsInspection(Inspection):
+    train: Split
+    valid: Split | None
+    neighbours: NeighbourCache
+    start: Start | None
+    files: dict[str, str]
+
+    def task(self) -> AtomsTask:
+        config, frames = self.config, self.train.frames
+        model = build(config.model, config.train.seed)
+        if self.start:
+            self.start.hand_over(model, frames)
+        else:
+            FAMILIES[config.model.name].fit(model, frames, self.neighbours, config.train.seed)
+        settings = {"loss": config.loss, "data": config.data}
+        task = task_for(model, self.train, self.valid, self.neighbours, **settings)
+        task.files = self.files
+        return task
+
+
+def inspect(config: Config, tables: Mapping[str, Any], resumed: Any) -> AtomsInspection:
+    origin, config = starting_model(config, resumed)
+    model, neighbours = config.model, NeighbourCache(config.model.reach)
+    readings = [
+        read_labelled([tables.get(name, name) for name in names], config)
+        for names in (config.data.train, config.data.valid)
+        if names
+    ]
+    findings = [finding for reading in readings for finding in reading.findings]
+    train, valid, files = _split(readings, config, findings)
+    summary = [
+        checks.summarise(name, split.frames, reading.keys)
+        for name, split, reading in (
+            ("Training", train, readings[0]),
+            ("Validation", valid, readings[-1]),
+        )
+        if split and split.frames
+    ]
+    findings += _check(train.frames, valid.frames if valid else None, config, neighbours)
+
+    sound = _without(train, findings).frames
+    # A property model is asked about every row, so it has a place for each element that was read.
+    seen = [r.structures for r in readings] if getattr(model, "targets", None) else [sound]
+    if elements := model.elements or sorted({str(e) for data in seen for e in data.elements}):
+        for split in filter(None, (train, valid)):
+            findings += checks.unknown_elements(_without(split, findings).frames, elements)
+        model = parse(type(model), model.model_dump() | {"elements": elements}, "model")
+    train, valid = _without(train, findings), valid and _without(valid, findings)
+    start, loss = None, config.loss
+    if train.frames:
+        loss, absent = resolve_loss(config, train.frames, valid and valid.frames, readings[0])
+        model, doubts = FAMILIES[model.name].resolve(model, train.frames, neighbours)
+        model = resolve_state(model, config, [r.structures for r in readings])
+        findings += absent + doubts
+        if origin:
+            start = Start(origin, model, train.frames, neighbours, config.train.seed)
+            findings += start.findings() if config.check.enabled else []
+    return AtomsInspection(
+        config.model_copy(update={"model": model, "loss": loss}),
+        findings,
+        summary,
+        sum(reading.total for reading in readings),
+        not train.frames or bool(valid and not valid.frames),
+        *(train, valid, neighbours, start, files),
+    )
+
+
+def _split(
+    readings: Sequence[Reading], config: Config, findings: list[Finding]
+) -> tuple[Split, Split | None, dict[str, str]]:
+    """Also the file that records the parts, if there are several."""
+    whole, *given = (Split(reading.structures, reading.files) for reading in readings)
+    valid, data = given[0] if given else None, whole.frames
+    if not data:
+        return whole, valid, {}
+    parts, doubts = splits.split(data, config.data, config.train.seed, hold_out=not given)
+    findings += doubts
+    if len(parts["train"]) == len(data):
+        return whole, valid, {}
+    if "test" in parts:
+        log.info("%d samples are kept for `trainkeel test --split test`.", len(parts["test"]))
+    if "valid" in parts:
+        valid = Split(data.subset(parts["valid"]), whole.systems)
+    train = Split(data.subset(parts["train"]), whole.systems)
+    return train, valid, {PARTS: splits.record(data, parts)}
+
+
+def _check(
+    train: Structures, valid: Structures | None, config: Config, neighbours: NeighbourCache
+) -> list[Finding]:
+    if not config.check.enabled:
+        return _unfit_to_validate(valid, neighbours) if valid else []
+    findings = checks.check_structures(train, valid, neighbours)
+    if targets := getattr(config.model, "targets", None):
+        both = Structures([*train, *valid]) if valid else train
+        findings += checks.check_targets(both, targets, config.model.classify)
+    return findings
+
+
+def _without(split: Split, findings: Sequence[Finding]) -> Split:
+    faulty, frames = faulty_samples(findings), split.frames
+    if not faulty:
+        return split
+    sound = (i for i in range(len(frames)) if frames.origin(i) not in faulty)
+    return Split(frames.subset(sound), split.systems)
+
+
+def _unfit_to_validate(frames: Structures, neighbours: NeighbourCache) -> list[Finding]:
+    """The guard never sees these, and one NaN would make every validation score NaN."""
+    suspects = {f.origin for f in frames if checks.diagnose(f, neighbours(f))}
+    found = checks.check_structures(frames, None, neighbours) if suspects else []
+    return [f for f in found if f.severity == "error" and Origin(f.file, f.index) in suspects]

@@ -1,0 +1,133 @@
+"""A model's predictions for structures, as columns or in a file."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import ase.io
+import numpy as np
+from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
+
+from trainkeel.api.atoms.labels import refuse_unused_state
+from trainkeel.api.atoms.scoring import BATCH_ATOMS, READING_KEYS, reading_config
+from trainkeel.api.models import Loaded
+from trainkeel.api.requests import Request
+from trainkeel.atoms import checks
+from trainkeel.atoms.calculator import ase_results
+from trainkeel.atoms.models.property import PropertyModel
+from trainkeel.atoms.neighbours import NeighbourCache
+from trainkeel.atoms.readers import read_atoms
+from trainkeel.atoms.structures import Frame
+from trainkeel.base.errors import InputError
+from trainkeel.base.files import PARTIAL, as_text
+
+_FORMATS = {".extxyz": "extxyz", ".xyz": "extxyz", ".traj": "traj", ".csv": "csv"}
+_STRESS = [f"stress_{axes}" for axes in ("xx", "yy", "zz", "yz", "xz", "xy")]
+
+#: A structure, as we read it and as ASE did, and its results in ASE's conventions.
+Row = tuple[Frame, Atoms, dict[str, Any]]
+
+
+def predict(loaded: Loaded, sources: Sequence[Any], request: Request) -> dict[str, Any]:
+    rows = [{"id": _id(frame)} | results for frame, _, results in _rows(loaded, sources, request)]
+    names = (
+        ["prediction"]
+        if isinstance(loaded.model, PropertyModel)
+        else ["energy", "forces", "stress"]
+    )
+    columns: dict[str, Any] = {name: [row.get(name) for row in rows] for name in ["id", *names]}
+    return columns | {names[0]: np.array(columns[names[0]])}
+
+
+def write_predictions(loaded: Loaded, source: str, out: Path, request: Request) -> str:
+    if not (kind := _FORMATS.get(out.suffix.lower())):
+        raise InputError(f"--out is {out}. Give a name that ends in {', '.join(_FORMATS)}.")
+    count = 0
+
+    def rows() -> Iterator[Row]:
+        nonlocal count
+        for count, row in enumerate(_rows(loaded, [source], request), start=1):  # noqa: B007
+            if out.resolve() == Path(row[0].origin.file or "").expanduser().resolve():
+                raise InputError(f"--out is the input {out}, whose labels would be lost.")
+            yield row
+
+    partial = out.with_name(out.name + PARTIAL)
+    try:
+        if kind == "csv":
+            _write_csv(partial, rows(), getattr(loaded.model, "targets", []))
+        else:
+            ase.io.write(partial, map(_labelled, rows()), format=kind)  # type: ignore[arg-type]
+        partial.replace(out)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+    return f"{count:,} frames to {out}"
+
+
+def _rows(loaded: Loaded, sources: Sequence[Any], request: Request) -> Iterator[Row]:
+    request.allow(loaded.model.config.name, [], READING_KEYS)
+    model, config = loaded.model, reading_config(loaded, request)
+    refuse_unused_state(config)
+    batch: list[tuple[Frame, Atoms]] = []
+    atoms_in_batch = 0
+    for source in sources:
+        for frame, atoms in read_atoms(source, config.data, model.elements):
+            if config.data.fidelity is not None:
+                frame = replace(frame, state=np.array([float(config.data.fidelity)]))
+            if batch and atoms_in_batch + len(frame) > BATCH_ATOMS:
+                yield from _predicted(model, batch)
+                batch, atoms_in_batch = [], 0
+            batch.append((frame, atoms))
+            atoms_in_batch += len(frame)
+    if batch:
+        yield from _predicted(model, batch)
+
+
+def _predicted(model: Any, batch: Sequence[tuple[Frame, Atoms]]) -> Iterator[Row]:
+    for (frame, atoms), outputs in zip(batch, model.predict([f for f, _ in batch]), strict=True):
+        if not all(np.isfinite(values).all() for values in outputs.values()):
+            why = checks.diagnose(frame, NeighbourCache(model.cutoff)(frame))
+            cause = why[1] if why else "the model's weights may hold NaN"
+            raise InputError(f"the prediction for {frame.origin} is not finite: {cause}.")
+        if (values := outputs.get("prediction")) is None:
+            yield frame, atoms, ase_results(frame, outputs)
+        else:
+            yield frame, atoms, {"prediction": values if len(values) > 1 else float(values[0])}
+
+
+def _id(frame: Frame) -> str:
+    return str(frame.origin.index) if frame.id is None else frame.id
+
+
+def _labelled(row: Row) -> Atoms:
+    _, atoms, results = row
+    if "prediction" in results:
+        atoms.info |= results
+        return atoms
+    # Old labels under the same names would be written in place of ours.
+    for name in (*results, "stress", "virial"):
+        atoms.info.pop(name, None)
+        atoms.arrays.pop(name, None)
+    del results["free_energy"]
+    atoms.calc = SinglePointCalculator(atoms, **results)
+    return atoms
+
+
+def _write_csv(path: Path, rows: Iterator[Row], targets: Sequence[str]) -> None:
+    names = [f"prediction_{name}" for name in targets] if targets[1:] else ["prediction"]
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(
+            ["id", "formula", *(names if targets else ["energy", "max_force", *_STRESS])]
+        )
+        for frame, atoms, results in rows:
+            if targets:
+                values = np.atleast_1d(results["prediction"]).tolist()
+            else:
+                largest = np.linalg.norm(results["forces"], axis=1).max()
+                values = [results["energy"], largest, *results.get("stress", [""] * 6)]
+            writer.writerow([as_text(_id(frame)), atoms.get_chemical_formula(), *values])

@@ -1,0 +1,56 @@
+"""The paths in a config: finding them, and making them work from anywhere."""
+
+import glob
+import os
+from collections.abc import Callable, Container
+from pathlib import Path
+from typing import Any
+
+from trainkeel.api.sections import Config
+from trainkeel.base.settings import assign, lookup
+
+_KEYS = ("data.train", "data.valid", "data.split.file", "train.init")
+
+
+def locate_paths(tree: dict[str, Any], folder: Path) -> None:
+    _map_paths(tree, lambda path: _locate(path, folder))
+
+
+def portable(config: Config, in_memory: Container[str] = ()) -> Config:
+    """With absolute paths, so that the copy in the run folder works from anywhere."""
+    tree = config.model_dump()
+    _map_paths(tree, lambda p: p if p in in_memory else str(_under(Path.cwd(), _expand(p))))
+    return type(config).model_validate(tree)
+
+
+def _map_paths(tree: dict[str, Any], function: Callable[[Any], str]) -> None:
+    def mapped(node: Any) -> Any:
+        if isinstance(node, list | tuple):
+            return list(map(mapped, node))
+        # Anything else is refused later, with its key.
+        return function(node) if isinstance(node, str | os.PathLike) else node
+
+    for key in _KEYS:
+        if paths := lookup(tree, key):
+            assign(tree, key, mapped(paths))
+
+
+def _locate(path: str | os.PathLike[str], folder: Path) -> str:
+    """Relative to the config, or failing that to the working directory."""
+    file, mark, group = _expand(path).partition("#")
+    beside = _under(folder, file)
+    # Shortening `a/../b` is wrong if `a` is a link.
+    if (short := Path(os.path.normpath(beside))).resolve() == beside.resolve():
+        beside = short
+    found = next((p for p in (beside, Path(file)) if p.exists() or glob.glob(str(p))), beside)  # noqa: PTH207
+    return f"{found}{mark}{group}"
+
+
+def _expand(path: str | os.PathLike[str]) -> str:
+    return os.path.expanduser(path)  # noqa: PTH111 (pathlib's raises for an unknown user)
+
+
+def _under(folder: Path, name: str) -> Path:
+    """If `name` is a pattern, the folder's own name must not become part of it."""
+    is_pattern = glob.has_magic(name) and not (folder / name).exists()
+    return Path(glob.escape(str(folder)) if is_pattern else folder, name)

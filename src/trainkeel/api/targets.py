@@ -1,0 +1,47 @@
+"""What `--target` means, which decides between a potential and a property model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trainkeel.atoms.readers import is_energy_key
+from trainkeel.base.errors import InputError
+from trainkeel.base.settings import assign, lookup
+
+
+def default_model(tree: Mapping[str, Any]) -> str:
+    return "deeppot" if _only_energy(_targets(tree)) else "megnet"
+
+
+def settle_targets(tree: dict[str, Any]) -> None:
+    """A potential's target is its energy. A property model's targets give it their names."""
+    model, targets = tree["model"], _targets(tree)
+    if _is_potential(model, targets):
+        if len(targets) > 1:
+            raise InputError(
+                f"the targets are {', '.join(targets)}, but a potential has one, its energy. "
+                "Name its other labels in data.keys, or use --model megnet."
+            )
+        if targets:
+            assign(tree, "data.keys.energy", targets[0])
+            assign(tree, "data.keys.targets", [])
+    elif targets:
+        model["targets"] = targets
+    elif model.get("targets"):
+        assign(tree, "data.keys.targets", model["targets"])
+
+
+def _is_potential(model: Mapping[str, Any], targets: list[str]) -> bool:
+    if model["name"] != "m3gnet":
+        return model["name"] == "deeppot"
+    if "targets" in model:
+        return not model["targets"]
+    return _only_energy(targets) and not (model.get("extensive") or model.get("classify"))
+
+
+def _only_energy(targets: list[str]) -> bool:
+    return not targets or (len(targets) == 1 and is_energy_key(targets[0]))
+
+
+def _targets(tree: Mapping[str, Any]) -> list[str]:
+    targets = lookup(tree, "data.keys.targets") or []
+    return list(map(str, targets)) if isinstance(targets, list | tuple) else [str(targets)]

@@ -1,0 +1,119 @@
+"""Compiled force training, for a run that is long enough to repay it.
+
+`torch.compile` cannot differentiate twice. So the energy and its gradient are first traced into
+one graph, whose single derivative by the weights is all that training needs.
+"""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainkeel.atoms.checks import overlaps
+from trainkeel.atoms.graph import Graph
+from trainkeel.atoms.models.potential import Potential
+from trainkeel.atoms.neighbours import NeighbourCache
+from trainkeel.atoms.structures import Structures
+from trainkeel.base.tensorfile import map_tensors
+from trainkeel.engine import compiling
+from trainkeel.engine.config import TrainConfig
+from trainkeel.engine.sampler import spread
+
+log = logging.getLogger("trainkeel")
+
+#: Pairs met in a whole run, from which on compiling saves more time than it takes.
+WORTHWHILE = 2e7
+_TOLERANCE = 1e-3  # relative, on forces and on gradients
+
+
+class CompiledPath:
+    def __init__(self, model: Potential, example: Graph) -> None:
+        self.model = model
+        self.function = torch.compile(_trace(model, example), dynamic=True, fullgraph=True)
+
+    def __call__(self, graph: Graph) -> tuple[Tensor, Tensor] | None:
+        # Sizes of 0 and 1 would each be compiled anew, and the guard's trace must see the modules.
+        tiny = any(len(tensor) < 2 for tensor in graph[2:7] if tensor is not None)
+        if tiny or not torch.is_grad_enabled() or compiling.is_watched():
+            return None
+        return self.function(*_inputs(self.model, graph))
+
+
+def _inputs(model: Potential, graph: Graph) -> list[Tensor]:
+    return [*graph[2:7], *model.parameters(), *model.buffers()]  # type: ignore[list-item]
+
+
+class _Energies(torch.nn.Module):
+    def __init__(self, model: Potential) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, graph: Graph) -> tuple[Tensor, Tensor]:
+        return self.model.energies_and_gradient(graph)
+
+
+def _trace(model: Potential, example: Graph) -> Callable[..., tuple[Tensor, Tensor]]:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    module, count = _Energies(model), len(example[2:7])
+    names = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
+
+    def function(*inputs: Tensor) -> tuple[Tensor, Tensor]:
+        graph = Graph(inputs[0], inputs[0], *inputs[:count])  # an atom's energy needs no frames
+        return torch.func.functional_call(
+            module, dict(zip(names, inputs[count:], strict=True)), (graph,)
+        )
+
+    traced = make_fx(function, tracing_mode="symbolic")(*_inputs(model, example))
+    # Autograd detaches what it saves, which would cut the force loss off from the weights.
+    for node in traced.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+        node.replace_all_uses_with(node.args[0])
+        traced.graph.erase_node(node)
+    traced.recompile()
+    return traced
+
+
+class Compiler:
+    def __init__(self, model: Potential, data: Structures, neighbours: NeighbourCache) -> None:
+        self.model, self.data, self.neighbours = model, data, neighbours
+        self.path: CompiledPath | None = None
+        self._wanted = self._tried = False
+
+    def plan(self, config: TrainConfig, samples: float) -> None:
+        probes = spread(range(len(self.data)), 64)
+        pairs = sum(len(self.neighbours(self.data[i]).centre) for i in probes) / len(probes)
+        self._wanted = samples * pairs >= WORTHWHILE if config.compile is None else config.compile
+
+    def tune(self, done: int) -> None:
+        if self._wanted and not self._tried:
+            self._tried = True
+            self.path = compiling.attempt(self._compile, self.model.offsets.device)
+
+    def _compile(self) -> CompiledPath:
+        """On frames that do not depend on the step, so that a resumed run gets the same code."""
+        frames = (self.data[i] for i in spread(range(len(self.data)), 16))
+        sound = [frame for frame in frames if not overlaps(frame, self.neighbours(frame))]
+        sound.sort(key=lambda frame: len(self.neighbours(frame).centre))
+        example = self.model.graph(2 * sound[len(sound) // 2 :][:1])
+        example = map_tensors(lambda tensor: tensor.to(self.model.offsets.device), example)
+        path = CompiledPath(self.model, example)
+        for fast, plain in zip(self._probe(example, path), self._probe(example, None), strict=True):
+            if not (fast - plain).norm() <= _TOLERANCE * plain.norm() + 1e-6:
+                raise ArithmeticError("the compiled model disagrees with the plain one")
+        return path
+
+    def _probe(self, graph: Graph, path: CompiledPath | None) -> tuple[Tensor, Tensor]:
+        """The energy's gradient by the pair vectors, and that of its square by the weights."""
+        energies, pulls = (path and path(graph)) or self.model.energies_and_gradient(graph)
+        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        loss = pulls.square().sum() + energies.square().sum()
+        gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+        return pulls.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        pass

@@ -1,0 +1,57 @@
+"""Training a potential on energies, forces and virials."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainkeel.atoms import losses
+from trainkeel.atoms.graph import Graph, element_indices
+from trainkeel.atoms.models.potential import Potential
+from trainkeel.atoms.structures import Frame
+from trainkeel.atoms.task import AtomsTask
+
+
+class PotentialTask(AtomsTask):
+    model: Potential
+
+    def collate(self, samples: Sequence[Frame]) -> tuple[Graph, losses.Labels, bool]:
+        has_virial = any(frame.virial is not None for frame in samples)
+        with self._on_chosen_path():
+            graph = self.model.graph(samples, self._neighbours)
+        return graph, losses.collate_labels(samples), has_virial
+
+    def loss(self, batch: tuple[Graph, losses.Labels, bool]) -> dict[str, Tensor]:
+        graph, labels, has_virial = batch
+        wanted = bool(self._ranges.keys() & {"virial", "stress"}) or not torch.is_grad_enabled()
+        with self._on_chosen_path():
+            predicted = self.model(graph, has_virial and wanted)
+        return losses.term_sums(predicted, labels, graph, self._loss)
+
+    def counts(self, samples: Sequence[Frame]) -> dict[str, float]:
+        return losses.counts(samples)
+
+    def weights(self, rate: float) -> dict[str, float]:
+        return {name: end + (start - end) * rate for name, (start, end) in self._ranges.items()}
+
+    def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        return losses.metrics(means)
+
+    def constant_loss(self, samples: Sequence[Frame]) -> dict[str, float]:
+        offsets = (self._offsets[element_indices([f], self.model.elements)].sum() for f in samples)
+        each = [
+            losses.constant_sums(f, e, self._loss) for f, e in zip(samples, offsets, strict=True)
+        ]
+        return {name: sum(sums[name] for sums in each) for name in losses.TERMS}
+
+    @cached_property
+    def _ranges(self) -> dict[str, tuple[float, float]]:
+        ranges = {name: getattr(self._loss, name) or (0, 0) for name in losses.TERMS}
+        return {name: ends for name, ends in ranges.items() if any(ends)}
+
+    @cached_property
+    def _offsets(self) -> np.ndarray:
+        """Read at the first step, when a resumed model has been loaded."""
+        return self.model.offsets.numpy(force=True).copy()

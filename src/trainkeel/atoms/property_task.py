@@ -1,0 +1,87 @@
+"""Training a property model: regression on one or more targets, or classification."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainkeel.atoms.graph import element_indices
+from trainkeel.atoms.losses import penalty
+from trainkeel.atoms.models.property import PropertyModel
+from trainkeel.atoms.statistics import fit_targets
+from trainkeel.atoms.structures import Frame
+from trainkeel.atoms.task import AtomsTask
+
+
+class PropertyTask(AtomsTask):
+    model: PropertyModel
+
+    def collate(self, samples: Sequence[Frame]) -> tuple[Any, Tensor, Tensor]:
+        with self._on_chosen_path():
+            return self.model.graph(samples, self._neighbours), *labels_of(samples)
+
+    def loss(self, batch: tuple[Any, Tensor, Tensor]) -> dict[str, Tensor]:
+        graph, targets, weight = batch
+        with self._on_chosen_path():
+            predicted = self.model(graph)
+        sums = {"target": self.losses(predicted["value"], predicted["unit"], targets, weight)}
+        error = torch.where(targets.isnan(), 0, predicted["prediction"].detach() - targets)
+        if self.model.config.classify:
+            return sums | {"wrong": (error.abs() >= 0.5).sum(dim=1)}
+        sums |= {"abs": error.abs().sum(dim=1), "square": error.square().sum(dim=1)}
+        return sums | dict(zip(self._each, error.abs().T, strict=False))
+
+    def losses(self, value: Tensor, unit: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
+        """(frames,). Errors count in units of each target's scale, so that all have a say."""
+        known = ~targets.isnan()
+        targets = torch.where(known, targets, 0)
+        if self.model.config.classify:
+            each = torch.nn.functional.softplus(value) - targets * value
+        else:
+            each = penalty((value - targets) / unit, self._loss)
+        return torch.where(known, each, 0).sum(dim=1) * weight
+
+    def counts(self, samples: Sequence[Frame]) -> dict[str, float]:
+        known = (~np.isnan([frame.targets for frame in samples])).sum(axis=0).tolist()
+        totals = dict.fromkeys(("target", "wrong", "abs", "square"), sum(known))
+        return totals | dict(zip(self._each, known, strict=False))
+
+    def weights(self, rate: float) -> dict[str, float]:
+        return {"target": 1.0}
+
+    def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        if self.model.config.classify:
+            return {"accuracy": 1 - means["wrong"]}
+        each = {name: means[name] for name in self._each if name in means}
+        return {"mae": means["abs"], "rmse": math.sqrt(means["square"]), **each}
+
+    def constant_loss(self, samples: Sequence[Frame]) -> dict[str, float]:
+        (offsets, scale), sizes = self._constant, np.array([[len(frame)] for frame in samples])
+        rows = offsets[element_indices(samples, self.model.elements)]
+        means = np.add.reduceat(rows, np.cumsum(sizes) - sizes[:, 0]) / sizes
+        times = sizes if self.model.config.extensive else 1
+        value, unit = torch.tensor(times * means), torch.tensor(times * scale)
+        return {"target": float(self.losses(value, unit, *labels_of(samples)).sum())}
+
+    @cached_property
+    def _each(self) -> list[str]:
+        """The names of the targets' own metrics, if there are several."""
+        targets = self.model.targets
+        return [f"mae/{name}" for name in targets] if targets[1:] else []
+
+    @cached_property
+    def _constant(self) -> tuple[np.ndarray, np.ndarray]:
+        """The best offsets, which a model that was trained elsewhere does not hold; its scale."""
+        model = self.model
+        offsets, _ = fit_targets(self.train, model.elements, model.config, self.train.targets)
+        return offsets, model.scale.numpy(force=True).copy()
+
+
+def labels_of(frames: Sequence[Frame]) -> tuple[Tensor, Tensor]:
+    """The targets (frames, targets), with NaN for a missing one, and the weights (frames,)."""
+    arrays = np.array([f.targets for f in frames]), np.array([f.weight for f in frames])
+    return torch.tensor(arrays[0]), torch.tensor(arrays[1])
