@@ -31,7 +31,9 @@ def survey(
 ) -> Inspection:
     names, tables = data_settings(data, valid)
     config = assemble(source, {**settings, "check.enabled": True, **names})
-    if not source:  # there is no run, and so no validation to hold out
+    if (
+        not source and config.model.name != "seqnn"
+    ):  # there is no run, and so no validation to hold out
         config = config.model_copy(
             update={"data": config.data.model_copy(update={"valid_fraction": 0})}
         )

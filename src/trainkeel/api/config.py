@@ -9,16 +9,21 @@ from typing import Any
 
 from trainkeel.api.models import name_of
 from trainkeel.api.paths import locate_paths
-from trainkeel.api.sections import CONFIGS, Config, defaults_for, known_name
+from trainkeel.api.sections import Config, config_class, defaults_for, known_name
 from trainkeel.api.targets import default_model, settle_targets
 from trainkeel.atoms.readers import is_table_json
 from trainkeel.base.documents import read_document
 from trainkeel.base.errors import InputError
 from trainkeel.base.settings import assign, lookup, parse
-from trainkeel.interop.deepmd_input import is_deepmd_input, is_deepmd_key, translate
+from trainkeel.interop import baskerville_params as baskerville
+from trainkeel.interop import deepmd_input as deepmd
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
+_DIALECTS = (
+    (deepmd.is_deepmd_input, deepmd.is_deepmd_key, deepmd.translate),
+    (baskerville.is_baskerville_params, baskerville.is_baskerville_key, baskerville.translate),
+)
 #: Setting one of a pair takes the place of the other.
 _RIVALS = {
     "train.steps": "train.epochs",
@@ -45,11 +50,10 @@ def assemble(source: ConfigSource, settings: Mapping[str, Any], resumed: Any = N
     else:
         name, folder, tree = "config", Path(), deepcopy(dict(source or {}))
 
-    if is_deepmd_input(tree):
-        _override(tree, {key: settings.pop(key) for key in list(settings) if is_deepmd_key(key)})
-        tree = translate(tree, name)
-    elif isinstance(tree.get("model"), dict) and "trunk" in tree["model"]:
-        raise InputError(f"{name} is a Baskerville params.json, which is not supported yet.")
+    for is_theirs, is_their_key, translate in _DIALECTS:
+        if is_theirs(tree):
+            _override(tree, {key: settings.pop(key) for key in list(settings) if is_their_key(key)})
+            tree = translate(tree, name)
     if isinstance(tree.get("model"), str):
         tree["model"] = {"name": tree["model"]}
     locate_paths(tree, folder)
@@ -58,16 +62,20 @@ def assemble(source: ConfigSource, settings: Mapping[str, Any], resumed: Any = N
     if settings.get("schedule.name", schedule) != schedule:
         tree["schedule"] = {}  # the other schedule's keys would be refused
     _override(tree, settings)
-    model = _name_model(tree, resumed)
-    settle_targets(tree)
+    if _name_model(tree, resumed) != "seqnn":
+        settle_targets(tree)
     for key, value in defaults_for(tree).items():
         if all(lookup(tree, rival, ...) is ... for rival in (key, _RIVALS.get(key, key))):
             assign(tree, key, value)
-    return parse(CONFIGS[model], tree, f"{name} with the options given" if settings else name)
+    return parse(
+        config_class(tree["model"]), tree, f"{name} with the options given" if settings else name
+    )
 
 
 def _name_model(tree: dict[str, Any], resumed: Any) -> str:
     name, init = lookup(tree, "model.name"), lookup(tree, "train.init")
+    if name is None and lookup(tree, "model.trunk"):
+        name = "seqnn"
     if name is None and isinstance(init, str):
         name = resumed["name"] if resumed else name_of(init)
     assign(tree, "model.name", name := known_name(name or default_model(tree)))

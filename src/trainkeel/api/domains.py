@@ -7,5 +7,6 @@ from trainkeel.api.sections import known_name
 
 
 def domain(model_name: str) -> ModuleType:
-    known_name(model_name)
-    return import_module("trainkeel.api.atoms")
+    return import_module(
+        f"trainkeel.api.{'genome' if known_name(model_name) == 'seqnn' else 'atoms'}"
+    )

@@ -16,7 +16,10 @@ from trainkeel.base import tensorfile
 from trainkeel.base.errors import InputError
 from trainkeel.engine.run_folder import BEST
 from trainkeel.engine.sampler import WEIGHTS, torch_seed
+from trainkeel.genome.seqnn.model import SeqNN
+from trainkeel.interop.baskerville_model import load_with_params
 from trainkeel.interop.deepmd_weights import is_deepmd_model, load_deepmd
+from trainkeel.interop.keras_seqnn import is_keras_seqnn
 from trainkeel.interop.m3gnet_weights import is_m3gnet_model, load_m3gnet
 from trainkeel.interop.megnet_weights import is_megnet_model, load_megnet
 
@@ -26,6 +29,7 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "deeppot": DeepPot,
     "m3gnet": build_m3gnet,
     "megnet": MEGNet,
+    "seqnn": SeqNN,
 }
 #: How to know each peer's files, and how to read them. DeePMD-kit claims the most, so it is last.
 _PEERS: dict[str, tuple[Callable[[Path], bool], Callable[[Path], Any]]] = {
@@ -40,6 +44,8 @@ class Loaded(NamedTuple):
     #: From a file of ours: its run's `loss`, and how its `data` was read.
     settings: dict[str, Any]
     path: Path
+    #: It was asked for as a run folder, which may have a better model for one head.
+    from_run: bool = False
 
 
 def build(section: Any, seed: int = 0) -> Any:
@@ -50,19 +56,28 @@ def build(section: Any, seed: int = 0) -> Any:
         return _BUILDERS[known_name(name)](section)
 
 
-def load(model: ModelPath) -> nn.Module:
-    """From a run folder (its best model), a model file of ours, or a peer's. It is on the CPU."""
-    return open_model(model).model
+def load(model: ModelPath, *, params: ModelPath | None = None) -> nn.Module:
+    """From a run folder (its best model), a model file of ours, or a peer's. It is on the CPU.
+
+    `params` is the `params.json` of Baskerville's weights, if it is not beside them.
+    """
+    return open_model(model, params).model
 
 
-def open_model(model: ModelPath) -> Loaded:
+def open_model(
+    model: ModelPath, params: ModelPath | None = None, head: int | None = None
+) -> Loaded:
     path, peer = _find(model)
+    if peer == "seqnn":
+        return Loaded(*load_with_params(path, Path(params) if params else None, head), path)
+    if params:
+        raise InputError(f"--params is for Baskerville's .h5 weights, which {path} is not.")
     if peer:
         with torch.random.fork_rng([]):
             return Loaded(_PEERS[peer][1](path).eval(), {}, path)
     stored = tensorfile.load("model", path)
-    settings = {key: stored[key] for key in ("loss", "data") if key in stored}
-    return Loaded(restore(stored, path).eval(), settings, path)
+    settings = {key: stored[key] for key in ("loss", "data", "tracks") if key in stored}
+    return Loaded(restore(stored, path).eval(), settings, path, path != Path(model))
 
 
 def name_of(model: ModelPath) -> str:
@@ -74,6 +89,8 @@ def _find(model: ModelPath) -> tuple[Path, str | None]:
     path = Path(model)
     if (path / BEST).exists():
         return path / BEST, None
+    if is_keras_seqnn(path):
+        return path, "seqnn"
     for name, (is_theirs, _) in _PEERS.items():
         if is_theirs(path):  # before asking whether it exists: a TensorFlow checkpoint is a stem
             return path, name
@@ -85,7 +102,7 @@ def _find(model: ModelPath) -> tuple[Path, str | None]:
         if file.read(9)[8:] != b"{":  # how safetensors files begin
             raise InputError(
                 f"{path} is not a model. Give a run folder, a .safetensors file from one, "
-                "DeePMD-kit's .pt or .dp, MEGNet's .hdf5, or M3GNet's folder."
+                "DeePMD-kit's .pt or .dp, MEGNet's .hdf5, M3GNet's folder, or Baskerville's .h5."
             )
     return path, None
 

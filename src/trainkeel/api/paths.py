@@ -8,8 +8,16 @@ from typing import Any
 
 from trainkeel.api.sections import Config
 from trainkeel.base.settings import assign, lookup
+from trainkeel.genome.data_config import PATH_KEYS
 
-_KEYS = ("data.train", "data.valid", "data.split.file", "train.init")
+_KEYS = (
+    "data.train",
+    "data.valid",
+    "data.split.file",
+    "train.init",
+    "transfer.params",
+    *(f"data.{key}" for key in PATH_KEYS[1:]),
+)
 
 
 def locate_paths(tree: dict[str, Any], folder: Path) -> None:
@@ -27,6 +35,8 @@ def _map_paths(tree: dict[str, Any], function: Callable[[Any], str]) -> None:
     def mapped(node: Any) -> Any:
         if isinstance(node, list | tuple):
             return list(map(mapped, node))
+        if isinstance(node, dict):  # a genome's source
+            return {key: mapped(v) if key in PATH_KEYS else v for key, v in node.items()}
         # Anything else is refused later, with its key.
         return function(node) if isinstance(node, str | os.PathLike) else node
 

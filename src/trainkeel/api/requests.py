@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 from trainkeel.api.sections import Config
@@ -38,6 +39,13 @@ class Request:
 
     settings: Mapping[str, Any] = field(default_factory=dict)
     split: str | None = None
+    head: int | None = None
+    rc: bool = False
+    shifts: Sequence[int] | None = None
+    params: str | None = None
+    bed: str | None = None
+    #: For the table by track.
+    out: Path | None = None
 
     def allow(self, model: str, flags: Sequence[str], keys: tuple[str, ...]) -> None:
         """Refuse whatever else is given, as it would have no effect."""

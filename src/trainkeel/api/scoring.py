@@ -16,9 +16,10 @@ from trainkeel.base.errors import InputError
 
 def score(
     model: ModelPath, paths: Sequence[str], settings: Mapping[str, Any], **options: Any
-) -> dict[str, float]:
-    loaded = open_model(model)
-    return domain(loaded.model.config.name).score(loaded, paths, Request(settings, **options))
+) -> dict[str, Any]:
+    request = Request(settings, **options)
+    loaded = open_model(model, request.params, request.head)
+    return domain(loaded.model.config.name).score(loaded, paths, request)
 
 
 def predict(
@@ -35,7 +36,8 @@ def write_predictions(
     model: ModelPath, source: str, out: Path, settings: Mapping[str, Any], **options: Any
 ) -> str:
     """Returns what was written, in a few words."""
-    loaded, request = open_model(model), Request(settings, **options)
+    request = Request(settings, **options)
+    loaded = open_model(model, request.params, request.head)
     try:
         with suppress(FileExistsError):  # the writer has a better message for that
             out.parent.mkdir(parents=True, exist_ok=True)

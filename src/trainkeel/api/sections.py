@@ -1,7 +1,7 @@
 """Each model's whole config, and the defaults that it brings."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -11,6 +11,10 @@ from trainkeel.atoms.models.graph_config import M3GNetConfig, MEGNetConfig
 from trainkeel.base.errors import InputError, suggest
 from trainkeel.base.settings import Section
 from trainkeel.engine.config import EngineConfig
+from trainkeel.genome.config import AugmentConfig, GenomeTrainConfig, TransferConfig
+from trainkeel.genome.data_config import GenomeDataConfig
+from trainkeel.genome.losses import TrackLossConfig
+from trainkeel.genome.seqnn.config import SeqNNConfig
 
 
 class CheckConfig(Section):
@@ -46,7 +50,37 @@ class _MEGNet(_Atoms):
     model: MEGNetConfig = MEGNetConfig()
 
 
-CONFIGS: dict[str, type[Config]] = {"deeppot": _DeepPot, "m3gnet": _M3GNet, "megnet": _MEGNet}
+class _NoLayers(Section):
+    name: Literal["seqnn"] = "seqnn"
+
+
+class GenomeConfig(Config):
+    train: GenomeTrainConfig = GenomeTrainConfig()
+    data: GenomeDataConfig = GenomeDataConfig()
+    loss: TrackLossConfig = TrackLossConfig()
+    augment: AugmentConfig = AugmentConfig()
+    transfer: TransferConfig = TransferConfig()
+
+    def with_model(self, model: SeqNNConfig) -> "GenomeConfig":
+        return _SeqNN(**dict(self) | {"model": model})
+
+
+class _Bare(GenomeConfig):
+    """For checking data, or for a run that takes its layers from `train.init`."""
+
+    model: _NoLayers = _NoLayers()
+
+
+class _SeqNN(GenomeConfig):
+    model: SeqNNConfig
+
+
+CONFIGS: dict[str, type[Config]] = {
+    "deeppot": _DeepPot,
+    "m3gnet": _M3GNet,
+    "megnet": _MEGNet,
+    "seqnn": _SeqNN,
+}
 
 _GRAPH_NETS = {
     "train.epochs": 100,
@@ -81,8 +115,14 @@ def known_name(name: Any) -> str:
     return name
 
 
+def config_class(model: Mapping[str, Any]) -> type[Config]:
+    return _Bare if model == {"name": "seqnn"} else CONFIGS[model["name"]]
+
+
 def defaults_for(tree: Mapping[str, Any]) -> dict[str, Any]:
     model = tree["model"]
+    if model["name"] == "seqnn":
+        return {"train.validate_every": "epoch"}
     kind = f"{model['name']} {'property' if model.get('targets') else 'potential'}"
     defaults = dict(DEFAULTS.get(kind, {}))
     if defaults and isinstance(tree.get("train"), Mapping) and tree["train"].get("init"):

@@ -1,4 +1,4 @@
-"""What `--target` means, which decides between a potential and a property model."""
+"""Which model the data asks for, and whether `--target` is a potential's or a property."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,9 +6,14 @@ from typing import Any
 from trainkeel.atoms.readers import is_energy_key
 from trainkeel.base.errors import InputError
 from trainkeel.base.settings import assign, lookup
+from trainkeel.genome.readers import is_genome_data
 
 
 def default_model(tree: Mapping[str, Any]) -> str:
+    data = lookup(tree, "data.train")
+    first = data[0] if isinstance(data, list | tuple) and data else data
+    if isinstance(first, Mapping) or (isinstance(first, str) and is_genome_data(first)):
+        return "seqnn"
     return "deeppot" if _only_energy(_targets(tree)) else "megnet"
 
 

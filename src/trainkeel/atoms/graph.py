@@ -54,7 +54,7 @@ def build_graph(
         np.concatenate([p.vectors(frame) for p, frame in zip(lists, frames, strict=True)]),
     )
     # Copied into torch's own aligned memory: the last bits of a BLAS result depend on alignment.
-    return Graph(*map(torch.tensor, arrays))
+    return Graph._make([*map(torch.tensor, arrays), None, None])
 
 
 def fold(

@@ -41,7 +41,7 @@ def _classes(predicted: np.ndarray, targets: np.ndarray) -> dict[str, float]:
     negatives = np.sort(predicted[~positive])
     beaten = sum(
         np.searchsorted(negatives, predicted[positive], s).sum() for s in ("left", "right")
-    )  # type: ignore[call-overload]
+    )
     return {
         "roc_auc": float(np.float64(beaten) / (2 * len(negatives) * positive.sum())),
         "accuracy": float(((predicted > 0.5) == positive).mean()),

@@ -46,7 +46,7 @@ class PropertyTask(AtomsTask):
         return torch.where(known, each, 0).sum(dim=1) * weight
 
     def counts(self, samples: Sequence[Frame]) -> dict[str, float]:
-        known = (~np.isnan([frame.targets for frame in samples])).sum(axis=0).tolist()
+        known = (~np.isnan(np.array([frame.targets for frame in samples]))).sum(axis=0).tolist()
         totals = dict.fromkeys(("target", "wrong", "abs", "square"), sum(known))
         return totals | dict(zip(self._each, known, strict=False))
 

@@ -31,7 +31,8 @@ def split(
     data: Structures, config: DataConfig, seed: int, hold_out: bool
 ) -> tuple[Parts, list[Finding]]:
     """With `hold_out`, validation comes out of training unless a file lists it."""
-    rules, parts, findings = config.split, {"train": np.arange(len(data))}, []
+    rules, parts = config.split, {"train": np.arange(len(data))}
+    findings: list[Finding] = []
     groups = _groups(data, rules.by_file)
     if rules.file:
         parts, findings = listed(data, Path(rules.file))

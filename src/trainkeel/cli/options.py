@@ -17,7 +17,7 @@ Model = Annotated[
     typer.Argument(metavar="MODEL", help="A run folder, a model file, or a peer's weights."),
 ]
 ModelName = Annotated[
-    str | None, typer.Option("--model", metavar="NAME", help="deeppot, m3gnet or megnet.")
+    str | None, typer.Option("--model", metavar="NAME", help="deeppot, m3gnet, megnet or seqnn.")
 ]
 Valid = Annotated[
     list[str] | None, typer.Option(metavar="PATH", help="Validation data. May be repeated.")
@@ -33,6 +33,17 @@ Fidelity = Annotated[
     int | None,
     typer.Option(metavar="N", help="Every sample's fidelity, for a MEGNet that has some."),
 ]
+Split = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Only this part, such as valid or test.")
+]
+Head = Annotated[int | None, typer.Option(metavar="N", min=0, help="SeqNN's head, from 0.")]
+Rc = Annotated[bool, typer.Option("--rc", help="SeqNN: the mean of both strands.")]
+Shifts = Annotated[
+    str | None, typer.Option(metavar="N,N", help="SeqNN: the mean of these shifts, as in -1,0,1.")
+]
+Params = Annotated[
+    str | None, typer.Option(metavar="FILE", help="The params.json of Baskerville's weights.")
+]
 Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Any key of the config. May be repeated."),
@@ -41,6 +52,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and no
 
 _KEYS = {
     "model": "model.name",
+    "params": "transfer.params",
     "target": "data.keys.targets",
     "trust_pickle": "data.trust_pickle",
     "fidelity": "data.fidelity",
@@ -63,13 +75,23 @@ def settings_from(pairs: list[str] | None, **flags: Any) -> dict[str, Any]:
     return settings | {_KEYS[name]: value for name, value in given.items()}
 
 
+def shifts_from(text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(shift) for shift in text.split(",")]
+    except ValueError:
+        raise InputError(f"--shifts is {text!r:.60}. Give whole numbers, as in -1,0,1.") from None
+
+
 def print_json(value: Mapping[str, Any]) -> None:
-    print(json.dumps(value, indent=2))
+    """NaN and Inf become null, which every parser takes."""
+    strict = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    print(json.dumps(strict, indent=2))
 
 
 def metric_lines(metrics: Mapping[str, float]) -> str:
+    width = max(map(len, ["x" * 12, *metrics]))
     return "\n".join(
-        f"  {name:<12} {value:.6g} {_UNITS.get(name.partition('_')[0], '')}".rstrip()
+        f"  {name:<{width}} {value:.6g} {_UNITS.get(name.partition('_')[0], '')}".rstrip()
         for name, value in metrics.items()
         if name != "objective"
     )

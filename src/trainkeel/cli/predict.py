@@ -8,8 +8,20 @@ from trainkeel.cli import options
 
 def predict(
     model: options.Model,
-    source: Annotated[str, typer.Argument(metavar="INPUT", help="Structures.")],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="An .extxyz, .traj or .csv file.")],
+    source: Annotated[
+        str, typer.Argument(metavar="INPUT", help="Structures; for SeqNN, a data set or a FASTA.")
+    ],
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="An .extxyz, .traj or .csv; for SeqNN, .h5 or .bw.")
+    ],
+    split: options.Split = None,
+    head: options.Head = None,
+    rc: options.Rc = False,
+    shifts: options.Shifts = None,
+    bed: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The intervals in a FASTA.")
+    ] = None,
+    params: options.Params = None,
     fidelity: options.Fidelity = None,
     trust_pickle: options.TrustPickle = False,
     pairs: options.Set = None,
@@ -18,4 +30,6 @@ def predict(
     from trainkeel.api.scoring import write_predictions
 
     settings = options.settings_from(pairs, fidelity=fidelity, trust_pickle=trust_pickle)
-    options.say(f"Wrote {write_predictions(model, source, out, settings)}.")
+    ways = {"head": head, "rc": rc, "shifts": options.shifts_from(shifts), "params": params}
+    written = write_predictions(model, source, out, settings, split=split, bed=bed, **ways)
+    options.say(f"Wrote {written}.")

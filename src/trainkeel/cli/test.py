@@ -1,5 +1,5 @@
-import math
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -8,10 +8,15 @@ from trainkeel.cli import options
 
 def test(
     model: options.Model,
-    data: Annotated[list[str], typer.Argument(metavar="DATA...", help="Labelled structures.")],
+    data: Annotated[list[str], typer.Argument(metavar="DATA...", help="Labelled data.")],
     target: options.Target = None,
-    split: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Only this part: train, valid or test.")
+    split: options.Split = None,
+    head: options.Head = None,
+    rc: options.Rc = False,
+    shifts: options.Shifts = None,
+    params: options.Params = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="SeqNN: write the table by track here.")
     ] = None,
     fidelity: options.Fidelity = None,
     trust_pickle: options.TrustPickle = False,
@@ -24,8 +29,16 @@ def test(
     settings = options.settings_from(
         pairs, target=target, fidelity=fidelity, trust_pickle=trust_pickle
     )
-    metrics = score(model, data, settings, split=split)
+    ways = {"head": head, "rc": rc, "shifts": options.shifts_from(shifts), "params": params}
+    metrics = score(model, data, settings, split=split, out=out, **ways)
     if as_json:
-        options.print_json({name: x if math.isfinite(x) else None for name, x in metrics.items()})
-    else:
-        options.say(options.metric_lines(metrics))
+        options.print_json(metrics)
+        return
+    if (tracks := metrics.pop("tracks", None)) and not out:
+        rows = [list(tracks[0]), *([_cell(value) for value in row.values()] for row in tracks)]
+        options.say("".join("\t".join(row) + "\n" for row in rows))
+    options.say(options.metric_lines(metrics))
+
+
+def _cell(value: Any) -> str:
+    return f"{value:.4f}" if isinstance(value, float) else " ".join(str(value).split())

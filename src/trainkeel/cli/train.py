@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 def train(
     config: Annotated[
-        str | None, typer.Argument(metavar="[CONFIG]", help="Our YAML, or a DeePMD-kit input.json.")
+        str | None,
+        typer.Argument(metavar="[CONFIG]", help="Our YAML, an input.json or a params.json."),
     ] = None,
     model: options.ModelName = None,
     data: Annotated[
@@ -32,6 +33,7 @@ def train(
     lr: Annotated[float | None, typer.Option(metavar="X", help="The base learning rate.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Replaces every seed.")] = None,
     init: Annotated[str | None, typer.Option(metavar="MODEL", help="Fine-tune this model.")] = None,
+    params: options.Params = None,
     fidelity: options.Fidelity = None,
     trust_pickle: options.TrustPickle = False,
     pairs: options.Set = None,
@@ -53,12 +55,14 @@ def train(
         "train.max_time": max_time,
     }
     settings = options.settings_from(
-        pairs, target=target, fidelity=fidelity, trust_pickle=trust_pickle
+        pairs, target=target, params=params, fidelity=fidelity, trust_pickle=trust_pickle
     )
     settings |= {key: value for key, value in switches.items() if value is not None}
     with _stoppable():
         from trainkeel.api.training import train
+        from trainkeel.engine.process import keep_freed_memory
 
+        keep_freed_memory()
         outcome = train(
             config,
             model=model,

@@ -1,7 +1,7 @@
 """The settings of the training loop."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -60,8 +60,8 @@ class TrainConfig(Section):
     """A model to start from, for fine-tuning."""
     ema: float | None = Field(None, gt=0, lt=1)
     """Decay of a moving average of the weights, which is then what is validated and saved."""
-    validate_every: PositiveInt | None = None
-    """In steps. By default once an epoch, but at most every 100 steps."""
+    validate_every: PositiveInt | Literal["epoch"] | None = None
+    """In steps, or `epoch`. By default once an epoch, but at most every 100 steps."""
     valid_batches: PositiveInt | None = None
     """Validate on this many batches, always the same and spread over the set. By default, all."""
     patience: PositiveInt | None = None
@@ -76,6 +76,8 @@ class TrainConfig(Section):
     """`auto` is CUDA if there is one, else the CPU."""
     threads: PositiveInt | None = None
     """CPU threads. By default PyTorch's choice, which follows `OMP_NUM_THREADS`."""
+    workers: NonNegativeInt = 0
+    """Threads that read samples ahead of the step. They change no result."""
     deterministic: bool = True
     """Turning this off can be faster on a GPU, and gives up bit-for-bit results there."""
     fast_path: bool = True

@@ -1,6 +1,6 @@
 """From a task's per-sample sums to a batch's loss, and to metrics over many batches."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,8 +12,9 @@ from torch import Tensor
 from trainkeel.base.errors import InputError, suggest
 from trainkeel.base.findings import Origin
 from trainkeel.base.tensorfile import map_tensors
+from trainkeel.engine.loader import Loader
 from trainkeel.engine.sampler import PEERS, stream
-from trainkeel.engine.task import Task
+from trainkeel.engine.task import Tally, Task
 from trainkeel.guard.work import Diagnosis, Loss, Work
 
 #: For each term: its sum over some samples, and the count to divide that by.
@@ -22,9 +23,13 @@ Sums = dict[str, tuple[Tensor, float]]
 
 def term_sums(task: Task, samples: Sequence[Any]) -> Sums:
     device = next(task.model.parameters()).device
-    terms = task.loss(map_tensors(lambda tensor: tensor.to(device), task.collate(samples)))
+    terms: Mapping[str, Any] = task.loss(
+        map_tensors(lambda tensor: tensor.to(device), task.collate(samples))
+    )
     if not isinstance(terms, Mapping):
         raise InputError(f"Task.loss returned a {type(terms).__name__}. Return a dict of terms.")
+    tallies = {name: (term.sums, 1.0) for name, term in terms.items() if isinstance(term, Tally)}
+    terms = {name: term for name, term in terms.items() if name not in tallies}
     for name, term in terms.items():
         if term.shape != (len(samples),):
             raise InputError(
@@ -36,7 +41,7 @@ def term_sums(task: Task, samples: Sequence[Any]) -> Sums:
             f"Task.weights has '{name}', which Task.loss lacks. {suggest(name, terms)}"
         )
     counts = task.counts(samples)
-    return {name: (term.sum(), counts.get(name, len(samples))) for name, term in terms.items()}
+    return tallies | {name: (t.sum(), counts.get(name, len(samples))) for name, t in terms.items()}
 
 
 def weighted(means: Mapping[str, Any], weights: Mapping[str, float] | None) -> Any:
@@ -44,6 +49,11 @@ def weighted(means: Mapping[str, Any], weights: Mapping[str, float] | None) -> A
     if weights is None:
         return sum(means.values())
     return sum(weight * means[name] for name, weight in weights.items() if name in means)
+
+
+def _beside(total: Any, value: Tensor) -> Any:
+    """A checkpoint's sums come back on the CPU."""
+    return total.to(value.device) if isinstance(total, Tensor) else total
 
 
 @dataclass
@@ -55,27 +65,31 @@ class Totals:
 
     def add(self, sums: Sums) -> None:
         for name, (value, count) in sums.items():
-            self.sums[name] = self.sums.get(name, 0) + value.detach().double()
+            self.sums[name] = value.detach().double() + _beside(self.sums.get(name, 0), value)
             self.counts[name] = self.counts.get(name, 0) + count
 
     def report(self, task: Task, rate: float = 0.0) -> dict[str, float]:
         """`loss` has the weights of the run's end, so that it is comparable over the whole run."""
-        means = {name: float(self.sums[name]) / n for name, n in self.counts.items() if n}
+        counted = ((name, self.sums[name], n) for name, n in self.counts.items() if n)
+        means = {name: total if total.ndim else float(total) / n for name, total, n in counted}
         if not means.keys() & (means if (weights := task.weights(0.0)) is None else weights):
             return {**task.metrics(means)} if means else {}
         loss, objective = (weighted(means, task.weights(share)) for share in (0.0, rate))
         return {**task.metrics(means), "loss": loss, "objective": objective}
 
 
-def evaluate(task: Task, data: Any, batches: Iterable[Sequence[int]]) -> Totals:
+def evaluate(task: Task, data: Any, batches: Sequence[Sequence[int]], workers: int = 0) -> Totals:
     totals, modes = Totals(), [(module, module.training) for module in task.model.modules()]
     # With the weights frozen, autograd records nothing unless the loss takes its own derivatives.
     trained = [weight for weight in task.model.parameters() if weight.requires_grad]
     task.model.eval().requires_grad_(False)
     try:
-        with torch.set_grad_enabled(task.may_differentiate):
-            for batch in batches:
-                totals.add(term_sums(task, [data[i] for i in batch]))
+        with (
+            torch.set_grad_enabled(task.may_differentiate),
+            Loader(data, batches, len(batches), workers) as loader,
+        ):
+            for number in range(len(batches)):
+                totals.add(term_sums(task, loader[number]))
     finally:
         for module, mode in modes:
             module.training = mode
@@ -97,6 +111,7 @@ class TaskWork(Work):
 
     def __post_init__(self) -> None:
         self.population = len(self.task.train)
+        self.head, self._kin = self.task.head_of(self.ids[0])
         self.has_fast_path = self.task.fast
 
     def __len__(self) -> int:
@@ -140,9 +155,8 @@ class TaskWork(Work):
         return replace(self, ids=kept)
 
     def peers(self, count: int) -> list[Work]:
-        draws = stream(0, PEERS, self.ids[0]).integers(
-            len(self.task.train), size=(max(count, 0), 2)
-        )
+        random, kin = stream(0, PEERS, self.ids[0]), self._kin
+        draws = random.integers(kin.start, kin.stop, size=(max(count, 0), 2))
         pairs = ([i for i in pair if i not in self.ids] for pair in draws.tolist())
         return [self.recall(pair) for pair in pairs if len(pair) == 2]
 

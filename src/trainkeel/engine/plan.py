@@ -22,7 +22,8 @@ class Plan:
             raise InputError("train.patience and the plateau schedule need validation data.")
         epoch = self.sampler.epoch
         self.steps = train.steps or math.ceil((train.epochs or 0) * epoch) or DEFAULT_STEPS
-        self.validate_every = train.validate_every or epoch * math.ceil(100 / epoch)
+        every = train.validate_every or epoch * math.ceil(100 / epoch)
+        self.validate_every = epoch if every == "epoch" else every
         self.schedule = build_schedule(config.schedule, config.optimizer.lr, self.steps, epoch)
         self._min_steps = max(train.min_steps, train.min_epochs * epoch)
         self._patience = train.patience or math.inf

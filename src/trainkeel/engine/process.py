@@ -1,7 +1,9 @@
 """Process-wide settings that a run borrows, and gives back."""
 
+import ctypes
 import logging
 import os
+import platform
 import signal
 import threading
 import time
@@ -50,6 +52,17 @@ def torch_settings(config: TrainConfig, device: torch.device) -> Iterator[None]:
             undo.enter_context(torch.cuda.device(device))
         undo.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         yield
+
+
+def keep_freed_memory() -> None:
+    """glibc gives large blocks back to the system, and each step would fault them in anew.
+
+    This cannot be undone, so it is only for a process of our own.
+    """
+    if platform.libc_ver()[0] == "glibc" and not any(k.startswith("MALLOC_") for k in os.environ):
+        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 2**25)  # the most that it takes
+        mallopt(trim_threshold, 2**30)
 
 
 def seed_torch(seed: int, device: torch.device) -> None:

@@ -17,7 +17,9 @@ log = logging.getLogger("trainkeel")
 #: the length by the steps that it comes to, and a start model only matters at the start.
 _FREE = (
     *("checkpoint.", "log.", "data.train", "data.valid.", "data.patterns"),
-    *("data.split.file", "data.trust_pickle", "train.compile"),
+    *("data.split.file", "data.trust_pickle", "data.cache"),
+    *("train.compile", "train.workers", "train.checkpointing"),
+    *("data.fasta", "data.intervals", "transfer.params"),
     *("train.max_time", "train.device", "train.threads", "train.steps", "train.epochs"),
     *("guard.snapshot_memory_mb", "guard.bundle_disk_mb"),
 )

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import yaml
 
@@ -33,6 +34,10 @@ _OURS = (
     "checkpoints",
     "tensorboard",
 )
+
+
+def best_file(head: str) -> str:
+    return f"best-{quote(head, safe='')}.safetensors" if head else BEST
 
 
 class RunFolder:
@@ -123,10 +128,10 @@ class RunFolder:
     def write_model(self, name: str, model: Mapping[str, Any]) -> bool:
         return self._write(name, tensorfile.dumps("model", model))
 
-    def best_score(self) -> float:
-        """Of the best model on disk, which after a kill can be newer than the checkpoint."""
+    def score_of(self, name: str) -> float:
+        """Of a best model on disk, which after a kill can be newer than the checkpoint."""
         with suppress(InputError):
-            score = tensorfile.load("model", self.path / BEST)["score"]
+            score = tensorfile.load("model", self.path / name)["score"]
             return math.inf if score is None else score
         return math.inf
 

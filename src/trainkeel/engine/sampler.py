@@ -18,7 +18,7 @@ def stream(seed: int, *position: int) -> np.random.Generator:
 
 
 # The first part of a position says what the numbers are for.
-GROUPS, ORDER, STEP, WEIGHTS, SPLIT, STATISTICS, PEERS = range(7)
+GROUPS, ORDER, STEP, WEIGHTS, SPLIT, STATISTICS, PEERS, AUGMENT = range(8)
 
 
 def torch_seed(seed: int, *position: int) -> int:
@@ -70,6 +70,22 @@ class Sampler:
 
     def _shuffle(self, group: int, lap: int) -> np.ndarray:
         return stream(self.seed, ORDER, group, lap).permutation(self.groups[group][0])
+
+
+class InterleavedSampler(Sampler):
+    """An epoch is every group's full batches, in one random order."""
+
+    def __init__(self, groups: Sequence[Sequence[int]], size: int, seed: int) -> None:
+        super().__init__([(group, size) for group in groups], seed)
+        self.batches = np.array([max(1, len(group) // size) for group in groups])
+        self.epoch = int(self.batches.sum())
+        turns = [(group, turn) for group, count in enumerate(self.batches) for turn in range(count)]
+        self._turns = lru_cache(maxsize=2)(lambda lap: stream(seed, GROUPS, lap).permutation(turns))
+
+    def _turn(self, step: int) -> tuple[int, int]:
+        lap, place = divmod(step, self.epoch)
+        group, turn = self._turns(lap)[place].tolist()
+        return group, lap * int(self.batches[group]) + turn
 
 
 class PackedSampler(Sampler):

@@ -1,47 +1,62 @@
-"""The best model so far, and the patience to wait for a better one."""
+"""The best models so far, and the patience to wait for a better one."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from trainkeel.base.tensorfile import cpu_copy
-from trainkeel.engine.run_folder import BEST, RunFolder
+from trainkeel.engine.run_folder import RunFolder, best_file
 from trainkeel.engine.task import Task
 
 
 class Best:
+    """One model for each of the task's scores: the run's own, named "", and any of its heads'."""
+
     def __init__(self, task: Task, folder: RunFolder) -> None:
         self.task = task
         self.folder = folder
-        #: What the model file holds. It is in the checkpoint too, so a lost file comes back.
-        self.model: dict[str, Any] = {}
-        self.validations_since = 0
-        self._score_on_disk = math.inf
+        #: What the model files hold. They are in the checkpoint too, so a lost file comes back.
+        self.models: dict[str, dict[str, Any]] = {}
+        self._waits: dict[str, int] = {}
+        self._on_disk: dict[str, float] = {}
 
     @property
-    def score(self) -> float:
-        return self.model.get("score", math.inf)
+    def model(self) -> dict[str, Any]:
+        return self.models.get("", {})
+
+    @property
+    def validations_since(self) -> int:
+        """Since the last new best. With several heads, that of any of them."""
+        heads = [wait for name, wait in self._waits.items() if name]
+        return min(heads, default=self._waits.get("", 0))
 
     def offer(self, step: int, metrics: Mapping[str, float]) -> None:
         """The task's model, as it is now, has these validation metrics."""
-        self.validations_since += 1
-        if math.isfinite(score := metrics.get("loss", math.nan)) and score < self.score:
-            self.model = model_file(self.task, step, metrics)
-            self.validations_since = 0
-            self.write()
+        file: dict[str, Any] = {}
+        for name, score in self.task.scores(metrics).items():
+            self._waits[name] = self._waits.get(name, 0) + 1
+            if math.isfinite(score) and score < self.models.get(name, {}).get("score", math.inf):
+                file = file or model_file(self.task, step, metrics)
+                self.models[name], self._waits[name] = file | {"score": score}, 0
+        self.write()
 
     def write(self) -> bool:
-        """Whether the best model is on disk. A worse one never replaces it."""
-        if self.score < self._score_on_disk and self.folder.write_model(BEST, self.model):
-            self._score_on_disk = self.score
-        return self._score_on_disk <= self.score
+        """Whether the best models are on disk. A worse one never replaces one there."""
+        whole = True
+        for name, model in self.models.items():
+            if model["score"] < self._on_disk.get(name, math.inf):
+                if self.folder.write_model(best_file(name), model):
+                    self._on_disk[name] = model["score"]
+                else:
+                    whole = False
+        return whole
 
     def state_dict(self) -> dict[str, Any]:
-        return {"model": self.model, "validations_since": self.validations_since}
+        return {"models": self.models, "waits": self._waits}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.model, self.validations_since = state["model"], state["validations_since"]
-        self._score_on_disk = self.folder.best_score()
+        self.models, self._waits = state["models"], state["waits"]
+        self._on_disk = {name: self.folder.score_of(best_file(name)) for name in self.models}
         self.write()
 
 
@@ -49,7 +64,7 @@ def model_file(task: Task, step: int, metrics: Mapping[str, float]) -> dict[str,
     return {
         **task.describe(),
         "step": step,
-        "score": metrics.get("loss"),
+        "score": None,
         "metrics": {name: float(value) for name, value in metrics.items()},
         "weights": cpu_copy(task.model.state_dict()),
     }

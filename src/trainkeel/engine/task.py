@@ -1,8 +1,9 @@
 """A `Task` holds the science: the model, its data, its losses and its metrics."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.utils.data import default_collate
@@ -11,6 +12,12 @@ from trainkeel.base.errors import InputError
 from trainkeel.engine.config import TrainConfig
 from trainkeel.engine.sampler import Sampler, in_order
 from trainkeel.guard.work import Diagnosis
+
+
+class Tally(NamedTuple):
+    """A term of any shape that belongs to a whole batch. It is added up, and never divided."""
+
+    sums: Tensor
 
 
 class Task:
@@ -71,6 +78,14 @@ class Task:
 
     def valid_batches(self, config: TrainConfig) -> list[list[int]]:
         return in_order([(range(len(self.valid)), _batch_size(config))])
+
+    def head_of(self, index: int) -> tuple[str, range]:
+        """The head that a training sample is for, and all of its samples. A batch has one head."""
+        return "", range(len(self.train))
+
+    def scores(self, metrics: Mapping[str, float]) -> Mapping[str, float]:
+        """From validation metrics, what picks the best model (""), and any head's. Low is good."""
+        return {"": metrics.get("loss", math.nan)}
 
     def plan(self, config: TrainConfig, epochs: float) -> None:
         """Told before the first step, and on a resume, how long the whole run is."""

@@ -15,6 +15,7 @@ from trainkeel.base.settings import parse
 from trainkeel.engine import process, resume
 from trainkeel.engine.checkpoints import Checkpoints
 from trainkeel.engine.config import EngineConfig
+from trainkeel.engine.loader import Loader
 from trainkeel.engine.objective import TaskWork, Totals, evaluate
 from trainkeel.engine.plan import Plan
 from trainkeel.engine.run_folder import BEST, LAST, RunFolder
@@ -61,6 +62,9 @@ class Trainer:
         self._settings = config.model_dump(mode="json")
         self._plan = Plan(task, config)
         self._device = process.choose_device(config.train.device)
+        self._loader = Loader(
+            task.train, self._plan.sampler, self._plan.steps, config.train.workers
+        )
         self._folder = RunFolder(out, config.log.lcurve)
         self._checkpoints = Checkpoints(self._folder.path / "checkpoints", config.checkpoint)
 
@@ -78,6 +82,7 @@ class Trainer:
             process.torch_settings(self._config.train, self._device),
             process.StopRequests(self._folder.path, limit and self._started + limit) as stop,
             self._open(),
+            self._loader,
         ):
             try:
                 return self._loop(stop)
@@ -114,6 +119,7 @@ class Trainer:
         task.before_step(state.step)
         process.seed_torch(torch_seed(self._config.train.seed, STEP, state.step), self._device)
         work = TaskWork(task, self._plan.sampler[state.step], state.rate, self._settings)
+        work.samples = self._loader[state.step]
         result = state.guard._step(work)
         state.step += 1
         state.samples += len(work)
@@ -136,7 +142,10 @@ class Trainer:
         if not self._plan.valid_batches:
             return
         with state.averaged():
-            metrics = evaluate(task, task.valid, self._plan.valid_batches).report(task, state.rate)
+            totals = evaluate(
+                task, task.valid, self._plan.valid_batches, self._config.train.workers
+            )
+            metrics = totals.report(task, state.rate)
             state.best.offer(state.step, metrics)
         state.scheduler.observe(metrics.get("loss", math.nan))
         self._tracker.record(state.step, "valid", metrics)

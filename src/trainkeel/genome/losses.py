@@ -41,6 +41,11 @@ class TrackLossConfig(Section):
     """Keep the sign of that distance, as Baskerville does. With an odd `weight_exp` the left end
     then counts most."""
 
+    @property
+    def takes_counts(self) -> bool:
+        """Whether a negative target is a fault."""
+        return not self.kind.startswith("mse")
+
     @model_validator(mode="after")
     def _check_use(self) -> Self:
         others = [key for keys in READS.values() for key in keys if key not in READS[self.kind]]

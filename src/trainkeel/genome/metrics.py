@@ -22,6 +22,16 @@ _ROUNDING = 1e-12
 _FLAT = 1e-12
 
 
+def tally(prediction: Tensor, target: Tensor, binary: bool) -> Tensor:
+    return (histograms if binary else moments)(prediction, target)
+
+
+def by_track(sums: Tensor) -> dict[str, Tensor]:
+    """From `tally`: each score, as (tracks,)."""
+    scores = (auroc, auprc) if sums.ndim == 3 else (pearsonr, r2)
+    return {score.__name__: score(sums) for score in scores}
+
+
 def moments(prediction: Tensor, target: Tensor) -> Tensor:
     """The count, and the sums of p, y, p², y² and p y: (6, tracks)."""
     sums = prediction.new_zeros(6, prediction.shape[-1], dtype=torch.float64)

@@ -91,7 +91,10 @@ class Supervisor:
             state.snapshots.start()
         opening.review_if_due(state, work)
         history = state.history(work.head)
-        if alarm := history.trend(self.config.collapse_steps):
+        alarm = history.trend(self.config.collapse_steps)
+        # A long warm-up can keep a sound model flat, and a cap would keep it so for good.
+        warming = self.learner.rate > state.recovery.highest_used and not history.harmed
+        if alarm and not (alarm == "collapse" and warming):
             self._weigh_trend(work, alarm)
         elif history.is_stagnant(self.config.collapse_steps):
             log.warning("Step %d: the loss has not fallen. Is the learning rate right?", done)

@@ -105,6 +105,12 @@ def load_keras(path: Path, config: SeqNNConfig, head: int | None = None) -> Load
     return Loaded(model.eval(), fitting[0], strand_pair, {n: s.name for n, s in found.items()})
 
 
+def last_width(path: Path) -> int:
+    """The outputs of the last Dense layer, which in a file with a head are its tracks."""
+    biases = [s.values for key, s in _read(path)[0].items() if key[::2] == ("dense", "bias")]
+    return len(biases[-1]) if biases else 1
+
+
 def from_keras_layout(name: str, values: Tensor) -> Tensor:
     if "depthwise_kernel" in name and values.ndim == 3:
         return values.permute(1, 2, 0).contiguous()

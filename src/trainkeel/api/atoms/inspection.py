@@ -74,7 +74,9 @@ def inspect(config: Config, tables: Mapping[str, Any], resumed: Any) -> AtomsIns
     train, valid = _without(train, findings), valid and _without(valid, findings)
     start, loss = None, config.loss
     if train.frames:
-        loss, absent = resolve_loss(config, train.frames, valid and valid.frames, readings[0])
+        loss, absent = resolve_loss(
+            config, train.frames, valid.frames if valid else None, readings[0]
+        )
         model, doubts = FAMILIES[model.name].resolve(model, train.frames, neighbours)
         model = resolve_state(model, config, [r.structures for r in readings])
         findings += absent + doubts

@@ -24,21 +24,21 @@ def against_start(
         known = ~np.isnan(data.targets[:, k])
         ours = np.array([p["prediction"][k] for p in predicted])[known]
         pair = _unexplained(np.ones((known.sum(), 1)), data.targets[known, k], ours)
-        yield from _doubts("target", f"values of {name}", *pair, noise=0)
+        yield from _doubts("target", f"values of {name}", pair, noise=0)
     if targets:
         return
     has = data.has["energy"]
     shares, ours = data.composition() / data.sizes[:, None], [p["energy"] for p in predicted]
     pair = _unexplained(shares[has], (data.energy / data.sizes)[has], (ours / data.sizes)[has])
-    yield from _doubts("energy", "energies", *pair, noise=0.03)
+    yield from _doubts("energy", "energies", pair, noise=0.03)
     has = np.repeat(data.has["forces"], data.sizes)
     forces = np.concatenate([p["forces"] for p in predicted])
-    yield from _doubts("force", "forces", data.forces[has], forces[has], noise=0.05)
+    yield from _doubts("force", "forces", [data.forces[has], forces[has]], noise=0.05)
     has = data.has["virial"]
     virials = np.array([data.virial, [p["virial"] for p in predicted]]) / data.sizes[:, None, None]
     # Functionals differ most in the pressure, which a constant takes up.
     pair = _unexplained(np.ones((has.sum(), 1)), *virials[:, has].reshape(2, -1, 9))
-    yield from _doubts("stress", "stresses", *pair, noise=0.02)
+    yield from _doubts("stress", "stresses", pair, noise=0.02)
 
 
 def _unexplained(features: np.ndarray, *values: np.ndarray) -> list[np.ndarray]:
@@ -48,10 +48,9 @@ def _unexplained(features: np.ndarray, *values: np.ndarray) -> list[np.ndarray]:
     return [value - features @ np.linalg.lstsq(features, value)[0] for value in values]
 
 
-def _doubts(
-    kind: str, noun: str, labels: np.ndarray, ours: np.ndarray, noise: float
-) -> Iterator[Finding]:
+def _doubts(kind: str, noun: str, pair: list[np.ndarray], noise: float) -> Iterator[Finding]:
     """`noise` is the size of prediction below which the model's own error would decide."""
+    labels, ours = pair
     if labels.size < _LEAST_VALUES or not (labels.any() and ours.std() > noise):
         return
     correlation = np.corrcoef(labels.ravel(), ours.ravel())[0, 1]

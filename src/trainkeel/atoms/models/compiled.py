@@ -24,7 +24,9 @@ from trainkeel.engine.sampler import spread
 log = logging.getLogger("trainkeel")
 
 #: Pairs met in a whole run, from which on compiling saves more time than it takes.
-WORTHWHILE = 2e7
+WORTHWHILE = 8e6
+#: What atomic energies depend on.
+_FIELDS = ("types", "centre", "neighbour", "vectors", "short")
 _TOLERANCE = 1e-3  # relative, on forces and on gradients
 
 
@@ -35,14 +37,14 @@ class CompiledPath:
 
     def __call__(self, graph: Graph) -> tuple[Tensor, Tensor] | None:
         # Sizes of 0 and 1 would each be compiled anew, and the guard's trace must see the modules.
-        tiny = any(len(tensor) < 2 for tensor in graph[2:7] if tensor is not None)
+        tiny = any(len(getattr(graph, name)) < 2 for name in _FIELDS)
         if tiny or not torch.is_grad_enabled() or compiling.is_watched():
             return None
         return self.function(*_inputs(self.model, graph))
 
 
 def _inputs(model: Potential, graph: Graph) -> list[Tensor]:
-    return [*graph[2:7], *model.parameters(), *model.buffers()]  # type: ignore[list-item]
+    return [*(getattr(graph, name) for name in _FIELDS), *model.parameters(), *model.buffers()]
 
 
 class _Energies(torch.nn.Module):
@@ -57,11 +59,11 @@ class _Energies(torch.nn.Module):
 def _trace(model: Potential, example: Graph) -> Callable[..., tuple[Tensor, Tensor]]:
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    module, count = _Energies(model), len(example[2:7])
+    module, count = _Energies(model), len(_FIELDS)
     names = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
 
     def function(*inputs: Tensor) -> tuple[Tensor, Tensor]:
-        graph = Graph(inputs[0], inputs[0], *inputs[:count])  # an atom's energy needs no frames
+        graph = example._replace(**dict(zip(_FIELDS, inputs, strict=False)))  # type: ignore[arg-type]
         return torch.func.functional_call(
             module, dict(zip(names, inputs[count:], strict=True)), (graph,)
         )

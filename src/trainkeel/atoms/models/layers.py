@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -54,7 +55,7 @@ class Stack(nn.ModuleList):
         The first layer is linear, so its products with the atoms are taken before the gather:
         once for each atom, and not once for each of its bonds.
         """
-        first, width = self[0], atoms.shape[1]
+        first, width = cast(nn.Linear, self[0]), atoms.shape[1]
         rest = first.in_features - 2 * width - bonds.shape[1]
         own, other, bond, shared = first.weight.split([width, width, bonds.shape[1], rest], dim=1)
         at_centre = nn.functional.linear(atoms, own, first.bias)

@@ -39,6 +39,7 @@ class Gated(nn.Module):
 class Angles(NamedTuple):
     """The bonds within the three-body cutoff. With C = max_l x max_n:"""
 
+    bonds: Tensor  # (short,) their places among all bonds
     centre: Tensor  # (short,)
     neighbour: Tensor  # (short,)
     envelope: Tensor  # (short, 1)
@@ -94,7 +95,7 @@ class Block(nn.Module):
         sums = (
             angles.sum_over_bonds(gates) if fast else angles.sum_over_triplets(gates, self.degrees)
         )
-        bonds = bonds.index_add(0, graph.short, self.angle_update(sums))
+        bonds = bonds.index_add(0, angles.bonds, self.angle_update(sums))
         update = self.bond_update.on_bonds(atoms, bonds, graph, fast)
         bonds = bonds + update * self.bond_weight(radial)
         update = self.atom_update.on_bonds(atoms, bonds, graph, fast)
@@ -136,6 +137,7 @@ class Trunk(nn.Module):
         envelope = basis.envelope(lengths, config.threebody_cutoff)
         radial = basis.bessel_basis(lengths, config.max_l, config.max_n, config.cutoff)
         return Angles(
+            short,
             graph.centre[short],
             graph.neighbour[short],
             envelope.to(dtype),

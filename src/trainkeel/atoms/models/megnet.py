@@ -128,8 +128,8 @@ class MEGNet(PropertyModel):
         for part in self.children():
             part.to(getattr(torch, config.precision))
 
-        span = config.centres_span or (0, config.cutoff + 1)
-        centres = torch.linspace(*span, config.centres, dtype=torch.float64)
+        first, last = config.centres_span or (0, config.cutoff + 1)
+        centres = torch.linspace(first, last, config.centres, dtype=torch.float64)
         self.register_buffer("centres", centres, persistent=False)
         self.register_buffer("state_mean", torch.zeros(config.state_features, dtype=torch.float64))
         self.register_buffer("state_scale", torch.ones(config.state_features, dtype=torch.float64))
@@ -172,7 +172,7 @@ class MEGNet(PropertyModel):
         distances = (lengths[:, None] - self.centres.to(lengths.dtype)) / self.config.gaussian_width
         # The far tails are cut to zero, as denormal numbers slow a CPU many times over.
         values = distances.square_().clamp_(max=30).neg_().exp_()
-        return nn.functional.threshold_(values, 1e-12, 0)
+        return torch.threshold_(values, 1e-12, 0)
 
     def _drop(self, values: Tensor) -> Tensor:
         return nn.functional.dropout(values, self.config.dropout, self.training)

@@ -34,6 +34,7 @@ class SeqNN(nn.Module):
         heads = [self._build(trunk.shape, b, f"heads.{name}") for name, b in config.heads.items()]
         self.heads = nn.ModuleList(_head(head) for head in heads)
         self._shapes = [head.shape for head in heads]
+        self._trunk_shape = trunk.shape
         first = self._shapes[0] if heads else trunk.shape
         #: Bases in a bin, and bins cropped from the left end, for the first head.
         self.stride, self.crop_bins = first.stride, first.offset // first.stride
@@ -48,6 +49,11 @@ class SeqNN(nn.Module):
         """Bins and tracks."""
         self._head(head)
         return self._shapes[head].length, self._shapes[head].channels
+
+    def bins_of(self, head: int = 0) -> tuple[int, int]:
+        """How many bins, and the bases in each. With no head, those of the trunk."""
+        shape = self._shapes[head] if self.heads else self._trunk_shape
+        return shape.length, shape.stride
 
     def ends_in_sigmoid(self, head: int = 0) -> bool:
         return self._head(head).closing == "sigmoid"

@@ -1,0 +1,7 @@
+"""What the commands do for SeqNN."""
+
+from trainkeel.api.genome.demo import demo
+from trainkeel.api.genome.inspection import inspect, task_from_bundle
+from trainkeel.api.genome.scoring import predict, score, write_predictions
+
+__all__ = ["demo", "inspect", "predict", "score", "task_from_bundle", "write_predictions"]

@@ -1,0 +1,46 @@
+"""Baskerville's weights together with the params that they need."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from trainkeel.base.documents import read_document
+from trainkeel.base.errors import InputError
+from trainkeel.base.settings import parse
+from trainkeel.genome.seqnn.config import SeqNNConfig, from_baskerville
+from trainkeel.genome.seqnn.model import SeqNN
+from trainkeel.genome.windows import Tracks
+from trainkeel.interop.baskerville_params import is_baskerville_params, loss_section
+from trainkeel.interop.keras_seqnn import last_width, load_keras
+
+
+def load_with_params(
+    path: Path, params: Path | None, head: int | None
+) -> tuple[SeqNN, dict[str, Any]]:
+    """The model, and what a model file of ours would say of its loss and tracks."""
+    if params is None and not path.with_name("params.json").exists():
+        raise InputError(f"{path} has no params.json beside it. Name that file with --params.")
+    params = params or path.with_name("params.json")
+    if not is_baskerville_params(tree := read_document(params)):
+        raise InputError(f"{params} is not a Baskerville params.json: it has no model.trunk.")
+    config = parse(SeqNNConfig, from_baskerville(tree["model"]), f"{params}, in model")
+    loaded = load_keras(path, config, head)
+    settings: dict[str, Any] = {"loss": loss_section(tree, str(params)), "one_head": True}
+    if loaded.model.heads:
+        tracks = Tracks.unnamed(loaded.model.output_shape()[1])
+        if len(pairs := tuple(loaded.strand_pair or ())) == len(tracks):
+            tracks = replace(tracks, strand_pair=pairs)
+        settings["tracks"] = [asdict(tracks)]
+    return loaded.model, settings
+
+
+def load_for_transfer(path: Path, config: SeqNNConfig) -> SeqNN:
+    """With the config of a new run, whose heads need not be the file's."""
+    old = {"its own": [{"name": "final", "units": last_width(path)}]}
+    with_old = parse(SeqNNConfig, config.model_dump(mode="json") | {"heads": old}, "model")
+    for head in range(len(config.heads)):
+        try:
+            return load_keras(path, config, head).model
+        except InputError:
+            continue  # if no other fits either, the last attempt names the tensors
+    return load_keras(path, with_old).model
