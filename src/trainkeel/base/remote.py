@@ -1,0 +1,154 @@
+"""A folder behind an fsspec URL.
+
+fsspec's `exists`, `glob` and `walk` take a failure for an absence. Nothing here does.
+"""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trainkeel.base.errors import InputError
+from trainkeel.base.files import PARTIAL
+from trainkeel.base.retries import may_pass
+
+#: With the extra that each needs. They have no folders, and show an object whole or not at all.
+_BUCKETS = {"gs": "gcs", "gcs": "gcs", "s3": "s3", "s3a": "s3"}
+_VERSIONS = ("generation", "ETag", "etag", "LastModified", "Last-Modified", "mtime", "created")
+_QUIET = logging.NullHandler()
+
+
+class Entry(NamedTuple):
+    size: int | None
+    #: Changes when the file does. Empty if the store does not tell.
+    version: str
+
+
+def is_url(path: object) -> bool:
+    return isinstance(path, str) and bool(re.match(r"(\w+::)*[A-Za-z][\w+.-]+://", path))
+
+
+def shown(url: str) -> str:
+    """Without a password or a signature, for messages and the names of folders."""
+    url = re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", url)
+    return url.partition("?")[0] if url.startswith("http") else url
+
+
+class Remote:
+    """Names are relative to the URL, and "" is the URL itself."""
+
+    def __init__(self, url: str) -> None:
+        import fsspec
+
+        self.name = shown(url)
+        self._extra = _BUCKETS.get(url.partition("://")[0])
+        # Or Python prints the traceback that gcsfs logs for each failure.
+        logging.getLogger("gcsfs").addHandler(_QUIET)
+        try:
+            self._fs, self._root = fsspec.url_to_fs(url)
+        except ImportError as error:
+            cure = f'Run `pip install ".[{self._extra}]"` in the clone.' if self._extra else error
+            raise InputError(f"{self.name} needs a package that is missing. {cure}") from None
+        except Exception as error:
+            raise InputError(f"cannot open {self.name}: {reason(error)}.") from None
+        if self._extra and not self._root.strip("/"):
+            raise InputError(f"{self.name} names no bucket. Give one, as in {url}BUCKET/FOLDER.")
+
+    def file(self, name: str = "") -> Entry | None:
+        self._fs.invalidate_cache()
+        try:
+            info = self._fs.info(self._path(name))
+        except FileNotFoundError as error:
+            if may_pass(error.__cause__):  # HTTP reports every failure so
+                raise ConnectionError(reason(error.__cause__ or error)) from error
+            return None
+        return _entry(info) if info["type"] == "file" else None
+
+    def files(self, folder: str = "", *, deep: bool = True) -> dict[str, Entry]:
+        self._fs.invalidate_cache()
+        root, found = self._path("").rstrip("/") + "/", {}
+        for info in self._list(self._path(folder).rstrip("/"), deep):
+            name = info["name"].removeprefix(root)
+            # Consoles mark folders with keys that end in a slash, and a key may even hold "..".
+            if info["name"].startswith(root) and not {"", ".", ".."} & set(name.split("/")):
+                found[name] = _entry(info)
+        return found
+
+    def _list(self, path: str, deep: bool) -> Iterator[dict[str, Any]]:
+        flat = self._extra and deep  # one request for each thousand objects
+        try:
+            infos = self._fs.find(path, detail=True).values() if flat else self._fs.ls(path, True)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        for info in infos:
+            if info["type"] != "directory":
+                yield info
+            elif deep and not flat and info["name"].rstrip("/") != path:
+                yield from self._list(info["name"].rstrip("/"), deep)
+
+    def require_bucket(self) -> None:
+        if self._extra:
+            bucket = self._root.partition("/")[0]
+            try:
+                self._fs.ls(bucket)
+            except FileNotFoundError:
+                raise InputError(
+                    f"{self.name}: there is no bucket {bucket}. Correct the name, or make it."
+                ) from None
+            except OSError as error:
+                if may_pass(error):  # else the credentials are for one folder only
+                    raise
+
+    def read(self, name: str) -> bytes:
+        return self._fs.cat_file(self._path(name))
+
+    def get(self, name: str, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._fs.get_file(self._path(name), str(path))
+
+    def put(self, path: Path, name: str) -> None:
+        """Readers find the old file or the new one, never a part."""
+        target = self._path(name)
+        if self._extra:
+            self._fs.put_file(str(path), target)
+        else:
+            self._fs.makedirs(target.rpartition("/")[0], exist_ok=True)
+            self._fs.put_file(str(path), target + PARTIAL)
+            self._fs.mv(target + PARTIAL, target)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._fs.rm_file(self._path(name))
+        if not self._extra and "/" in name:
+            with suppress(OSError):  # unless it is empty
+                self._fs.rmdir(self._path(name).rpartition("/")[0])
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Each client has exceptions of its own, so all become a message."""
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:
+            cure = "Check the address and your credentials (docs/storage.md)."
+            if may_pass(error):
+                cure = "Check the network and the endpoint, and try again."
+            elif isinstance(error, OSError) and error.filename:
+                cure = f"Check {error.filename}."
+            raise InputError(f"cannot read {self.name}: {reason(error)}. {cure}") from None
+
+    def _path(self, name: str) -> str:
+        return f"{self._root.rstrip('/')}/{name}" if name else self._root
+
+
+def reason(error: BaseException) -> str:
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return re.sub(r"\?\S+", "", " ".join(text.split()))[:200].rstrip(".")
+
+
+def _entry(info: dict[str, Any]) -> Entry:
+    version = next((str(info[key]) for key in _VERSIONS if info.get(key)), "")
+    return Entry(info.get("size"), version)

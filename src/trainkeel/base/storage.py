@@ -1,0 +1,194 @@
+"""Inputs given as URLs. They are copied to the cache, so that readers see only local files."""
+
+import fcntl
+import glob
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+
+from trainkeel.base.errors import InputError
+from trainkeel.base.files import PARTIAL
+from trainkeel.base.remote import Entry, Remote, is_url, shown
+from trainkeel.base.retries import with_retries
+
+__all__ = ["cache_folder", "digest", "fetch", "is_url", "one_at_a_time", "with_retries"]
+
+log = logging.getLogger("trainkeel")
+
+#: For each kind of file, what its readers look for beside it. A folder comes whole.
+SIDECARS = {
+    "*.hdf5": ("{name}.json", "params.json"),
+    "*.h5": ("{name}.json", "params.json"),
+    "*.hdf5.json": ("{stem}",),
+    "*.index": ("{stem}.data-*", "{stem}.json"),
+    "*.data-*-of-*": ("{stem}.index", "{stem}.data-*", "{stem}.json"),
+    "m3gnet.json": ("m3gnet.index", "m3gnet.data-*"),
+    "*.safetensors": ("split-used.json", "best-*.safetensors"),
+    "*targets*": ("statistics.json", "targets.txt", "sequences.bed", "tfrecords"),
+}
+_THREADS = 8
+
+
+def fetch(url: str, beside: Iterable[str] = ()) -> Path:
+    """The local copy of a file, a folder or a pattern, brought up to date. `#group` is kept.
+
+    A file comes with its `SIDECARS`, and with whatever beside it matches a pattern in `beside`.
+    """
+    if url.startswith("file://"):
+        return Path(url.removeprefix("file://"))
+    url, mark, group = url.partition("#")
+    url = url.rstrip("/")
+    remote = Remote(url)
+    with remote.reading():
+        return Path(f"{with_retries(lambda: _fetch(remote, url, tuple(beside)))}{mark}{group}")
+
+
+def _fetch(remote: Remote, url: str, beside: tuple[str, ...]) -> Path:
+    local, on_web = _place(url), url.startswith(("http://", "https://"))
+    parent, _, name = url.rpartition("/")
+    # A question mark would begin a query, so such a name is only ever a pattern.
+    if (on_web or "?" not in url) and (entry := remote.file()):
+        _copy(remote, {"": entry}, local)
+        if (patterns := [*_sidecars(name), *beside]) and "?" not in url:
+            _copy_beside(Remote(parent), patterns, local.parent, on_web)
+        return local
+    if not on_web and glob.has_magic(url):
+        return _fetch_pattern(url)
+    if on_web or not (found := remote.files()):
+        remote.require_bucket()
+        raise InputError(f"{remote.name} does not exist.")
+    _drop([local], found, local)
+    _copy(remote, found, local)
+    return local
+
+
+def _fetch_pattern(url: str) -> Path:
+    from fsspec.utils import glob_translate
+
+    fixed = re.split(r"[*?\[]", url)[0].rpartition("/")[0]
+    pattern, folder, remote = url[len(fixed) + 1 :], _place(fixed), Remote(fixed + "/")
+    matches = re.compile(glob_translate(pattern)).match
+    found = {
+        name: entry
+        for name, entry in remote.files().items()
+        if any(matches(str(part)) for part in [name, *PurePosixPath(name).parents[:-1]])
+    }
+    if not found:
+        remote.require_bucket()
+        raise InputError(f"nothing matches {shown(url)}.")
+    _drop(folder.glob(pattern), found, folder)
+    _copy(remote, found, folder)
+    return Path(glob.escape(str(folder)), pattern)
+
+
+def _sidecars(name: str) -> list[str]:
+    words = {"name": glob.escape(name), "stem": glob.escape(PurePosixPath(name).stem)}
+    kinds = [patterns for kind, patterns in SIDECARS.items() if fnmatchcase(name.lower(), kind)]
+    return [pattern.format(**words) for patterns in kinds for pattern in patterns]
+
+
+def _copy_beside(remote: Remote, patterns: list[str], folder: Path, on_web: bool) -> None:
+    found: dict[str, Entry] = {}
+    for pattern in patterns:
+        if glob.has_magic(pattern):
+            near = {} if on_web else remote.files(deep=False)
+            found |= {name: entry for name, entry in near.items() if fnmatchcase(name, pattern)}
+        elif entry := remote.file(pattern):
+            found[pattern] = entry
+        elif not on_web:
+            found |= remote.files(pattern)
+    if not on_web:
+        _drop([path for pattern in patterns for path in folder.glob(pattern)], found, folder)
+    _copy(remote, found, folder)
+
+
+def _drop(paths: Iterable[Path], found: dict[str, Entry], folder: Path) -> None:
+    """What is gone from the store must not be trained on."""
+    for top in list(paths):
+        for path in sorted([top, *top.rglob("*")], reverse=True):
+            name = path.relative_to(folder).as_posix()
+            if not path.is_dir():
+                if name not in found:
+                    path.unlink(missing_ok=True)
+            elif not any(path.iterdir()):
+                with suppress(OSError):  # another job may be filling it
+                    path.rmdir()
+
+
+def _copy(remote: Remote, found: dict[str, Entry], folder: Path) -> None:
+    stale = {name: entry for name, entry in found.items() if not _is_fresh(folder / name, entry)}
+    if not stale:
+        return
+    megabytes = sum(entry.size or 0 for entry in stale.values()) / 1e6
+    log.info(f"Fetching {len(stale):,} file(s), {megabytes:,.1f} MB, from {remote.name}.")
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        list(pool.map(lambda name: _download(remote, name, stale[name], folder / name), stale))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _download(remote: Remote, name: str, entry: Entry, path: Path) -> None:
+    """By way of a file outside the data's folder, where no reader can take it for data."""
+    note = _note(path)
+    partial = note.with_suffix(PARTIAL)
+    with one_at_a_time(note):
+        if _is_fresh(path, entry):
+            return
+        try:
+            remote.get(name, partial)
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        note.write_text(_state(path, entry))
+
+
+def _is_fresh(path: Path, entry: Entry) -> bool:
+    try:
+        return bool(entry.version) and _note(path).read_text() == _state(path, entry)
+    except (OSError, ValueError):
+        return False
+
+
+def _state(path: Path, entry: Entry) -> str:
+    local = path.stat()
+    return f"{entry.size} {entry.version} {local.st_size} {local.st_mtime_ns}"
+
+
+def _note(path: Path) -> Path:
+    return cache_folder() / "remote" / ".versions" / digest(str(path))
+
+
+def _place(url: str) -> Path:
+    parts = ["__" if part == ".." else part for part in shown(url).split("/")]
+    parts[0] = parts[0].rstrip(":")
+    if url.startswith("http") and "?" in url:  # a query can choose the file
+        parts.insert(-1, digest(url))
+    return cache_folder().joinpath("remote", *parts)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trainkeel").absolute()
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:20]
+
+
+@contextmanager
+def one_at_a_time(lock: Path) -> Iterator[None]:
+    """Waits for any other process that holds the lock. A kill drops it."""
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    with lock.open("a") as file:
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
