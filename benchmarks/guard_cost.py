@@ -18,7 +18,7 @@ import numpy as np
 
 from trainkeel.api.checking import inspect
 from trainkeel.api.config import assemble
-from trainkeel.engine.objective import TaskWork
+from trainkeel.engine.task_work import TaskWork
 from trainkeel.engine.trainer import Trainer
 
 
@@ -49,7 +49,8 @@ def main() -> None:
             config = assemble(options.config, settings | {"guard.enabled": name == "guard"})
             inspection, out = inspect(config), stack.enter_context(tempfile.TemporaryDirectory())
             trainer = Trainer(inspection.task(), inspection.config, out=out)
-            stack.enter_context(trainer._open())
+            stack.enter_context(trainer._session())
+            trainer._open()
             steps[name] = bare_step(trainer) if name == "bare loop" else trainer._train_step
         times = {name: [] for name in steps}
         order = np.random.default_rng(0)

@@ -16,7 +16,8 @@ from trainkeel.atoms.statistics import fit_offsets
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.atoms.task import Split
 from trainkeel.base.findings import Origin
-from trainkeel.engine.objective import TaskWork, evaluate
+from trainkeel.engine.objective import evaluate
+from trainkeel.engine.task_work import TaskWork
 
 WEIGHTS = {"energy": (0.02, 1), "forces": (1000, 1), "virial": (0.02, 1)}
 LOSSES = {

@@ -15,7 +15,7 @@ from trainkeel.atoms.models.deeppot_tuner import TOLERANCE, SplineTuner
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.potential_task import PotentialTask
 from trainkeel.atoms.task import Split
-from trainkeel.engine.objective import TaskWork
+from trainkeel.engine.task_work import TaskWork
 
 
 def fresh_task(path, settings):

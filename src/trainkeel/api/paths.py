@@ -2,12 +2,13 @@
 
 import glob
 import os
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 from typing import Any
 
 from trainkeel.api.sections import Config
 from trainkeel.base.settings import assign, lookup
+from trainkeel.base.storage import fetch, is_url
 from trainkeel.genome.data_config import PATH_KEYS
 
 _KEYS = (
@@ -24,14 +25,32 @@ def locate_paths(tree: dict[str, Any], folder: Path) -> None:
     _map_paths(tree, lambda path: _locate(path, folder))
 
 
-def portable(config: Config, in_memory: Container[str] = ()) -> Config:
-    """With absolute paths, so that the copy in the run folder works from anywhere."""
-    tree = config.model_dump()
-    _map_paths(tree, lambda p: p if p in in_memory else str(_under(Path.cwd(), _expand(p))))
+def local(path: Any) -> Any:
+    """A URL's copy in the cache. Anything else stays as it is."""
+    return str(fetch(path)) if isinstance(path, str) and is_url(path) else path
+
+
+def fetched(config: Config, with_start: bool = True) -> Config:
+    """With each URL's copy in its place. A resumed run has no need of the model it began from."""
+    tree = config.model_dump(exclude_unset=True)
+    _map_paths(tree, local, [key for key in _KEYS if with_start or key != "train.init"])
     return type(config).model_validate(tree)
 
 
-def _map_paths(tree: dict[str, Any], function: Callable[[Any], str]) -> None:
+def portable(config: Config, given: Config, in_memory: Container[str] = ()) -> Config:
+    """With the given paths made absolute, so that the run's copy works from anywhere."""
+    tree, paths = config.model_dump(), given.model_dump()
+    for key in (key for key in _KEYS if lookup(paths, key)):
+        assign(tree, key, lookup(paths, key))
+    _map_paths(
+        tree, lambda p: p if p in in_memory or is_url(p) else str(_under(Path.cwd(), _expand(p)))
+    )
+    return type(config).model_validate(tree)
+
+
+def _map_paths(
+    tree: dict[str, Any], function: Callable[[Any], str], keys: Sequence[str] = _KEYS
+) -> None:
     def mapped(node: Any) -> Any:
         if isinstance(node, list | tuple):
             return list(map(mapped, node))
@@ -40,13 +59,15 @@ def _map_paths(tree: dict[str, Any], function: Callable[[Any], str]) -> None:
         # Anything else is refused later, with its key.
         return function(node) if isinstance(node, str | os.PathLike) else node
 
-    for key in _KEYS:
+    for key in keys:
         if paths := lookup(tree, key):
             assign(tree, key, mapped(paths))
 
 
 def _locate(path: str | os.PathLike[str], folder: Path) -> str:
     """Relative to the config, or failing that to the working directory."""
+    if isinstance(path, str) and is_url(path):
+        return path
     file, mark, group = _expand(path).partition("#")
     beside = _under(folder, file)
     # Shortening `a/../b` is wrong if `a` is a link.

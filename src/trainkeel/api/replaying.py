@@ -9,7 +9,7 @@ import torch
 from trainkeel.api.domains import domain
 from trainkeel.api.models import restore
 from trainkeel.base import tensorfile
-from trainkeel.engine.objective import TaskWork
+from trainkeel.engine.task_work import TaskWork
 from trainkeel.guard.incidents import BUNDLE, Incident
 from trainkeel.guard.learner import Learner, set_random_state
 from trainkeel.guard.trace import Trace
@@ -30,6 +30,8 @@ def replay(folder: Path, incident: Incident) -> dict[str, Any]:
     task = domain(model.config.name).task_from_bundle(model, bundle)
     task.load_state_dict(bundle["task"])
     task.fast = bundle["task"]["fast"]
+    if bundle["task"]["half"]:
+        task.autocast = getattr(torch, bundle["config"]["train"]["mixed_precision"])
     work = TaskWork(task, list(range(len(task.train))), bundle["rate"], {})
     set_random_state(bundle["random"])
     with Trace(model) as trace:

@@ -9,12 +9,16 @@ from typing import Any
 
 from trainkeel.api.checking import inspect
 from trainkeel.api.config import ConfigSource, assemble
-from trainkeel.api.paths import portable
+from trainkeel.api.paths import fetched, portable
 from trainkeel.api.requests import Data, Inspection, data_settings, faulty_samples
+from trainkeel.api.sections import Config
 from trainkeel.base.console import speaking
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import render
+from trainkeel.base.ranks import Ranks, joined
+from trainkeel.base.settings import lookup
 from trainkeel.engine import process
+from trainkeel.engine.keeper import folder_of
 from trainkeel.engine.run_folder import RunFolder
 from trainkeel.engine.trainer import Outcome, Trainer
 
@@ -57,26 +61,43 @@ def train(
         "optimizer.lr": lr,
     }
     given = {key: value for key, value in flags.items() if value is not None}
-    with speaking():
+    with joined() as ranks, speaking(ranks.leads):
         names, tables = data_settings(data, valid)
         if out is None and isinstance(config, str | os.PathLike):
             out = Path("runs", Path(config).stem)
-        resumed = None if out is None else RunFolder(out).settings_so_far().get("model")
-        chosen = assemble(config, {**(settings or {}), **given, **names}, resumed)
-        folder = RunFolder(
-            Path("runs", chosen.model.name) if out is None else out, chosen.log.lcurve
-        )
-        folder.ensure_free()
-        with process.torch_settings(chosen.train, process.choose_device(chosen.train.device)):
-            inspection = inspect(chosen, tables, folder.settings_so_far().get("model"))
-            _accept(inspection)
-            task = inspection.task()
-        trainer = Trainer(task, portable(inspection.config, tables), out=folder.path)
+        so_far = ranks.lead(lambda: {} if out is None else folder_of(out).settings_so_far())
+        overrides = {**(settings or {}), **given, **names}
+        chosen = ranks.everywhere(lambda: assemble(config, overrides, so_far.get("model")))
+        out = Path("runs", chosen.model.name) if out is None else out
+        so_far = ranks.lead(lambda: _claim(folder_of(out, chosen.log.lcurve)))
+        chosen = chosen.for_ranks(lookup(so_far, "train.batches_joined", ranks.size))
+        device = ranks.everywhere(lambda: process.choose_device(chosen.train.device))
+        with process.torch_settings(chosen.train, device):
+            inspection = _inspect_once(ranks, chosen, tables, so_far.get("model"))
+            task = ranks.everywhere(inspection.task)
+        trainer = Trainer(task, portable(inspection.config, chosen, tables), out=out)
         trainer._started = started  # a batch system's clock runs while the data is read
         return trainer.run()
 
 
-def _accept(inspection: Inspection) -> None:
+def _claim(folder: RunFolder) -> dict[str, Any]:
+    folder.ensure_free()
+    return folder.settings_so_far()
+
+
+def _inspect_once(
+    ranks: Ranks, config: Config, tables: Mapping[str, Any], resumed: Any
+) -> Inspection:
+    """The leader checks the data and fills the caches. The others take its findings."""
+
+    def look() -> Inspection:
+        return inspect(fetched(config, with_start=not resumed), tables, resumed)
+
+    own = ranks.everywhere(lambda: _accept(look()) if ranks.leads else None)
+    return ranks.everywhere(lambda: own or look())
+
+
+def _accept(inspection: Inspection) -> Inspection:
     """Say what the check found, and refuse the data if it is too much."""
     findings, rules = inspection.findings, inspection.config.check
     log.info("\n".join(inspection.summary))
@@ -97,3 +118,4 @@ def _accept(inspection: Inspection) -> None:
         log.info(render(findings))
     if left_out:
         log.warning("%s, and are left out.", count)
+    return inspection

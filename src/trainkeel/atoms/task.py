@@ -20,6 +20,7 @@ from trainkeel.engine.sampler import PackedSampler, Sampler, in_order, packed
 from trainkeel.engine.task import Task
 from trainkeel.guard.work import Diagnosis
 
+_SMALL_SET = 10_000
 #: What a model file remembers of how its data was read, so that `test` reads the same way.
 _READING = {"keys", "units"}
 
@@ -105,6 +106,13 @@ class AtomsTask(Task):
     def plan(self, config: TrainConfig, epochs: float) -> None:
         if self._tuner and self.fast:
             self._tuner.plan(config, epochs * len(self.train))
+
+    def cost(self, index: int) -> float:
+        # In a large set, no rank should have to find the neighbours of the others' frames.
+        if len(self.train) > _SMALL_SET:
+            return float(self.train.sizes[index])
+        frame = self.train[index]
+        return self.model.cost(frame, self._neighbours(frame))
 
     def piece_size(self, samples: Sequence[Frame]) -> int | None:
         most = self.model.pairs_in_cache

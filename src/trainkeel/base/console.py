@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 
 class _Handler(logging.Handler):
@@ -15,17 +15,18 @@ class _Handler(logging.Handler):
 
 
 @contextmanager
-def speaking() -> Iterator[None]:
-    """Show our messages for a while, unless the program has set up logging itself."""
+def speaking(aloud: bool = True) -> Iterator[None]:
+    """Show our messages for a while, unless the program has set up logging itself.
+
+    All ranks would say the same, so only one speaks aloud.
+    """
     logger = logging.getLogger("trainkeel")
-    if logger.hasHandlers():
+    with ExitStack() as undo:
+        undo.callback(logger.setLevel, logger.level)
+        if not aloud:
+            logger.setLevel(logging.CRITICAL)
+        elif not logger.hasHandlers():
+            logger.addHandler(handler := _Handler())
+            undo.callback(logger.removeHandler, handler)
+            logger.setLevel(logger.level or logging.INFO)
         yield
-        return
-    handler, level = _Handler(), logger.level
-    logger.addHandler(handler)
-    logger.setLevel(level or logging.INFO)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)

@@ -12,6 +12,10 @@ class GaveUp(RuntimeError):
     """Training cannot be kept alive. The message gives the reason."""
 
 
+class RankLost(ConnectionError):
+    """Another process of the run has gone."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that points from a wrong name to the nearest right one, or to all of them."""
     names = list(known)

@@ -8,7 +8,7 @@ import typer
 
 from trainkeel import __version__
 from trainkeel.base.console import speaking
-from trainkeel.base.errors import GaveUp, InputError
+from trainkeel.base.errors import GaveUp, InputError, RankLost
 from trainkeel.cli import check, demo, explain, predict, test, train
 from trainkeel.cli.options import GAVE_UP, REFUSED, complain
 
@@ -50,6 +50,9 @@ def main() -> None:
     except GaveUp as error:
         complain(f"error: {error}\n`trainkeel explain` on the run's folder tells each incident.")
         sys.exit(GAVE_UP)
+    except RankLost as error:
+        complain(f"error: another rank has gone ({error}). The same command resumes the run.")
+        sys.exit(1)
     except OSError as error:
         if error.filename is None:
             raise

@@ -1,6 +1,7 @@
 """What the commands share."""
 
 import json
+import os
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -100,9 +101,16 @@ def metric_lines(metrics: Mapping[str, float]) -> str:
 def say(text: str) -> None:
     """A result. If nobody is reading any more, the exit status still tells the truth."""
     with suppress(OSError):
-        print(text, flush=True)
+        if _speaks():
+            print(text, flush=True)
 
 
 def complain(text: str) -> None:
     with suppress(OSError):
-        print(text, file=sys.stderr)
+        if _speaks():
+            print(text, file=sys.stderr)
+
+
+def _speaks() -> bool:
+    """Under torchrun the ranks all end alike, so one on each node says how."""
+    return os.environ.get("LOCAL_RANK", "0") == "0" or "TORCHELASTIC_RUN_ID" not in os.environ

@@ -3,7 +3,6 @@ import shlex
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -44,7 +43,8 @@ def train(
         str | None, typer.Option(metavar="T", help="Save and exit 75 after, say, 23h50m.")
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="RUN", help="The run folder. Default: runs/NAME.")
+        str | None,
+        typer.Option(metavar="RUN", help="The run folder, or its URL. Default: runs/NAME."),
     ] = None,
 ) -> None:
     """Check the data and train. The same command again resumes."""

@@ -51,7 +51,11 @@ class TrainConfig(Section):
     epochs: PositiveFloat | None = None
     """Length of the run in passes over the data."""
     batch_size: BatchSize = "auto"
-    """Samples in one update. Also `atoms:N` or `edges:N` (N at most), or DeePMD-kit's rules."""
+    """Samples in an update, over all ranks. Also `atoms:N`, `edges:N`, or DeePMD-kit's rules."""
+    batches_joined: PositiveInt | Literal["ranks"] = 1
+    """Join this many batches in one update. `ranks` is their number when the run first starts."""
+    scale_lr: Literal["none", "sqrt", "linear"] = "none"
+    """With `batches_joined: ranks`, multiply the learning rates by this function of that number."""
     accumulate: PositiveInt = 1
     """Cut each batch into this many pieces, to save memory. The gradient is the same."""
     seed: NonNegativeInt = 0
@@ -80,6 +84,8 @@ class TrainConfig(Section):
     """Threads that read samples ahead of the step. They change no result."""
     deterministic: bool = True
     """Turning this off can be faster on a GPU, and gives up bit-for-bit results there."""
+    mixed_precision: Literal["bfloat16", "float16"] | None = None
+    """Run the net's products in half precision. `float16` also scales the loss."""
     fast_path: bool = True
     """Use the model's fast path, which checks itself against the plain one."""
     compile: bool | None = None
@@ -110,3 +116,17 @@ class EngineConfig(Section):
     guard: GuardConfig = GuardConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
+
+    def for_ranks(self, count: int) -> Self:
+        """With `ranks` spelt out, so that a resume on other ranks is still the same run."""
+        if self.train.batches_joined != "ranks":
+            return self
+        factor = {"none": 1, "sqrt": count**0.5, "linear": count}[self.train.scale_lr]
+        rates = {key: getattr(self.schedule, key) for key in ("final_lr", "max_lr")}
+        changes = {
+            "train": {"batches_joined": count, "scale_lr": "none"},
+            "optimizer": {"lr": self.optimizer.lr * factor},
+            "schedule": {key: rate * factor for key, rate in rates.items() if rate},
+        }
+        sections = {name: getattr(self, name).model_copy(update=c) for name, c in changes.items()}
+        return self.model_copy(update=sections)

@@ -12,6 +12,9 @@ class Average:
     def __init__(self, model: nn.Module, decay: float) -> None:
         self.decay = decay
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
+        self.restart()
+
+    def restart(self) -> None:
         self.means = [weight.detach().clone() for weight in self.weights]
         self.updates = 0
 

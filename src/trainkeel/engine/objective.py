@@ -1,21 +1,18 @@
 """From a task's per-sample sums to a batch's loss, and to metrics over many batches."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainkeel.base.errors import InputError, suggest
-from trainkeel.base.findings import Origin
-from trainkeel.base.tensorfile import map_tensors
+from trainkeel.base.tensorfile import cpu_copy, map_tensors
 from trainkeel.engine.loader import Loader
-from trainkeel.engine.sampler import PEERS, stream
 from trainkeel.engine.task import Tally, Task
-from trainkeel.guard.work import Diagnosis, Loss, Work
+from trainkeel.guard.learner import is_out_of_memory
 
 #: For each term: its sum over some samples, and the count to divide that by.
 Sums = dict[str, tuple[Tensor, float]]
@@ -23,9 +20,9 @@ Sums = dict[str, tuple[Tensor, float]]
 
 def term_sums(task: Task, samples: Sequence[Any]) -> Sums:
     device = next(task.model.parameters()).device
-    terms: Mapping[str, Any] = task.loss(
-        map_tensors(lambda tensor: tensor.to(device), task.collate(samples))
-    )
+    batch = map_tensors(lambda tensor: tensor.to(device), task.collate(samples))
+    with torch.autocast(device.type, task.autocast) if task.autocast else nullcontext():
+        terms: Mapping[str, Any] = task.loss(batch)
     if not isinstance(terms, Mapping):
         raise InputError(f"Task.loss returned a {type(terms).__name__}. Return a dict of terms.")
     tallies = {name: (term.sums, 1.0) for name, term in terms.items() if isinstance(term, Tally)}
@@ -63,6 +60,16 @@ class Totals:
     sums: dict[str, Any] = field(default_factory=dict)
     counts: dict[str, float] = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, parts: Sequence["Totals"]) -> "Totals":
+        totals = cls()
+        for part in parts:
+            totals.add({name: (value, part.counts[name]) for name, value in part.sums.items()})
+        return totals
+
+    def on_cpu(self) -> "Totals":
+        return Totals(cpu_copy(self.sums), self.counts)
+
     def add(self, sums: Sums) -> None:
         for name, (value, count) in sums.items():
             self.sums[name] = value.detach().double() + _beside(self.sums.get(name, 0), value)
@@ -89,7 +96,7 @@ def evaluate(task: Task, data: Any, batches: Sequence[Sequence[int]], workers: i
             Loader(data, batches, len(batches), workers) as loader,
         ):
             for number in range(len(batches)):
-                totals.add(term_sums(task, loader[number]))
+                _add_in_pieces(totals, task, loader[number])
     finally:
         for module, mode in modes:
             module.training = mode
@@ -98,85 +105,12 @@ def evaluate(task: Task, data: Any, batches: Sequence[Sequence[int]], workers: i
     return totals
 
 
-@dataclass
-class TaskWork(Work):
-    """Training samples by their index, with the learning rate at `rate` times its base value."""
-
-    task: Task
-    ids: list[int]
-    rate: float
-    #: The run's settings, for an incident's bundle.
-    settings: Mapping[str, Any]
-    certain_diagnosis = True
-
-    def __post_init__(self) -> None:
-        self.population = len(self.task.train)
-        self.head, self._kin = self.task.head_of(self.ids[0])
-        self.has_fast_path = self.task.fast
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    @cached_property
-    def samples(self) -> list[Any]:
-        return [self.task.train[i] for i in self.ids]
-
-    @cached_property
-    def counts(self) -> Mapping[str, float]:
-        return self.task.counts(self.samples)
-
-    def loss(self, positions: Sequence[int] | None = None) -> Loss:
-        samples = self.samples if positions is None else [self.samples[i] for i in positions]
-        sums = term_sums(self.task, samples)
-        means = self._means({name: value for name, (value, _) in sums.items()})
-        value = torch.as_tensor(weighted(means, self.task.weights(self.rate)))
-        with torch.no_grad():
-            watched = torch.as_tensor(weighted(means, self.task.weights(1.0)))
-        return Loss(value, watched, map_tensors(Tensor.detach, sums))
-
-    def piece_size(self) -> int | None:
-        return self.task.piece_size(self.samples)
-
-    def constant_loss(self) -> float | None:
-        sums = self.task.constant_loss(self.samples)
-        return None if sums is None else float(weighted(self._means(sums), self.task.weights(1.0)))
-
-    def _means(self, sums: Mapping[str, Any]) -> dict[str, Any]:
-        counts = {name: self.counts.get(name, len(self)) for name in sums}
-        return {name: sums[name] / count for name, count in counts.items() if count}
-
-    def take(self, positions: Sequence[int]) -> "TaskWork":
-        return self.recall([self.ids[i] for i in positions])
-
-    def keep(self) -> list[int]:
-        return self.ids
-
-    def recall(self, kept: list[int]) -> "TaskWork":
-        return replace(self, ids=kept)
-
-    def peers(self, count: int) -> list[Work]:
-        random, kin = stream(0, PEERS, self.ids[0]), self._kin
-        draws = random.integers(kin.start, kin.stop, size=(max(count, 0), 2))
-        pairs = ([i for i in pair if i not in self.ids] for pair in draws.tolist())
-        return [self.recall(pair) for pair in pairs if len(pair) == 2]
-
-    def origin(self, position: int) -> Origin:
-        return Origin(*self.task.origin(self.ids[position]))
-
-    def diagnose(self, position: int) -> Diagnosis | None:
-        return self.task.diagnose(self.samples[position])
-
-    def is_doubtful(self) -> bool:
-        return self.task.is_doubtful(self.samples)
-
-    def plain(self) -> AbstractContextManager:
-        return self.task.plain()
-
-    def contents(self) -> dict[str, Any]:
-        return {
-            "batch": self.task.pack(self.samples),
-            "config": self.settings,
-            "rate": self.rate,
-            "task": {"fast": self.task.fast, **self.task.state_dict()},
-            **self.task.describe(),
-        }
+def _add_in_pieces(totals: Totals, task: Task, samples: Sequence[Any]) -> None:
+    try:
+        totals.add(term_sums(task, samples))
+        return
+    except (RuntimeError, MemoryError) as error:
+        if len(samples) == 1 or not is_out_of_memory(error):
+            raise
+    for half in (samples[: len(samples) // 2], samples[len(samples) // 2 :]):
+        _add_in_pieces(totals, task, half)

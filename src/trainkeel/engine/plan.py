@@ -4,7 +4,7 @@ import math
 
 from trainkeel.base.errors import InputError
 from trainkeel.engine.config import EngineConfig
-from trainkeel.engine.sampler import spread
+from trainkeel.engine.sampler import JoinedSampler, spread
 from trainkeel.engine.task import Task
 from trainkeel.optim.build import build_schedule
 
@@ -17,6 +17,11 @@ class Plan:
         if not len(task.train):
             raise InputError("the task has no training samples.")
         self.sampler = task.sampler(train)
+        assert isinstance(train.batches_joined, int)
+        if train.batches_joined > 1:
+            if len(task.head_of(0)[1]) < len(task.train):
+                raise InputError("train.batches_joined would mix the heads. Raise the batch size.")
+            self.sampler = JoinedSampler(self.sampler, train.batches_joined)
         self.valid_batches = spread(task.valid_batches(train), train.valid_batches)
         if not self.valid_batches and (train.patience or config.schedule.name == "plateau"):
             raise InputError("train.patience and the plateau schedule need validation data.")

@@ -22,11 +22,24 @@ log = logging.getLogger("trainkeel")
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and torch.cuda.device_count() > 1 and "LOCAL_RANK" in os.environ:
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
         raise InputError(f"the device is {name}, but PyTorch sees {count} GPUs. Use auto or cpu.")
     return device
+
+
+def half_dtype(config: TrainConfig) -> torch.dtype | None:
+    return config.mixed_precision and getattr(torch, config.mixed_precision)
+
+
+def launch() -> dict[str, Any] | None:
+    """Which torchrun started this process, and how often it has restarted its workers."""
+    if (restarts := os.environ.get("TORCHELASTIC_RESTART_COUNT")) is None:
+        return None
+    return {"agent": f"{platform.node()}:{os.getppid()}", "restarts": int(restarts)}
 
 
 @contextmanager

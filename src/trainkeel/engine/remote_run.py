@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Self
@@ -80,7 +81,8 @@ def pull(remote: Remote, local: Path) -> None:
             raise InputError(f"{remote.name} is a file. Give --out a folder.")
         remote.require_bucket()
     lease, record = read_lease(remote, there), Record.read(local)
-    theirs = checkpoints(there)
+    known = record.damaged if lease.get("writer") == record.writer else []
+    theirs = [folder for folder in checkpoints(there) if folder not in known]
     ours = next((n for n in checkpoints(local_files(local))[::-1] if not _fault(local / n)), "")
     if not theirs:
         if not ours and there.keys() & {BEST, LAST}:
@@ -100,7 +102,13 @@ def pull(remote: Remote, local: Path) -> None:
         _take(remote, there, lease, local, ours)
         return
     if ours > max(theirs, default=""):
-        log.info("The copy in %s is ahead of %s, so it is the one used.", local, remote.name)
+        _say_once(f"The copy in {local} is ahead of {remote.name}, so it is the one used.")
+
+
+@cache
+def _say_once(message: str) -> None:
+    """A start pulls before it reads the data, and again after."""
+    log.info(message)
 
 
 def _take(

@@ -26,12 +26,13 @@ _FREE = (
 
 
 def identity(
-    task: Task, settings: Mapping[str, Any], steps: int, device: torch.device
+    task: Task, settings: Mapping[str, Any], steps: int, device: torch.device, ranks: int
 ) -> dict[str, Any]:
     """What makes a run the run that it is."""
     platform = {
         "device": device.type,
         "thread count": torch.get_num_threads(),
+        "number of ranks": ranks,
         "PyTorch version": str(torch.__version__),
     }
     data = task.fingerprint()

@@ -41,8 +41,12 @@ def best_file(head: str) -> str:
 
 
 class RunFolder:
-    def __init__(self, path: str | os.PathLike[str], lcurve: str | None = None) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], lcurve: str | None = None, writes: bool = True
+    ) -> None:
         self.path = Path(path)
+        #: False on every rank but the leader.
+        self.writes = writes
         self._names = (*_OURS, lcurve) if lcurve else _OURS
         self._lock = self.path / "lock"
 
@@ -126,7 +130,7 @@ class RunFolder:
         self._write("status.json", text + "\n")
 
     def write_model(self, name: str, model: Mapping[str, Any]) -> bool:
-        return self._write(name, tensorfile.dumps("model", model))
+        return not self.writes or self._write(name, tensorfile.dumps("model", model))
 
     def score_of(self, name: str) -> float:
         """Of a best model on disk, which after a kill can be newer than the checkpoint."""
@@ -137,7 +141,8 @@ class RunFolder:
 
     def _write(self, name: str, content: bytes | str) -> bool:
         try:
-            write_whole(self.path / name, content)
+            if self.writes:
+                write_whole(self.path / name, content)
         except OSError as error:
             log.warning("Could not write %s: %s.", self.path / name, error.strerror)
             return False

@@ -2,8 +2,9 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from heapq import heapreplace
 
 import numpy as np
 
@@ -102,6 +103,30 @@ class PackedSampler(Sampler):
             self._starts.append(self._starts[-1] + len(self._lap(len(self._starts) - 1)))
         lap = bisect_right(self._starts, step) - 1
         return self._lap(lap)[step - self._starts[lap]]
+
+
+class JoinedSampler(Sampler):
+    """Each step takes several of another sampler's batches, as if every rank drew its own."""
+
+    def __init__(self, single: Sampler, count: int) -> None:
+        self._single, self._count = single, count
+        self.epoch = math.ceil(single.epoch / count)
+
+    def __getitem__(self, step: int) -> list[int]:
+        return [i for k in range(self._count) for i in self._single[step * self._count + k]]
+
+
+def shares(ids: Sequence[int], cost: Callable[[int], float], ranks: int) -> list[list[int]]:
+    """Each rank's positions in a batch. The dearest sample goes first, to the least burdened."""
+    if ranks == 1:
+        return [list(range(len(ids)))]
+    costs, burdens = [max(cost(i), 1) for i in ids], [(0.0, rank) for rank in range(ranks)]
+    own: list[list[int]] = [[] for _ in range(ranks)]
+    for position in sorted(range(len(ids)), key=lambda position: -costs[position]):
+        burden, rank = burdens[0]
+        heapreplace(burdens, (burden + costs[position], rank))
+        own[rank].append(position)
+    return list(map(sorted, own))
 
 
 def packed(order: np.ndarray, costs: np.ndarray, limit: int) -> list[list[int]]:

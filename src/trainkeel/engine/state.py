@@ -4,6 +4,10 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
+
+from trainkeel.base.ranks import Ranks
+from trainkeel.base.tensorfile import cpu_copy
 from trainkeel.engine.config import EngineConfig
 from trainkeel.engine.ema import Average
 from trainkeel.engine.objective import Totals
@@ -17,27 +21,37 @@ from trainkeel.optim.scheduler import Scheduler
 
 class State:
     def __init__(
-        self, task: Task, config: EngineConfig, schedule: Callable[[int], float], folder: RunFolder
+        self,
+        task: Task,
+        config: EngineConfig,
+        schedule: Callable[[int], float],
+        folder: RunFolder,
+        ranks: Ranks,
     ) -> None:
+        self.task, self._ranks = task, ranks
         self.step = 0
         self.samples = 0
-        #: The training loss since the last record.
+        #: This rank's training loss since the last record.
         self.recent = Totals()
         self.best = Best(task, folder)
         self.average = Average(task.model, config.train.ema) if config.train.ema else None
         optimizer = build_optimizer(task.model.parameters(), config.optimizer)
         self.scheduler = Scheduler(optimizer, schedule)
         extra: dict[str, Any] = {"task": task} | ({"ema": self.average} if self.average else {})
+        device = next(task.model.parameters()).device.type
+        scaler = torch.amp.GradScaler(device) if task.autocast is torch.float16 else None
         self.guard = Guard(
             task.model,
             optimizer,
             scheduler=self.scheduler,
-            out=folder.path,
+            out=folder.path if ranks.leads else None,
+            scaler=scaler,
             clip=build_clipping(config.optimizer),
             accumulate=config.train.accumulate,
             extra_state=extra,
             **config.guard.model_dump(),
         )
+        self.guard._state.learner.ranks = ranks
         # The scheduler comes after the optimizer, because loading it sets the rate.
         self._parts: dict[str, Any] = {
             "model": task.model,
@@ -46,8 +60,9 @@ class State:
             "guard": self.guard,
             "best": self.best,
             **extra,
+            **({"scaler": scaler} if scaler else {}),
         }
-        self._task, self._folder, self._base_lr = task, folder, config.optimizer.lr
+        self._folder, self._base_lr = folder, config.optimizer.lr
 
     @property
     def lr(self) -> float:
@@ -59,13 +74,21 @@ class State:
         """`lr` as a share of the base rate, which the weights of the loss follow."""
         return min(self.lr / self._base_lr, 1.0)
 
+    def agree(self) -> None:
+        """Start from the leader's weights, whatever each rank's script has drawn."""
+        if self._ranks.size > 1:
+            model = self.task.model
+            model.load_state_dict(self._ranks.lead(lambda: cpu_copy(model.state_dict())))
+            if self.average:
+                self.average.restart()
+
     def averaged(self) -> AbstractContextManager:
         """The model holds the weights that are validated and saved."""
         return self.average.applied() if self.average else nullcontext()
 
     def write_models(self) -> bool:
         with self.averaged():
-            last = model_file(self._task, self.step, {})
+            last = model_file(self.task, self.step, {})
         # With nothing to validate on, best means last.
         names = [LAST] if self.best.model else [LAST, BEST]
         return all(self._folder.write_model(name, last) for name in names) and self.best.write()
@@ -75,14 +98,16 @@ class State:
         if self.guard._state.acts and not self.best.model:
             with self.averaged():
                 step = self.guard._state.snapshots.safe.get("step", 0)
-                self._folder.write_model(BEST, model_file(self._task, step, {}))
+                self._folder.write_model(BEST, model_file(self.task, step, {}))
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: part.state_dict() for name, part in self._parts.items()}
-        return state | {"step": self.step, "samples": self.samples, "recent": vars(self.recent)}
+        recent = self._ranks.gather(vars(self.recent.on_cpu()))
+        return state | {"step": self.step, "samples": self.samples, "recent": recent}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, part in self._parts.items():
             part.load_state_dict(state[name])
         self.step, self.samples = state["step"], state["samples"]
-        self.recent = Totals(**state["recent"])
+        own = state["recent"][self._ranks.rank :: self._ranks.size]
+        self.recent = Totals.of([Totals(**totals) for totals in own])

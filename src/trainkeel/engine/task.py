@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
@@ -70,6 +71,8 @@ class Task:
     fast = False
     #: Whether `loss` may need autograd during validation too, as a force does.
     may_differentiate = True
+    #: The type in which the model's products are taken, under mixed precision.
+    autocast: torch.dtype | None = None
     #: Texts to keep in the run folder, by file name.
     files: Mapping[str, str] = {}
 
@@ -78,6 +81,10 @@ class Task:
 
     def valid_batches(self, config: TrainConfig) -> list[list[int]]:
         return in_order([(range(len(self.valid)), _batch_size(config))])
+
+    def cost(self, index: int) -> float:
+        """Of a training sample, in any unit, for sharing a batch evenly between the ranks."""
+        return 1
 
     def head_of(self, index: int) -> tuple[str, range]:
         """The head that a training sample is for, and all of its samples. A batch has one head."""
@@ -128,11 +135,11 @@ class Task:
 
     @contextmanager
     def plain(self) -> Iterator[None]:
-        fast, self.fast = self.fast, False
+        before, self.fast, self.autocast = (self.fast, self.autocast), False, None
         try:
             yield
         finally:
-            self.fast = fast
+            self.fast, self.autocast = before
 
 
 def _batch_size(config: TrainConfig) -> int:

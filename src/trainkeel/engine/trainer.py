@@ -1,46 +1,33 @@
-"""The one training loop."""
+"""The one training loop. Under torchrun every rank runs it, on its share of each batch."""
 
 import logging
 import math
 import os
 import time
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 from trainkeel.base.console import speaking
-from trainkeel.base.errors import GaveUp, InputError
+from trainkeel.base.errors import GaveUp
+from trainkeel.base.ranks import joined, world_size
 from trainkeel.base.settings import parse
 from trainkeel.engine import process, resume
-from trainkeel.engine.checkpoints import Checkpoints
 from trainkeel.engine.config import EngineConfig
+from trainkeel.engine.keeper import Keeper, Outcome
 from trainkeel.engine.loader import Loader
-from trainkeel.engine.objective import TaskWork, Totals, evaluate
+from trainkeel.engine.objective import Totals, evaluate
 from trainkeel.engine.plan import Plan
-from trainkeel.engine.run_folder import BEST, LAST, RunFolder
-from trainkeel.engine.sampler import STEP, torch_seed
+from trainkeel.engine.sampler import STEP, shares, torch_seed
 from trainkeel.engine.state import State
 from trainkeel.engine.task import Task
+from trainkeel.engine.task_work import TaskWork
 from trainkeel.guard.supervisor import StepResult
 from trainkeel.optim.build import depends_on_length
-from trainkeel.tracking.tracker import Tracker
+
+__all__ = ["Outcome", "Trainer"]
 
 log = logging.getLogger("trainkeel")
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """How a run ended. `status.json` holds the same."""
-
-    state: Literal["running", "done", "stopped", "gave_up", "failed"]
-    reason: str
-    step: int
-    best_step: int | None
-    #: The best model's validation metrics.
-    metrics: dict[str, float]
-    incidents: int
-    out: Path
 
 
 class Trainer:
@@ -57,16 +44,12 @@ class Trainer:
         out: str | os.PathLike[str],
     ) -> None:
         self._started = time.monotonic()
-        self._task = task
-        self._config = config = parse(EngineConfig, config, "Trainer")
+        self._task, self._out = task, out
+        self._config = config = parse(EngineConfig, config, "Trainer").for_ranks(world_size())
         self._settings = config.model_dump(mode="json")
-        self._plan = Plan(task, config)
+        self._plan = plan = Plan(task, config)
         self._device = process.choose_device(config.train.device)
-        self._loader = Loader(
-            task.train, self._plan.sampler, self._plan.steps, config.train.workers
-        )
-        self._folder = RunFolder(out, config.log.lcurve)
-        self._checkpoints = Checkpoints(self._folder.path / "checkpoints", config.checkpoint)
+        self._loader = Loader(task.train, self._own_samples, plan.steps, config.train.workers)
 
     def run(self) -> Outcome:
         """Returns when the run is done, or is stopped with a checkpoint saved.
@@ -75,34 +58,44 @@ class Trainer:
             InputError: The folder is in use, or holds a different run.
             GaveUp: The run cannot be kept alive. Its best model is intact.
         """
-        limit = self._config.train.max_time
-        with (
-            speaking(),
-            self._folder.locked(),
-            process.torch_settings(self._config.train, self._device),
-            process.StopRequests(self._folder.path, limit and self._started + limit) as stop,
-            self._open(),
-            self._loader,
-        ):
+        with self._session() as stop:
+            if outcome := self._keeper.earlier_ending():
+                return outcome
+            self._open()
             try:
                 return self._loop(stop)
             except GaveUp as error:
                 self._state.keep_proven_model()
-                self._status("gave_up", str(error))
+                self._keeper.status("gave_up", str(error))
                 raise
             except BaseException as error:
-                self._status("failed", f"{type(error).__name__}: {error}")
+                self._keeper.status("failed", f"{type(error).__name__}: {error}")
                 raise
 
+    @contextmanager
+    def _session(self) -> Iterator[process.StopRequests]:
+        with joined() as self._ranks, speaking(self._ranks.leads):
+            self._keeper = keeper = Keeper(self._out, self._config, self._ranks)
+            limit = self._config.train.max_time
+            with (
+                keeper.holding(),
+                process.torch_settings(self._config.train, self._device),
+                process.StopRequests(keeper.folder.path, limit and self._started + limit) as stop,
+                self._loader,
+            ):
+                yield stop
+
     def _loop(self, stop: process.StopRequests) -> Outcome:
-        state, logs = self._state, self._config.log
+        state, keeper, logs = self._state, self._keeper, self._config.log
         if not state.step and self._config.train.init:
             self._validate()  # the starting model competes for best
         while not self._is_done:
-            if reason := stop.reason():
+            # Clocks and signals differ between the ranks, so they have to agree.
+            calls = self._ranks.gather((stop.reason(), keeper.checkpoints.is_due(state.step)))
+            if reason := next((reason for reason, _ in calls if reason), None):
                 return self._pause(reason)
-            if self._checkpoints.is_due(state.step):
-                self._save()
+            if calls[0][1]:
+                keeper.save()
             result = self._train_step()
             if self._is_due(self._plan.validate_every):
                 self._validate()
@@ -110,16 +103,21 @@ class Trainer:
                 self._log(result)
             if logs.histograms_every and self._is_due(logs.histograms_every):
                 self._log_histograms()
-            self._tracker.advance(state.step)
+            if keeper.tracker:
+                keeper.tracker.advance(state.step)
         return self._finish()
 
     def _train_step(self) -> StepResult:
-        task, state = self._task, self._state
-        task.fast &= not state.guard._state.plain_path
-        task.before_step(state.step)
-        process.seed_torch(torch_seed(self._config.train.seed, STEP, state.step), self._device)
-        work = TaskWork(task, self._plan.sampler[state.step], state.rate, self._settings)
-        work.samples = self._loader[state.step]
+        task, state, step = self._task, self._state, self._state.step
+        if state.guard._state.plain_path:
+            task.fast, task.autocast = False, None
+        task.before_step(step)
+        position = (step, self._ranks.rank) if self._ranks.rank else (step,)
+        process.seed_torch(torch_seed(self._config.train.seed, STEP, *position), self._device)
+        ready = dict(zip(self._loader.ids(step), self._loader[step], strict=True))
+        work = TaskWork(
+            task, self._plan.sampler[step], state.rate, self._settings, self._ranks, ready
+        )
         result = state.guard._step(work)
         state.step += 1
         state.samples += len(work)
@@ -137,31 +135,38 @@ class Trainer:
             state.guard.finish()
         return result
 
+    def _own_samples(self, step: int) -> list[int]:
+        ids, ranks = self._plan.sampler[step], self._ranks
+        return [ids[i] for i in shares(ids, self._task.cost, ranks.size)[ranks.rank]]
+
     def _validate(self) -> None:
-        task, state = self._task, self._state
+        task, state, ranks = self._task, self._state, self._ranks
         if not self._plan.valid_batches:
             return
+        own, workers = (
+            self._plan.valid_batches[ranks.rank :: ranks.size],
+            self._config.train.workers,
+        )
         with state.averaged():
-            totals = evaluate(
-                task, task.valid, self._plan.valid_batches, self._config.train.workers
-            )
-            metrics = totals.report(task, state.rate)
+            totals = ranks.each(lambda: evaluate(task, task.valid, own, workers).on_cpu())
+            metrics = Totals.of(totals).report(task, state.rate)
             state.best.offer(state.step, metrics)
         state.scheduler.observe(metrics.get("loss", math.nan))
-        self._tracker.record(state.step, "valid", metrics)
+        self._keeper.record("valid", metrics)
 
     def _log(self, result: StepResult) -> None:
         state = self._state
-        values = state.recent.report(self._task, state.rate)
+        values = Totals.of(self._ranks.gather(state.recent.on_cpu())).report(self._task, state.rate)
         values |= {"lr": result.lr, "grad_norm": result.grad_norm, "samples": state.samples}
-        self._tracker.record(state.step, "train", values)
+        self._keeper.record("train", values)
         state.recent = Totals()
 
     def _log_histograms(self) -> None:
         weights = list(self._task.model.named_parameters())
         tensors = [(f"weights/{name}", weight.detach()) for name, weight in weights]
         tensors += [(f"gradients/{name}", w.grad) for name, w in weights if w.grad is not None]
-        self._tracker.histograms(self._state.step, tensors)
+        if self._keeper.tracker:
+            self._keeper.tracker.histograms(self._state.step, tensors)
 
     @property
     def _is_done(self) -> bool:
@@ -170,40 +175,31 @@ class Trainer:
     def _is_due(self, every: int) -> bool:
         return self._state.step % every == 0 or self._is_done
 
-    def _open(self) -> Tracker:
+    def _open(self) -> None:
         """Resume from the newest checkpoint, or start afresh."""
-        task, config, folder = self._task, self._config, self._folder
+        task, config, plan, ranks = self._task, self._config, self._plan, self._ranks
         task.model.to(self._device).train()
         task.fast &= config.train.fast_path
-        self._state = State(task, config, self._plan.schedule, folder)
-        self._identity = resume.identity(task, self._settings, self._plan.steps, self._device)
-        if saved := self._checkpoints.newest():
-            self._resume(saved)
-        elif (folder.path / BEST).exists() or (folder.path / LAST).exists():
-            raise InputError(
-                f"{folder.path} holds a model but no checkpoint to resume from. Choose another "
-                "--out; --init can start from that model."
-            )
-        task.plan(config.train, self._plan.steps / self._plan.sampler.epoch)
-        self._checkpoints.go_on_from(self._state.step if saved else None)
-        self._status("running", "")
-        folder.write_config(self._settings, task.files)
-        self._tracker = Tracker(
-            folder.path,
-            config.log,
-            start_step=self._state.step,
-            total_steps=self._plan.steps,
-            elapsed=saved["elapsed"] if saved else 0.0,
-            terms=list(task.weights(1.0) or ()),
-            validates=bool(self._plan.valid_batches),
+        task.autocast = process.half_dtype(config.train)
+        self._state = State(task, config, plan.schedule, self._keeper.folder, ranks)
+        identity = ranks.lead(
+            lambda: resume.identity(task, self._settings, plan.steps, self._device, ranks.size)
         )
-        if not self._save():
-            raise InputError(f"cannot save a checkpoint in {folder.path}. Choose another --out.")
-        return self._tracker
+        if saved := self._keeper.newest():
+            self._resume(saved, identity)
+        else:
+            self._state.agree()
+        if ranks.size > 1:
+            size = len(plan.sampler[0])
+            log.info(
+                "%d ranks share each batch. The first has %d samples in all.", ranks.size, size
+            )
+        task.plan(config.train, plan.steps / plan.sampler.epoch)
+        self._keeper.start(self._state, identity, saved, validates=bool(plan.valid_batches))
 
-    def _resume(self, saved: dict[str, Any]) -> None:
+    def _resume(self, saved: dict[str, Any], identity: Mapping[str, Any]) -> None:
         state, before = self._state, saved["identity"]
-        resume.check_same_run(before, self._identity, self._folder.path)
+        resume.check_same_run(before, identity, self._keeper.folder.path)
         state.load_state_dict(saved)
         if self._is_done and state.step < self._plan.steps:
             log.info("Patience ended this run. To train on, start a new one with --init.")
@@ -215,49 +211,21 @@ class Trainer:
                 log.info("That moves the schedule: the learning rate is now %.3g.", state.lr)
         log.info("This run is done." if self._is_done else f"Resuming after step {state.step}.")
 
-    def _save(self) -> bool:
-        state = self._state
-        if self._checkpoints.last == state.step:
-            return True
-        if state.step and state.guard._state.snapshots.poisoned():
-            return False  # never saved; the guard meets it in the next step
-        self._tracker.sync()
-        about = {"identity": self._identity, "elapsed": self._tracker.elapsed}
-        saved = self._checkpoints.save(state.step, state.state_dict() | about)
-        if saved and state.step:
-            state.write_models()
-            self._status("running", "")
-        return saved
-
     def _pause(self, reason: str) -> Outcome:
-        self._save()
-        resumption = f"The same command resumes after step {self._checkpoints.last}."
-        return self._status("stopped", f"Stopped by {reason}. {resumption}")
+        self._keeper.save()
+        resumption = f"The same command resumes after step {self._keeper.checkpoints.last}."
+        return self._keeper.status("stopped", f"Stopped by {reason}. {resumption}")
 
     def _finish(self) -> Outcome:
-        state = self._state
+        state, keeper = self._state, self._keeper
         state.guard.finish()
         state.guard._supervisor.judge_result()
-        if not (self._save() and state.write_models()):
+        if not (keeper.save() and self._ranks.lead(state.write_models)):
             raise GaveUp(
-                f"The last step is done, but its result could not be saved in {self._folder.path}. "
-                "Make room, and run the same command again."
+                f"The last step is done, but its result could not be saved in {keeper.folder.path}."
+                " Make room, and run the same command again."
             )
         if state.step < self._plan.steps:
             waited = state.best.validations_since
-            return self._status("done", f"Stopped early: no new best in {waited} validations.")
-        return self._status("done", f"Finished {state.step} steps.")
-
-    def _status(self, word: Any, reason: str) -> Outcome:
-        state, best = self._state, self._state.best.model
-        outcome = Outcome(
-            word,
-            reason,
-            state.step,
-            best.get("step"),
-            best.get("metrics", {}),
-            len(state.guard.incidents),
-            self._folder.path,
-        )
-        self._folder.write_status({**asdict(outcome), "out": str(outcome.out)})
-        return outcome
+            return keeper.status("done", f"Stopped early: no new best in {waited} validations.")
+        return keeper.status("done", f"Finished {state.step} steps.")

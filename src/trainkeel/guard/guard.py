@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from trainkeel.guard.config import GuardConfig
 from trainkeel.guard.incidents import Incident
 from trainkeel.guard.learner import Learner
 from trainkeel.guard.snapshots import Stateful
+from trainkeel.guard.spread_work import SpreadWork, ranks_of
 from trainkeel.guard.state import GuardState
 from trainkeel.guard.supervisor import StepResult, Supervisor
 from trainkeel.guard.user_work import UserWork
@@ -72,11 +74,12 @@ class Guard:
         by_score = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
         self._scheduler = None if by_score else scheduler
         self._select, self._coupled, self._on_incident = select, coupled, on_incident
+        ranks = ranks_of(model)
         self._state = GuardState(
-            Learner(model, optimizer, scaler, clip, accumulate),
+            Learner(model, optimizer, scaler, clip, accumulate, ranks=ranks),
             parse(GuardConfig, settings, "Guard"),
             extra_state or {},
-            None if out is None else Path(out),
+            None if out is None or not ranks.leads else Path(out),
         )
         self._supervisor = Supervisor(self._state)
 
@@ -96,8 +99,12 @@ class Guard:
         Raises:
             GaveUp: The run cannot be saved. The model is left in its last proven state.
         """
-        work = UserWork.of(loss_fn, batch, ids, self._select, self._coupled, head)
-        if self._state.learner.accumulate > 1 and not work.divisible:
+        learner = self._state.learner
+        own = partial(UserWork.of, loss_fn, batch, ids, self._select, self._coupled, head)
+        work = (
+            own() if learner.ranks.size == 1 else SpreadWork.of(learner.ranks, learner.model, own)
+        )
+        if learner.accumulate > 1 and not work.divisible:
             raise InputError(
                 "Guard: accumulate needs to cut the batch, but its parts do not share a first "
                 "axis with one entry for each sample. Pass select=."

@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from trainkeel.base.errors import InputError
+from trainkeel.base.ranks import ALONE, Ranks
 from trainkeel.guard.history import Reading
 from trainkeel.guard.trace import Trace
 from trainkeel.guard.work import Work
@@ -46,6 +48,7 @@ class Learner:
     accumulate: int = 1
     #: The most samples known to fit in memory, once a batch has not.
     fits: int | None = None
+    ranks: Ranks = ALONE
 
     def __post_init__(self) -> None:
         if self.scaler is not None and not self.scaler.is_enabled():
@@ -62,31 +65,25 @@ class Learner:
         return [p for group in self.optimizer.param_groups for p in group["params"]]
 
     def piece_size(self, work: Work) -> int:
+        """The same on every rank."""
+        most = max(map(len, work.shares(self.ranks.size)))
         if not work.divisible:
-            return len(work)
-        limits = math.ceil(len(work) / self.accumulate), self.fits, work.piece_size()
-        return min(filter(None, limits))
+            return most
+        return min(math.ceil(most / self.accumulate), self.fits or most)
 
     def backward(self, work: Work, *, scaled: bool = True, trace: Trace | None = None) -> Pass:
-        """Fresh gradients for the batch, still multiplied by the scaler's factor if `scaled`."""
+        """Fresh gradients for the batch, still multiplied by the scaler's factor if `scaled`.
+
+        Every rank takes its share, and all end with the same gradients, statistics and reading.
+        """
         self.optimizer.zero_grad()
         scaler = self.scaler if scaled else None
-        size, everything = self.piece_size(work), range(len(work))
-        pieces = [everything[start : start + size] for start in everything[::size]]
-        losses, outputs = [], []
-        for piece in pieces:
-            loss = work.loss(piece if len(pieces) > 1 else None)
-            if trace:
-                trace.start_backward(loss.value)
-            if loss.value.requires_grad:
-                (scaler.scale(loss.value) if scaler else loss.value).backward()
-            elif not torch.is_grad_enabled():
-                raise InputError("Guard.step was called under torch.no_grad(). Call it outside.")
-            if trace:
-                trace.end_backward(p.grad for p in self.parameters)
-            losses.append(torch.stack([loss.value.detach(), loss.watched.detach()]))
-            outputs.append(loss.outputs)
-        total = torch.stack(losses).double().sum(dim=0)
+        total = self.parameters[0].new_zeros(2, dtype=torch.float64)
+        outputs: list[Any] = []
+        if self.ranks.size == 1:
+            self._pass(work, scaler, trace, total, outputs)
+        else:
+            self._together(partial(self._pass, work, scaler, trace, total, outputs), total)
         norm = _norm([p.grad for p in self.parameters if p.grad is not None], total)
         # A fault in running statistics shows in no training loss, so it rides on the norm.
         if statistics := [b for m in self._norms for b in (m.running_mean, m.running_var)]:
@@ -95,6 +92,54 @@ class Learner:
             norm = norm / scaler.scale(torch.ones_like(norm))
         value, watched, length = torch.cat([total, norm[None]]).tolist()  # the step's one host read
         return Pass(Reading(watched if math.isfinite(value) else value, length), value, outputs)
+
+    def _pass(
+        self, work: Work, scaler: Any, trace: Trace | None, total: Tensor, outputs: list[Any]
+    ) -> bool:
+        """Adds this rank's losses to `total`. Returns whether it had any sample."""
+        if not (own := work.shares(self.ranks.size)[self.ranks.rank]):
+            return False
+        size = min(self.piece_size(work), work.piece_size() or len(own))
+        for piece in (own[start : start + size] for start in range(0, len(own), size)):
+            loss = work.loss(piece if len(piece) < len(work) else None)
+            if trace:
+                trace.start_backward(loss.value)
+            if loss.value.requires_grad:
+                (scaler.scale(loss.value) if scaler else loss.value).backward()
+            elif not torch.is_grad_enabled():
+                raise InputError("Guard.step was called under torch.no_grad(). Call it outside.")
+            if trace:
+                trace.end_backward(p.grad for p in self.parameters)
+            total += torch.stack([loss.value.detach(), loss.watched.detach()]).to(total)
+            outputs.append(loss.outputs)
+        return True
+
+    def _together(self, own_pass: Callable[[], bool], total: Tensor) -> None:
+        """First the ranks learn whether any has failed. Only then do they wait for gradients."""
+        weights = self.parameters
+        statistics = [b for m in self._norms for b in (m.running_mean, m.running_var)]
+        before = [values.clone() for values in statistics]
+
+        def report() -> tuple:
+            worked, counts = own_pass(), [m.num_batches_tracked.cpu() for m in self._norms]
+            return worked, [p.grad is not None for p in weights], total.cpu(), counts
+
+        reports = self.ranks.each(report)
+        worked, reached, totals, (counts, *_) = zip(*reports, strict=True)
+        total.copy_(torch.stack(totals).sum(dim=0))
+        gradients = []
+        for weight, *flags in zip(weights, *reached, strict=True):
+            if any(flags):  # a head that no rank has used stands still
+                weight.grad = (
+                    torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
+                )
+                gradients.append(weight.grad)
+        moves = [(now - was) / sum(worked) for now, was in zip(statistics, before, strict=True)]
+        self.ranks.add_up(gradients + moves)
+        for now, was, move in zip(statistics, before, moves, strict=True):
+            now.copy_(was + move)
+        for norm in self._norms:  # a rank's own count depends on its pieces
+            norm.num_batches_tracked.copy_(counts.pop(0))
 
     def apply(self, cap: float | None) -> float:
         """Clip and step, at no more than the rate `cap`. Returns the rate used."""
@@ -129,6 +174,13 @@ class Learner:
         finally:
             for group, rate in rates:
                 group["lr"] = rate
+
+    def is_lonely(self, part: Work, whole: Work) -> bool:
+        """Whether cutting the batch leaves a rank with one sample, too few for batch norm."""
+        if not self._norms or len(part) == len(whole):
+            return False
+        alone = [1 in map(len, work.shares(self.ranks.size)) for work in (part, whole)]
+        return alone == [True, False]
 
     @contextmanager
     def frozen_statistics(self, frozen: bool) -> Iterator[None]:

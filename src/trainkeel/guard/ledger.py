@@ -102,7 +102,7 @@ class Ledger:
             culprit_loss=evidence.culprit_loss,
         )
         bundle: dict[str, Any] = {}
-        if self.folder:
+        if self.folder or self.learner.ranks.size > 1:  # the leader needs the others' samples
             bundle["weights"] = cpu_copy(self.learner.model.state_dict())
             bundle |= {"random": random_state(), "guard": self.config.model_dump()}
             bundle |= work.contents()

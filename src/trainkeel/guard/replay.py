@@ -33,7 +33,7 @@ class Replay:
     def run(self, work: Work, *, scaled: bool = False) -> Pass:
         self.learner.rewind(self.start)
         # Batch norm cannot train on what is left of a batch, if that is a single sample.
-        with self.learner.frozen_statistics(len(work) == 1 < len(self.work)):
+        with self.learner.frozen_statistics(self.learner.is_lonely(work, self.work)):
             try:
                 return self.learner.backward(work, scaled=scaled)
             except Exception as error:
@@ -50,10 +50,13 @@ class Replay:
                 with trace:
                     self.learner.backward(self.work, scaled=False, trace=trace)
             except Exception:  # a model that cannot be traced must not end the run
-                return trace.first_nan if self.nan_error else trace.operation
-            if trace.operation:
-                return trace.operation
+                return self._on_any_rank(trace.first_nan if self.nan_error else trace.operation)
+            if operation := self._on_any_rank(trace.operation):
+                return operation
         return None
+
+    def _on_any_rank(self, operation: str | None) -> str | None:
+        return next(filter(None, self.learner.ranks.gather(operation)), None)
 
     def of_step(self, first: Reading, tries: int) -> Evidence:
         """The evidence on a step that was not finite, or that spiked."""

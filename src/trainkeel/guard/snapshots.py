@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import deepcopy
+from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -67,9 +68,8 @@ class Snapshots:
 
     def poisoned(self) -> list[str]:
         """The weights, buffers, moments and extra state that are not finite."""
-        return [
-            n for n, tensor in self._tensors() if n not in self._exempt and not _is_finite(tensor)
-        ]
+        own = [n for n, t in self._tensors() if n not in self._exempt and not _is_finite(t)]
+        return list(dict.fromkeys(chain(*self.learner.ranks.gather(own))))
 
     def take(self, step: int, histories: Mapping[str, Any]) -> Snapshot:
         optimizer = self.learner.optimizer

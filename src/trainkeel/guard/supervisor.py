@@ -48,7 +48,9 @@ class Supervisor:
         known, self._last = len(self.ledger.incidents), work
         self._begin(work)
         rest = self.ledger.admit(work)
-        with self.learner.frozen_statistics(rest is not None and len(rest) == 1 < len(work)):
+        with self.learner.frozen_statistics(
+            rest is not None and self.learner.is_lonely(rest, work)
+        ):
             good = self._judge(rest) if rest else None
         incidents = self.ledger.incidents[known:]
         if good is None:
@@ -57,7 +59,7 @@ class Supervisor:
         rate = self._apply(*good)
         reading, loss, outputs = good[1]
         applied = reading.finite or self.learner.scaler is None
-        outputs = outputs if self.learner.accumulate > 1 or outputs[1:] else outputs[0]
+        outputs = outputs if self.learner.accumulate > 1 or len(outputs) != 1 else outputs[0]
         return StepResult(self.state.steps, applied, loss, reading.norm, rate, outputs, incidents)
 
     def finish(self) -> None:

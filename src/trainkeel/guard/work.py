@@ -73,6 +73,10 @@ class Work(ABC):
         """Other samples of the set, to serve as controls before any step has proved healthy."""
         return []
 
+    def shares(self, count: int) -> list[list[int]]:
+        """For each of so many ranks, the positions whose loss it takes."""
+        return [list(range(len(self)))]
+
     def piece_size(self) -> int | None:
         """How many samples are best taken at a time, if not all."""
         return None

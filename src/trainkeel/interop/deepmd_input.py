@@ -54,7 +54,8 @@ def translate(document: Mapping[str, Any], source: str) -> dict[str, Any]:
         "model": translate_model(given.model) | {"statistics_frames": frames},
         "data": _data(training.training_data, training.validation_data, source),
         "loss": _loss(given.loss, source),
-        "train": _train(given),
+        "train": _train(given)
+        | {"batches_joined": "ranks", "scale_lr": given.learning_rate.scale_by_worker},
         "optimizer": {
             "name": given.optimizer.type.lower(),
             "lr": given.learning_rate.start_lr,

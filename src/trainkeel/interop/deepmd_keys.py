@@ -155,15 +155,15 @@ class Model(Part):
 
 class LearningRate(Part):
     types = ("exp", "cosine")
-    ignored = "scale_by_worker"
 
     type: str = "exp"
     start_lr: PositiveFloat = 1e-3  # required since version 3.2; this was the default before
     stop_lr: NonNegativeFloat | None = None
-    stop_lr_ratio: NonNegativeFloat | None = None
+    stop_lr_ratio: float | None = Field(None, ge=0, le=1)
     decay_steps: PositiveInt = 5000
     decay_rate: float | None = Field(None, gt=0, le=1)
     smooth: bool = False
+    scale_by_worker: Literal["linear", "sqrt", "none"] = "linear"
     warmup_steps: NonNegativeInt = 0
     warmup_ratio: Fraction | None = None
     warmup_start_factor: NonNegativeFloat = 0.0

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from trainkeel.atoms.folding import translations
 from trainkeel.atoms.graph import Graph, fold, sum_by
 from trainkeel.atoms.models import m3gnet_basis as basis
 from trainkeel.atoms.models.graph_config import M3GNetConfig
@@ -15,9 +16,14 @@ from trainkeel.atoms.models.periodic_table import element_table
 from trainkeel.atoms.models.potential import Potential
 from trainkeel.atoms.models.property import PropertyModel
 from trainkeel.atoms.models.swish import swish
+from trainkeel.atoms.neighbours import Pairs
 from trainkeel.atoms.structures import Frame
 from trainkeel.base.errors import InputError
 from trainkeel.base.settings import parse
+
+#: The bond basis is near 0.05. Left so, the geometry is lost beside the elements' features, and
+#: the net starts on a long plateau.
+_RADIAL_GAIN = 5
 
 
 class Gated(nn.Module):
@@ -84,9 +90,9 @@ class Block(nn.Module):
         self.angle_gate = dense(width, columns)
         self.angle_update = Gated([columns, width], bias=False)
         self.bond_update = Gated([3 * width, width, width])
-        self.bond_weight = dense(config.max_n, width, bias=False)
+        self.bond_weight = dense(config.max_n, width, bias=False, gain=_RADIAL_GAIN)
         self.atom_update = Gated([3 * width, width, width])
-        self.atom_weight = dense(config.max_n, width, bias=False)
+        self.atom_weight = dense(config.max_n, width, bias=False, gain=_RADIAL_GAIN)
 
     def forward(
         self, atoms: Tensor, bonds: Tensor, graph: Graph, radial: Tensor, angles: Angles, fast: bool
@@ -112,7 +118,8 @@ class Trunk(nn.Module):
         super().__init__()
         self.config = config
         self.elements = element_table(config.elements or (), config.width)
-        self.bonds = dense(config.max_n, config.width, bias=False)
+        self.elements.weight.data *= 0.3
+        self.bonds = dense(config.max_n, config.width, bias=False, gain=2 * _RADIAL_GAIN)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.blocks))
         degree = torch.arange(config.max_l**2).sqrt().long()
         by_degree = nn.functional.one_hot(degree).T.float().contiguous()
@@ -180,6 +187,10 @@ class M3GNet(Potential):
                 folded=folded._replace(graph=self.trunk.with_short_bonds(folded.graph))
             )
         return self.trunk.with_short_bonds(graph)
+
+    def cost(self, frame: Frame, pairs: Pairs) -> float:
+        kinds = translations(frame, pairs)
+        return len(kinds.pairs if kinds else pairs.centre)
 
     def atomic_energies(self, graph: Graph) -> Tensor:
         return self.readout(self.trunk(graph, self.shortcuts))[:, 0].double() * self.scale

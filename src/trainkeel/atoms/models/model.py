@@ -60,6 +60,10 @@ class AtomicModel(nn.Module):
         """The model's input, on the CPU."""
         return build_graph(frames, self.elements, self._search(neighbours))
 
+    def cost(self, frame: Frame, pairs: Pairs) -> float:
+        """Of training on a frame, in any unit."""
+        return len(pairs.centre)
+
     @torch.no_grad()
     def predict(self, frames: Sequence[Frame]) -> list[dict[str, np.ndarray]]:
         """The outputs of `forward` for each frame, as NumPy arrays."""

@@ -55,7 +55,11 @@ def _style(b: Any) -> Style:
 def _norm(b: Any, channels: int, gamma: str = "ones") -> nn.Module | None:
     if b.norm_type == "layer":
         return LayerNorm(channels, gamma)
-    return BatchNorm(channels, b.bn_momentum, gamma) if b.norm_type else None
+    return (
+        BatchNorm(channels, b.bn_momentum, gamma, b.norm_type == "batch-sync")
+        if b.norm_type
+        else None
+    )
 
 
 def _part(kind: type[Inheriting], whole: Any, *passed: str, **own: Any) -> Any:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from trainkeel.base.ranks import present
 from trainkeel.genome.seqnn.kernels import at_least_single
 from trainkeel.genome.seqnn.layers import Mode, initial
 
@@ -31,8 +32,10 @@ class BatchNorm(nn.BatchNorm1d):
     num_batches_tracked: Tensor
     momentum: float
 
-    def __init__(self, channels: int, keep: float, gamma: str = "ones") -> None:
+    def __init__(self, channels: int, keep: float, gamma: str = "ones", sync: bool = False) -> None:
         super().__init__(channels, eps=EPSILON, momentum=1 - keep)
+        #: Under torchrun, the statistics are those of all ranks' samples.
+        self.sync = sync
         self.weight = initial((channels,), gamma, channels, channels)
 
     def forward(self, x: Tensor, mode: Mode) -> Tensor:  # type: ignore[override]
@@ -40,11 +43,14 @@ class BatchNorm(nn.BatchNorm1d):
         if not self.training:
             moving = self.running_mean, self.running_var
             return F.batch_norm(rows, *moving, self.weight, self.bias, eps=EPSILON).view_as(x)
-        if mode.fast:
+        pooled = self.sync and present().size > 1
+        if mode.fast and not pooled:
             mean, variance = _statistics(rows.detach())
             y = _Normalise.apply(rows, mean, variance, self.weight, self.bias)
         else:
             mean, variance = _statistics(rows)
+            if pooled:
+                mean, variance = _over_ranks(mean, variance, len(rows))
             y = (rows - mean) * (self.weight * (variance + EPSILON).rsqrt()) + self.bias
         if not mode.again:
             self.running_mean.lerp_(mean.detach(), self.momentum)
@@ -59,6 +65,25 @@ def _statistics(rows: Tensor) -> tuple[Tensor, Tensor]:
     rows = at_least_single(rows)
     mean = rows.mean(0)
     return mean, (rows - mean).square_().mean(0)
+
+
+def _over_ranks(mean: Tensor, variance: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    wide = mean.double()
+    own = count * torch.stack([torch.ones_like(wide), wide, variance + wide.square()])
+    counts, sums, squares = _Pooled.apply(own)
+    wide = sums / counts
+    return wide.to(mean.dtype), (squares / counts - wide.square()).to(mean.dtype)
+
+
+class _Pooled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        return present().pooled(values.detach())
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return present().pooled(grad)
 
 
 class _Normalise(torch.autograd.Function):

@@ -1,0 +1,201 @@
+"""The processes of one run. Alone, a process is the only rank, and nothing here costs anything.
+
+Every rank holds the same state and takes the same decisions, so all make these calls in the same
+order. What can fail on one rank alone runs inside `each`, which makes it fail on all.
+"""
+
+import builtins
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+from torch.distributed.rendezvous import rendezvous
+from torch.utils._python_dispatch import _disable_current_modes
+
+from trainkeel.base.errors import GaveUp, InputError, RankLost
+
+T = TypeVar("T")
+
+#: One rank may check data or write for hours while the others wait. A dead one is noticed at once.
+_PATIENCE = timedelta(days=1)
+_BUCKET = 2**24  # numbers in one reduction
+_KINDS = {kind.__name__: kind for kind in (InputError, GaveUp, torch.OutOfMemoryError)}
+
+
+class _Failure(NamedTuple):
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    #: A gloo group, for small messages, and the group for tensors.
+    messages: Any = None
+    tensors: Any = None
+
+    @classmethod
+    def of(cls, group: Any = None) -> "Ranks":
+        """Of a process group that exists. All of its ranks must call this."""
+        members = dist.get_process_group_ranks(group or dist.group.WORLD)
+        messages = dist.new_group(members, _PATIENCE, "gloo", use_local_synchronization=True)
+        return cls(dist.get_rank(group), len(members), messages, group)
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the rank that writes and speaks."""
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value. While others are still in `pooled`, this keeps them company."""
+        while True:
+            done, values = zip(*self._exchange((True, value)), strict=True)
+            if all(done):
+                return list(values)
+
+    def pooled(self, values: Tensor) -> Tensor:
+        """The sum over the ranks that are in this call too. One that has failed is not awaited."""
+        parts = [part for done, part in self._exchange((False, values.cpu())) if not done]
+        return torch.stack(parts).sum(dim=0).to(values.device)
+
+    def each(self, action: Callable[[], T]) -> list[T]:
+        """Every rank's result. If it raises on any, all raise that kind of error."""
+        if self.size == 1:
+            return [action()]
+        own = None
+        try:
+            result: Any = action()
+        except RankLost:
+            raise
+        except Exception as error:
+            own, result = error, _Failure(type(error).__name__, str(error))
+        try:
+            for rank, found in enumerate(results := self.gather(result)):
+                if isinstance(found, _Failure):
+                    raise own if own and rank == self.rank else _revived(found, rank)
+        finally:
+            own = None  # or its traceback would keep a failed pass's tensors alive
+        return results
+
+    def everywhere(self, action: Callable[[], T]) -> T:
+        """Like `each`, but a rank's result stays with it."""
+        own: list[T] = []
+        self.each(lambda: own.append(action()))
+        return own[0]
+
+    def lead(self, action: Callable[[], T]) -> T:
+        """Run on the leader alone. All get the result, or the error."""
+        box: list[Any] = [self.everywhere(lambda: action() if self.leads else None)]
+        if self.size > 1:
+            with _talking():
+                dist.broadcast_object_list(box, group=self.messages, group_src=0)
+        return box[0]
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        """In place, each becomes its sum over the ranks."""
+        for bucket in _buckets(tensors) if self.size > 1 else ():
+            flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+            with _talking():
+                dist.all_reduce(flat, group=self.tensors)
+            for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
+                tensor.copy_(part.view(tensor.shape))
+
+    def _exchange(self, message: T) -> list[T]:
+        messages = [message] * self.size
+        if self.size > 1:
+            with _talking():
+                dist.all_gather_object(messages, message, self.messages)
+        return messages
+
+
+ALONE = Ranks()
+_joined = [ALONE]
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE") or 1)
+
+
+def present() -> Ranks:
+    """The ranks inside `joined`."""
+    return _joined[-1]
+
+
+@contextmanager
+def joined() -> Iterator[Ranks]:
+    """Meet the other ranks, if torchrun started any."""
+    if present() is not ALONE or world_size() == 1:
+        yield present()
+        return
+    if ours := not dist.is_initialized():
+        store, rank, size = next(rendezvous("env://"))
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        store = dist.PrefixStore(_fresh_prefix(store, rank, size), store)  # type: ignore[attr-defined]
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    _joined.append(Ranks.of())
+    try:
+        yield present()
+    finally:
+        _joined.pop()
+        if ours:
+            dist.destroy_process_group()
+
+
+def _fresh_prefix(store: Any, rank: int, size: int) -> str:
+    """torchrun's store outlives a restart, and still holds the addresses of the dead ranks."""
+    own = f"trainkeel/{uuid.uuid4().hex}"
+    if rank:
+        store.set(f"trainkeel/hello/{rank}", own)
+        prefix = store.get(own).decode()
+        store.add(f"{prefix}/heard", 1)
+        return prefix
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while store.add(f"{own}/heard", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise RankLost("not all ranks have started")
+        for other in range(1, size):
+            store.set(store.get(f"trainkeel/hello/{other}").decode(), own)
+        time.sleep(0.02)
+    return own
+
+
+@contextmanager
+def _talking() -> Iterator[None]:
+    try:
+        with _disable_current_modes():  # the guard's trace is about the model alone
+            yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise RankLost(str(error).splitlines()[0][:300]) from None
+
+
+def _revived(failure: _Failure, rank: int) -> Exception:
+    kind = _KINDS.get(failure.kind) or getattr(builtins, failure.kind, None)
+    place = f"on rank {rank}: " if rank else ""
+    try:
+        return kind(place + failure.message)  # type: ignore[misc]
+    except TypeError:
+        return RuntimeError(f"{place}{failure.kind}: {failure.message}")
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    count = 0
+    for tensor in tensors:
+        if bucket and (count + tensor.numel() > _BUCKET or tensor.dtype != bucket[0].dtype):
+            yield bucket
+            bucket, count = [], 0
+        bucket.append(tensor)
+        count += tensor.numel()
+    if bucket:
+        yield bucket

@@ -1,0 +1,133 @@
+"""The batches of all ranks of a user's `DistributedDataParallel` loop, as one batch."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trainkeel.base.errors import InputError
+from trainkeel.base.findings import Origin
+from trainkeel.base.ranks import ALONE, Ranks, present
+from trainkeel.base.tensorfile import cpu_copy
+from trainkeel.guard.user_work import UserWork
+from trainkeel.guard.work import Diagnosis, Loss, Work
+
+log = logging.getLogger("trainkeel")
+
+
+def wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
+    return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+
+
+def ranks_of(model: nn.Module) -> Ranks:
+    """The guard adds up the gradients itself, as the wrapper would hang if one rank failed."""
+    if not (wrappers := wrappers_in(model)):
+        if present() is ALONE and dist.is_initialized() and dist.get_world_size() > 1:
+            log.warning("Guard: the model is no DistributedDataParallel, so each rank acts alone.")
+        return ALONE
+    if any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
+        raise InputError("Guard: SyncBatchNorm would hang in a replay. Use plain batch norm.")
+    for wrapper in wrappers:
+        wrapper.require_forward_param_sync = False
+    return Ranks.of(wrappers[0].process_group)
+
+
+class _Place(NamedTuple):
+    part: int  # the rank that was given the sample
+    position: int  # in that rank's batch
+
+
+@dataclass
+class SpreadWork(Work):
+    """Each rank knows every sample's place and id, and holds only its own parts."""
+
+    ranks: Ranks
+    wrappers: list[DistributedDataParallel]
+    #: This rank's batch of the present step, whose loss also serves the kept ones.
+    given: UserWork
+    parts: dict[int, UserWork]
+    places: list[_Place]
+    ids: Sequence[Any] | None
+    divisible: bool = True
+    head: str = ""
+
+    @classmethod
+    def of(cls, ranks: Ranks, model: nn.Module, make: Callable[[], UserWork]) -> "SpreadWork":
+        own = ranks.everywhere(make)
+        outlines = ranks.gather((len(own), own.ids, own.divisible, own.head))
+        sizes, ids, divisible, heads = zip(*outlines, strict=True)
+        places = [_Place(rank, i) for rank, size in enumerate(sizes) for i in range(size)]
+        names = None if None in ids else [name for some in ids for name in some]
+        parts = {ranks.rank: own}
+        return cls(ranks, wrappers_in(model), own, parts, places, names, all(divisible), heads[0])
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def shares(self, count: int) -> list[list[int]]:
+        owners = [place.part % count for place in self.places]
+        return [[i for i, owner in enumerate(owners) if owner == rank] for rank in range(count)]
+
+    def loss(self, positions: Sequence[int] | None = None) -> Loss:
+        values, outputs = [], None
+        with ExitStack() as stack:
+            for wrapper in self.wrappers:
+                stack.enter_context(wrapper.no_sync())
+            for part in self._cut(range(len(self)) if positions is None else positions).values():
+                value, _, outputs = part.loss()
+                values.append(value * (len(part) / len(self)))
+        total = torch.stack(values).sum()
+        return Loss(total, total, outputs)
+
+    def take(self, positions: Sequence[int]) -> "SpreadWork":
+        ids = None if self.ids is None else [self.ids[i] for i in positions]
+        return replace(self, places=[self.places[i] for i in positions], ids=ids)
+
+    def keep(self) -> Any:
+        """The same on every rank, so that any one's `state_dict` serves all."""
+        own = {n: cpu_copy(part.keep()) for n, part in self._cut(range(len(self))).items()}
+        parts = {n: part for some in self.ranks.gather(own) for n, part in some.items()}
+        owners = [place.part for place in self.places]
+        return {"parts": parts, "owners": owners, "ids": self.ids, "divisible": self.divisible}
+
+    def recall(self, kept: Any) -> "SpreadWork":
+        owners, ranks = kept["owners"], self.ranks
+        places = [_Place(part, owners[:i].count(part)) for i, part in enumerate(owners)]
+        own = {n: part for n, part in kept["parts"].items() if n % ranks.size == ranks.rank}
+        parts = {n: self.given.recall(part) for n, part in own.items()}
+        return replace(
+            self, parts=parts, places=places, ids=kept["ids"], divisible=kept["divisible"]
+        )
+
+    def origin(self, position: int) -> Origin:
+        return Origin(
+            None, tuple(self.places[position]) if self.ids is None else self.ids[position]
+        )
+
+    def identity(self, position: int) -> Any:
+        return self._ask(position, UserWork.identity) if self.ids is None else self.ids[position]
+
+    def diagnose(self, position: int) -> Diagnosis | None:
+        return self._ask(position, UserWork.diagnose)
+
+    def contents(self) -> dict[str, Any]:
+        parts = self.keep()["parts"]
+        return {"batch": [parts[n]["batch"] for n in sorted(parts)], "ids": self.ids}
+
+    def _cut(self, positions: Sequence[int]) -> dict[int, UserWork]:
+        places = [self.places[i] for i in positions]
+        wanted = {n: [place.position for place in places if place.part == n] for n in self.parts}
+        return {n: self.parts[n].take(own) for n, own in wanted.items() if own}
+
+    def _ask(self, position: int, question: Callable[[UserWork, int], Any]) -> Any:
+        part, own = self.places[position]
+        answers = self.ranks.each(
+            lambda: question(self.parts[part], own) if part in self.parts else None
+        )
+        return answers[part % self.ranks.size]

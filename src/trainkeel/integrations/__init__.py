@@ -1,0 +1,1 @@
+"""The guard for Lightning and for Keras."""

@@ -1,0 +1,179 @@
+"""Real processes under torchrun, on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import TINY, flags, records, same, wait_until, weights, write_alloys
+
+import trainkeel
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the workers in /proc")
+
+ENVIRONMENT = os.environ | {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "PYTHONPATH": str(Path(__file__).parents[1]),
+}
+SETTINGS = TINY | {"train.batch_size": 3, "train.validate_every": 20, "log.every": 1}
+SETTINGS |= {"checkpoint.every": 7, "train.ema": 0.9, "data.valid_fraction": 0.3}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def torchrun(*words, options=("--nproc-per-node=2",), port=None):
+    rendezvous = ["--master-addr=127.0.0.1", f"--master-port={port or free_port()}"]
+    line = [sys.executable, "-m", "torch.distributed.run", *rendezvous, *options, *map(str, words)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(line, env=ENVIRONMENT, **pipes) as agent:
+        try:
+            yield agent
+        finally:
+            if agent.poll() is None:
+                for pid in [*workers(agent), agent.pid]:
+                    os.kill(pid, signal.SIGKILL)
+
+
+def workers(agent):
+    """Their process ids, in the order of their ranks."""
+    found = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            if stat.read_text().rpartition(")")[2].split()[1] == str(agent.pid):
+                found.append(int(stat.parent.name))
+    return sorted(found)
+
+
+def finish(agent, succeeds=True):
+    output = agent.communicate(timeout=240)[0]
+    assert (agent.returncode == 0) == succeeds, output
+    return output
+
+
+def training(data, out, steps=60, settings=SETTINGS):
+    return [
+        "-m",
+        "trainkeel",
+        "train",
+        "--data",
+        data,
+        "--steps",
+        steps,
+        "--out",
+        out,
+        *flags(settings),
+    ]
+
+
+def logged(out, count):
+    file = out / "metrics.jsonl"
+    return lambda: file.exists() and file.read_bytes().count(b"\n") >= count
+
+
+def assert_close(a, b):
+    torch.testing.assert_close(weights(a), weights(b), rtol=1e-6, atol=1e-8)
+
+
+def without_clocks(run):
+    clocks = ("time", "samples_per_second", "peak_memory_mb")
+    return [{k: v for k, v in line.items() if k not in clocks} for line in records(run)]
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """Frames of different sizes, and one with a NaN that only the guard will meet."""
+
+    def spoil(frames):
+        for frame in frames[::3]:
+            results = frame.calc.results
+            del frame[20:]
+            frame.calc = type(frame.calc)(frame, **results | {"forces": results["forces"][:20]})
+        frames[4].calc.results["forces"][0, 0] = np.nan
+
+    return write_alloys(tmp_path_factory.mktemp("data") / "mixed.extxyz", spoil=spoil)
+
+
+UNCHECKED = SETTINGS | {"check.enabled": False}
+
+
+@pytest.fixture(scope="module")
+def unbroken(mixed, tmp_path_factory):
+    out = tmp_path_factory.mktemp("two")
+    with torchrun(*training(mixed, out, settings=UNCHECKED)) as agent:
+        return out, finish(agent)
+
+
+def test_two_ranks_match_one_and_name_the_bad_sample_once(mixed, unbroken, tmp_path):
+    two, output = unbroken
+    trainkeel.train(data=mixed, steps=60, settings=UNCHECKED, out=tmp_path)
+    assert_close(tmp_path, two)
+    for alone, together in zip(without_clocks(tmp_path), without_clocks(two), strict=True):
+        assert together.pop("split") == alone.pop("split")
+        assert together == pytest.approx(alone, rel=1e-6)
+    (incident,) = (json.loads(p.read_text()) for p in two.glob("incidents/*/incident.json"))
+    assert incident["samples"] == [{"file": mixed, "index": 4}]
+    assert output.count("Quarantined") == output.count("Training:") == 1
+    assert "2 ranks share each batch. The first has 3 samples" in output
+
+
+def test_kill_9_of_one_rank_and_torchrun_restarts_bit_for_bit(mixed, unbroken, tmp_path):
+    options = "--nproc-per-node=2", "--max-restarts=1"
+    with torchrun(*training(mixed, tmp_path, settings=UNCHECKED), options=options) as agent:
+        wait_until(logged(tmp_path, 17), agent)
+        os.kill(workers(agent)[1], signal.SIGKILL)
+        assert "Resuming after step" in finish(agent)
+    assert same(weights(tmp_path), weights(unbroken[0]))
+    assert without_clocks(tmp_path) == without_clocks(unbroken[0])
+
+
+def test_two_nodes_that_share_no_disk_resume_bit_for_bit(mixed, unbroken, tmp_path):
+    @contextmanager
+    def nodes():
+        def node(rank):
+            options = "--nnodes=2", f"--node-rank={rank}", "--nproc-per-node=1"
+            words = training(mixed, tmp_path / str(rank), settings=UNCHECKED)
+            return torchrun(*words, options=options, port=port)
+
+        port = free_port()
+        with node(0) as first, node(1) as second:
+            yield first, second
+
+    with nodes() as (first, second):
+        wait_until(logged(tmp_path / "0", 17), first)
+        os.kill(workers(second)[0], signal.SIGKILL)
+        assert "another rank has gone" in finish(first, succeeds=False)
+    with nodes() as (first, second):
+        assert "Resuming after step" in finish(first)
+        finish(second)
+    assert same(weights(tmp_path / "0"), weights(unbroken[0]))
+    assert not (tmp_path / "1").exists()
+
+
+def test_a_signal_to_one_rank_stops_all_for_good_and_one_rank_goes_on(mixed, unbroken, tmp_path):
+    options = "--nproc-per-node=2", "--max-restarts=1"
+    with torchrun(*training(mixed, tmp_path, settings=UNCHECKED), options=options) as agent:
+        wait_until(logged(tmp_path, 10), agent)
+        os.kill(workers(agent)[1], signal.SIGUSR1)
+        assert "Resuming" not in finish(agent, succeeds=False)
+    status = json.loads((tmp_path / "status.json").read_text())
+    assert (status["state"], status["step"] < 60) == ("stopped", True)
+    trainkeel.train(data=mixed, steps=60, settings=UNCHECKED, out=tmp_path)
+    assert_close(tmp_path, unbroken[0])
+
+
+def test_the_cases_that_need_code_on_each_rank(tmp_path):
+    with torchrun(Path(__file__).with_name("two_ranks.py"), tmp_path) as agent:
+        finish(agent)
+    assert len(list(tmp_path.glob("passed-*"))) == 2
