@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import PARTIAL
-from trainkeel.base.retries import may_pass
+from trainkeel.base.retries import http_status, may_pass
 
 #: With the extra that each needs. They have no folders, and show an object whole or not at all.
 _BUCKETS = {"gs": "gcs", "gcs": "gcs", "s3": "s3", "s3a": "s3"}
@@ -61,8 +61,11 @@ class Remote:
         try:
             info = self._fs.info(self._path(name))
         except FileNotFoundError as error:
-            if may_pass(error.__cause__):  # HTTP reports every failure so
-                raise ConnectionError(reason(error.__cause__ or error)) from error
+            cause = error.__cause__ or error  # HTTP reports every failure so
+            if may_pass(cause):
+                raise ConnectionError(reason(cause)) from error
+            if http_status(cause) in (401, 403):
+                raise PermissionError("access is refused") from error
             return None
         return _entry(info) if info["type"] == "file" else None
 

@@ -39,19 +39,19 @@ def may_pass(error: BaseException | None) -> bool:
         seen.add(id(error))
         if isinstance(error, FileNotFoundError | PermissionError):
             return False
-        if status := _http_status(error):
+        if status := http_status(error):
             return status >= 500 or status in (408, 429)
         names = " ".join(kind.__name__ for kind in type(error).__mro__)
         if any(word in names for word in _NETWORK):
             return True
         # s3fs gives EIO to every answer that it does not know, so the answer itself decides.
-        if getattr(error, "errno", None) in _PASSING and not _http_status(error.__cause__):
+        if getattr(error, "errno", None) in _PASSING and not http_status(error.__cause__):
             return True
         error = error.__cause__ or error.__context__
     return False
 
 
-def _http_status(error: BaseException | None) -> int | None:
+def http_status(error: BaseException | None) -> int | None:
     """As botocore, aiohttp and gcsfs each keep it."""
     match getattr(error, "response", None):
         case {"ResponseMetadata": {"HTTPStatusCode": int(status)}}:

@@ -56,7 +56,10 @@ def _fetch(remote: Remote, url: str, beside: tuple[str, ...]) -> Path:
     if (on_web or "?" not in url) and (entry := remote.file()):
         _copy(remote, {"": entry}, local)
         if (patterns := [*_sidecars(name), *beside]) and "?" not in url:
-            _copy_beside(Remote(parent), patterns, local.parent, on_web)
+            try:
+                _copy_beside(Remote(parent), patterns, local.parent, on_web)
+            except PermissionError:  # also S3's word for a missing file, to one who may not list
+                log.info("The files beside %s may not be read, so it comes alone.", remote.name)
         return local
     if not on_web and glob.has_magic(url):
         return _fetch_pattern(url)

@@ -1,13 +1,15 @@
 """The settings of the logs."""
 
-from pydantic import PositiveInt, field_validator
+import os
+
+from pydantic import Field, PositiveInt, field_validator
 
 from trainkeel.base.files import PARTIAL
 from trainkeel.base.settings import Section
 
 _TAKEN = {
     "checkpoints", "config.yaml", "incidents", "lock", "metrics.jsonl", "report.html",
-    "status.json", "tensorboard",
+    "status.json", "tensorboard", "writer.json",
 }  # fmt: skip
 _LONGEST_NAME = 200  # bytes; file systems allow 255
 
@@ -15,12 +17,20 @@ _LONGEST_NAME = 200  # bytes; file systems allow 255
 class LogConfig(Section):
     every: PositiveInt = 100
     """Steps between training records."""
-    tensorboard: bool = True
-    """Write scalars for TensorBoard."""
+    tensorboard: bool | str = Field(True, union_mode="left_to_right")
+    """Write scalars for TensorBoard. A path or a URL gives them a folder of their own."""
     histograms_every: PositiveInt | None = None
     """Steps between histograms of the weights and their gradients. By default there are none."""
     lcurve: str | None = None
     """The name of a learning curve in DeePMD-kit's format, in the run folder."""
+
+    @field_validator("tensorboard", mode="before")
+    @classmethod
+    def _check_folder(cls, value: object) -> object:
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if value in (0, 1) or (isinstance(value, str) and value.strip() and value.isprintable()):
+            return value
+        raise ValueError(f"{value!r:.60} is not true, false, a path or a URL")
 
     @field_validator("lcurve")
     @classmethod

@@ -54,10 +54,20 @@ class EventFile:
         self._journal.add(_entry(step=step, summary=Summary(value=values)))
 
     def flush(self, *, durable: bool = False) -> None:
-        self._folder.mkdir(exist_ok=True)
+        self._folder.mkdir(parents=True, exist_ok=True)
         if not self._named:
             self._journal.path, self._named = _next_file(self._folder), True
         self._journal.flush(durable=durable)
+
+
+def begun_at(path: Path) -> float | None:
+    """The time of an event file's first entry. None if it is no such file, or has none yet."""
+    if not path.name.startswith(_PREFIX):
+        return None
+    with path.open("rb") as file:
+        head = file.read(256)
+    length = int.from_bytes(head[:8], "little")
+    return Event.FromString(head[12 : 12 + length]).wall_time if len(head) >= 12 + length else None
 
 
 def _next_file(folder: Path) -> Path:

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor
 
+from trainkeel.base.remote import is_url
+from trainkeel.base.uploads import Uploader
 from trainkeel.tracking.config import LogConfig
 from trainkeel.tracking.progress import Progress
 from trainkeel.tracking.record import Record, Value, plain
@@ -49,13 +51,10 @@ class Tracker:
         if config.lcurve:
             self._files.append(LearningCurve(folder / config.lcurve, start_step, terms, validates))
         self._events: EventFile | None = None
+        self._uploads: Uploader | None = None
         if config.tensorboard:
             with self._shield("TensorBoard"):
-                # Late, because a protobuf that does not suit TensorBoard fails on import.
-                from trainkeel.tracking import events
-
-                self._events = events.EventFile(folder / "tensorboard", start_step)
-                self._files.append(self._events)
+                self._open_events(folder / "tensorboard", config.tensorboard, start_step)
         with suppress(OSError):  # each log reports it
             folder.mkdir(parents=True, exist_ok=True)
         self._flush()
@@ -65,7 +64,20 @@ class Tracker:
         self._next_draw = 0.0
         self._origin = monotonic() - elapsed
 
+    def _open_events(self, folder: Path, place: bool | str, start_step: int) -> None:
+        # Late, because a protobuf that does not suit TensorBoard fails on import.
+        from trainkeel.tracking import events, remote_events
+
+        if isinstance(place, str) and not is_url(place):
+            folder = Path(place).expanduser()
+        self._events = events.EventFile(folder, start_step)
+        self._files.append(self._events)
+        if is_url(place):
+            self._uploads = remote_events.RemoteEvents(folder, str(place))
+
     def __enter__(self) -> Self:
+        if self._uploads:
+            self._uploads.__enter__().poke()
         with self._shield(self._progress.name):
             self._progress.open()
         return self
@@ -75,6 +87,8 @@ class Tracker:
         self._draw()
         with self._shield(self._progress.name):
             self._progress.close()
+        if self._uploads:
+            self._uploads.__exit__()
 
     @property
     def elapsed(self) -> float:
@@ -110,6 +124,8 @@ class Tracker:
     def sync(self) -> None:
         """Put what was recorded on disk. Call it before a checkpoint."""
         self._flush(durable=True)
+        if self._uploads:
+            self._uploads.poke()
 
     def _flush(self, *, durable: bool = False) -> None:
         for file in self._files:

@@ -1,0 +1,28 @@
+"""TensorBoard's folder at a URL of its own."""
+
+from pathlib import Path
+
+from trainkeel.base.uploads import Uploader, local_files
+from trainkeel.tracking.events import begun_at
+
+#: Seconds. With the run's own uploads, the exit must fit in the 30 that torchrun leaves.
+_PATIENCE = 4.0
+
+
+class RemoteEvents(Uploader):
+    """Only ever adds files, so it can spoil nothing that the remote folder holds."""
+
+    def __init__(self, folder: Path, url: str) -> None:
+        super().__init__(folder, url, _PATIENCE)
+        self._outbox = folder.with_name(".outbox-events")  # or TensorBoard would take it for a run
+
+    def _round(self) -> None:
+        there = self.remote.files(deep=False)
+        for name in self._stage(local_files(self.local), {}):
+            copy = self._outbox / name
+            if (time := begun_at(copy)) is not None:
+                # Every run numbers its files from 1, so the number alone could be another's.
+                prefix, _, number = name.rpartition(".")
+                target = f"{prefix}.{time:.6f}.{number}"
+                if target not in there or (there[target].size or 0) < copy.stat().st_size:
+                    self.remote.put(copy, target)
