@@ -43,7 +43,7 @@ def test_a_bad_value_is_placed_and_spoils_no_mean(build, splits, value, code, sh
     place = f"track 1 (a-) is {shown} in bin 6 of chr1:128-160"
     assert (finding.code, Path(finding.file).name, finding.index) == (code, "train-1.tfr", 1)
     assert finding.message.startswith(place)
-    assert diagnose(train[4], dataset.tracks) == (place if finding.severity == "error" else None)
+    assert diagnose(train[4], dataset.tracks) == place
     assert diagnose(train[3], dataset.tracks) is None
     targets = np.array([targets for _, targets in splits["train"]], float)
     expected = targets[..., 0].mean(), np.delete(targets[..., 1], 4, 0).mean()

@@ -45,7 +45,7 @@ def test_baskerville_heads_come_in_natural_order():
     heads = {"head_b10": FINAL, "head_b2": [FINAL], "head": FINAL}
     unused = {"augment_rc": True, "verbose": False, "target_length": 3, "bn_momentum": 0}
     native = from_baskerville(theirs | heads | unused | {"batch_norm": False})
-    assert list(native.pop("heads").items()) == [(n, [FINAL]) for n in ("head", "b2", "b10")]
+    assert list(native.pop("heads").items()) == [("head", FINAL), ("b2", [FINAL]), ("b10", FINAL)]
     assert native == theirs | {"name": "seqnn"}
 
 

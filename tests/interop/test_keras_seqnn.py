@@ -169,7 +169,7 @@ def test_only_the_order_of_counters_matters(borzoi, tmp_path_factory, shift, ord
 
 
 def test_heads_of_one_width_must_be_told_apart(borzoi):
-    config = config_in(borzoi, lambda section: section["heads"]["mouse"][0].update(units=5))
+    config = config_in(borzoi, lambda section: section["heads"]["mouse"].update(units=5))
     with pytest.raises(InputError, match=r"head 0 \(human\) or 1 \(mouse\). Say which"):
         load_keras(borzoi / "model0.h5", config)
     loaded = load_keras(borzoi / "model0.h5", config, head=1)

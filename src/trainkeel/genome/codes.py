@@ -14,6 +14,7 @@ CODES: dict[str, Literal["error", "warning"]] = {
     "interval-past-end": "error",
     "target-not-finite": "error",
     "target-negative": "error",
+    "target-above-one": "error",
     "shape-mismatch": "error",
     "split-empty": "error",
     "tracks-unnamed": "warning",

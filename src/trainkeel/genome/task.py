@@ -1,11 +1,9 @@
 """Training SeqNN on any number of data sets, each with its head."""
 
 import math
-from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,39 +16,16 @@ from trainkeel.engine.task import Tally, Task
 from trainkeel.genome import checks, metrics
 from trainkeel.genome.config import AugmentConfig, GenomeTrainConfig
 from trainkeel.genome.losses import TrackLossConfig, sample_losses
+from trainkeel.genome.review import review
 from trainkeel.genome.seqnn.model import SeqNN
 from trainkeel.genome.strands import reverse_complement, shifted, turned_back
-from trainkeel.genome.windows import Interval, Tracks, Window
+from trainkeel.genome.windows import Interval, Joined, Sample, Tracks, Window
 from trainkeel.guard.history import LEARNING
 from trainkeel.guard.work import Diagnosis
 
 #: Most of a count's loss is noise that no model removes, so a small gain on a constant is real.
 _REAL_GAIN = 0.002
-
-
-class Sample(NamedTuple):
-    head: int
-    window: Window
-
-
-class Joined:
-    """The windows of all heads, one head after another."""
-
-    def __init__(self, parts: Sequence[Any]) -> None:
-        self.parts = parts
-        self._starts = [0, *accumulate(map(len, parts))]
-        self.ranges = [range(*ends) for ends in pairwise(self._starts)]
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def __getitem__(self, i: int) -> Sample:
-        head, own = self.locate(i)
-        return Sample(head, self.parts[head][own])
-
-    def locate(self, i: int) -> tuple[int, int]:
-        head = bisect_right(self._starts, i) - 1
-        return head, i - self._starts[head]
+_MINUS_ZERO = 0x8000  # in float16. Every negative number has larger bits
 
 
 class GenomeTask(Task):
@@ -69,19 +44,24 @@ class GenomeTask(Task):
         loss: TrackLossConfig,
         augment: AugmentConfig,
         frozen_trunk: bool = False,
+        sources: Sequence[Mapping[str, Any]] = (),
     ) -> None:
+        """`sources` says how each head's data was read and split, for the model file."""
         super().__init__(model, Joined(train), Joined(valid))
         self._tracks, self._loss, self._augment = tracks, loss, augment
         self._names = list(model.config.heads)[: len(tracks)]
-        self._frozen_trunk = frozen_trunk
+        self._frozen_trunk, self._sources = frozen_trunk, list(sources)
         model.trunk.requires_grad_(not frozen_trunk)
         self._seed, self._flip, self._shift = 0, False, 0
         self._means: dict[int, Tensor] = {}
+        self._constants: dict[tuple[int, Origin], float] = {}
+        with torch.no_grad():
+            self._first_penalties = [float(model.penalty(head)) for head in range(len(tracks))]
+        self._penalty = torch.zeros(())
 
     def collate(self, samples: Sequence[Sample]) -> tuple[int, Tensor, Tensor]:
-        # Stacked by torch, into aligned memory: the last bits of a sum depend on alignment.
-        bases = torch.stack([torch.tensor(sample.window.bases) for sample in samples])
-        return samples[0].head, bases, _targets(samples)
+        bases, targets = zip(*((w.bases, w.targets) for _, w in samples), strict=True)
+        return samples[0].head, stacked(bases), stacked(targets)
 
     def loss(self, batch: tuple[int, Tensor, Tensor]) -> dict[str, Any]:
         (head, bases, targets), model = batch, self.model
@@ -90,12 +70,12 @@ class GenomeTask(Task):
             model.trunk.eval()
         flip, shift = (self._flip, self._shift) if model.training else (False, 0)
         logits = self._loss.kind == "bce" and model.ends_in_sigmoid(head)
-        outputs = model(
-            shifted(reverse_complement(bases) if flip else bases, shift), head, logits=logits
-        )
+        bases = shifted(reverse_complement(bases) if flip else bases, shift)
+        outputs, penalty = model(bases, head, logits=logits), model.penalty(head)
+        self._penalty = penalty.detach()
         if flip:
             outputs = turned_back(outputs, self._tracks[head].strand_pair)
-        losses = sample_losses(outputs, targets, self._loss, logits) + model.penalty(head)
+        losses = sample_losses(outputs, targets, self._loss, logits) + penalty
         predicted = outputs.detach().sigmoid() if logits else outputs.detach()
         tally = Tally(metrics.tally(predicted, targets, self._loss.kind == "bce"))
         return {"total": losses, f"loss/{head}": losses.detach(), f"tally/{head}": tally}
@@ -124,15 +104,23 @@ class GenomeTask(Task):
         return {name: -metrics[f"pearsonr{end}"] - r2 for name, end in names.items()}
 
     def constant_loss(self, samples: Sequence[Sample]) -> dict[str, float]:
-        head, device = samples[0].head, next(self.model.parameters()).device
+        # Without its penalty a sound model can look no better than a constant. Weights that have
+        # blown up must not raise the bar with them.
+        penalty = min(float(self._penalty), self._first_penalties[samples[0].head])
+        total = sum(map(self._constant, samples)) + penalty * len(samples)
+        return {"total": total + abs(total) * (1 - LEARNING - _REAL_GAIN)}
+
+    def _constant(self, sample: Sample) -> float:
+        """The loss of each track's mean. It is worked out once for each window."""
+        (head, window), device = sample, next(self.model.parameters()).device
         if head not in self._means:
             means = checks.track_means(self.train.parts[head], self._loss.takes_counts)
             self._means[head] = torch.tensor(means, dtype=torch.float32, device=device)
-        targets = _targets(samples).to(device)
-        total = float(
-            sample_losses(self._means[head].expand(targets.shape), targets, self._loss).sum()
-        )
-        return {"total": total + abs(total) * (1 - LEARNING - _REAL_GAIN)}
+        if (key := (head, window.origin)) not in self._constants:
+            targets = stacked([window.targets]).to(device)
+            flat = self._means[head].expand(targets.shape)
+            self._constants[key] = float(sample_losses(flat, targets, self._loss))
+        return self._constants[key]
 
     def origin(self, index: int) -> tuple[str | None, int]:
         origin = self.train[index].window.origin
@@ -162,8 +150,8 @@ class GenomeTask(Task):
 
     def is_doubtful(self, samples: Sequence[Sample]) -> bool:
         # A negative count leaves the loss finite. Its sign is far quicker to find as an integer.
-        signs = (t.view(np.int16).min() for _, w in samples if (t := w.targets) is not None)
-        return self._loss.takes_counts and min(signs) < 0 and any(map(self.diagnose, samples))
+        bits = (t.view(np.uint16).max() for _, w in samples if (t := w.targets) is not None)
+        return self._loss.takes_counts and bool(max(bits) > _MINUS_ZERO)
 
     def diagnose(self, sample: Sample) -> Diagnosis | None:
         text = checks.diagnose(sample.window, self._tracks[sample.head], self._loss.takes_counts)
@@ -173,6 +161,7 @@ class GenomeTask(Task):
         return {
             "model": self.model.config.model_dump(mode="json"),
             "loss": self._loss.model_dump(mode="json"),
+            "data": self._sources,
             "tracks": [asdict(tracks) for tracks in self._tracks],
         }
 
@@ -196,6 +185,9 @@ class GenomeTask(Task):
         ]
         return [[] for _ in range(packed[0]["head"])] + [windows]
 
+    def _review(self, data: Joined, usable: np.ndarray, most: int) -> dict[str, Any]:
+        return review(self.model, self._tracks, self._loss.kind == "bce", data, usable, most)
+
     def fingerprint(self) -> dict[str, str]:
         return {
             f"{name} ({role})": f"{len(windows)} windows with hash {windows.digest()[:16]}"
@@ -207,14 +199,16 @@ class GenomeTask(Task):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {"flip": self._flip, "shift": self._shift}
+        return {"flip": self._flip, "shift": self._shift, "penalties": self._first_penalties}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._flip, self._shift = state["flip"], state["shift"]
+        self._first_penalties = state["penalties"]
 
 
-def _targets(samples: Sequence[Sample]) -> Tensor:
-    return torch.stack([torch.tensor(sample.window.targets) for sample in samples])
+def stacked(arrays: Iterable[Any]) -> Tensor:
+    """By torch, into aligned memory: the last bits of a sum depend on alignment."""
+    return torch.stack([torch.from_numpy(np.require(array, requirements="W")) for array in arrays])
 
 
 def _mean(values: list[float]) -> float:

@@ -2,9 +2,11 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -72,6 +74,11 @@ class Tracks:
 
     def __len__(self) -> int:
         return len(self.index)
+
+    def may_be(self, other: "Tracks") -> bool:
+        """Whether there are as many, with the same names if both have names."""
+        names = {self.identifiers, other.identifiers} - {self.unnamed(len(self)).identifiers}
+        return len(self) == len(other) and len(names) < 2
 
     def label(self, position: int) -> str:
         return f"track {self.index[position]} ({self.identifiers[position]})"
@@ -150,6 +157,8 @@ class Dataset:
     findings: list[Finding]
     """What was met in reading. A split is read when first asked for, and may add to these."""
     reader: Callable[[str], Windows]
+    all_tracks: Tracks | None = None
+    """Those of the folder, if a table has chosen some of them."""
     _opened: dict[str, Windows] = field(default_factory=dict, init=False)
 
     @property
@@ -167,3 +176,28 @@ class Dataset:
             if name not in self._opened:
                 self._opened[name] = self.reader(name)
         return Windows(place for name in wanted for place in self._opened[name].places)
+
+
+class Sample(NamedTuple):
+    head: int
+    window: Window
+
+
+class Joined:
+    """The windows of all heads, one head after another."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self.parts = parts
+        self._starts = [0, *accumulate(map(len, parts))]
+        self.ranges = [range(*ends) for ends in pairwise(self._starts)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, i: int) -> Sample:
+        head, own = self.locate(i)
+        return Sample(head, self.parts[head][own])
+
+    def locate(self, i: int) -> tuple[int, int]:
+        head = bisect_right(self._starts, i) - 1
+        return head, i - self._starts[head]

@@ -15,7 +15,7 @@ from trainkeel.interop.keras_seqnn import last_width, load_keras
 
 
 def load_with_params(
-    path: Path, params: Path | None, head: int | None
+    path: Path, params: Path | None, head: int | None, first_fit: bool = False
 ) -> tuple[SeqNN, dict[str, Any]]:
     """The model, and what a model file of ours would say of its loss and tracks."""
     if params is None and not path.with_name("params.json").exists():
@@ -24,7 +24,7 @@ def load_with_params(
     if not is_baskerville_params(tree := read_document(params)):
         raise InputError(f"{params} is not a Baskerville params.json: it has no model.trunk.")
     config = parse(SeqNNConfig, from_baskerville(tree["model"]), f"{params}, in model")
-    loaded = load_keras(path, config, head)
+    loaded = load_keras(path, config, head, first_fit=first_fit)
     settings: dict[str, Any] = {"loss": loss_section(tree, str(params)), "one_head": True}
     if loaded.model.heads:
         tracks = Tracks.unnamed(loaded.model.output_shape()[1])
@@ -36,11 +36,6 @@ def load_with_params(
 
 def load_for_transfer(path: Path, config: SeqNNConfig) -> SeqNN:
     """With the config of a new run, whose heads need not be the file's."""
-    old = {"its own": [{"name": "final", "units": last_width(path)}]}
-    with_old = parse(SeqNNConfig, config.model_dump(mode="json") | {"heads": old}, "model")
-    for head in range(len(config.heads)):
-        try:
-            return load_keras(path, config, head).model
-        except InputError:
-            continue  # if no other fits either, the last attempt names the tensors
-    return load_keras(path, with_old).model
+    heads = config.heads | {"of the file": {"name": "final", "units": last_width(path)}}
+    with_old = parse(SeqNNConfig, dict(config) | {"heads": heads}, "model")
+    return load_keras(path, with_old, first_fit=True).model

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Mapping
+from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from trainkeel.base.errors import InputError, suggest
-from trainkeel.base.settings import Section, lookup, parse
+from trainkeel.base.settings import Section, parse
 from trainkeel.genome.losses import READS
 from trainkeel.genome.seqnn.config import from_baskerville
 from trainkeel.interop.baskerville_optim import OPTIMIZER_KEYS, optimizer_sections
@@ -15,14 +16,17 @@ from trainkeel.interop.baskerville_optim import OPTIMIZER_KEYS, optimizer_sectio
 log = logging.getLogger("trainkeel")
 
 _Loss = Literal["mse", "bce", "poisson", "poisson_kl", "mse_udot", "poisson_mn"]
+#: An unknown key this like a known one is refused. Any other is a note, which Baskerville allows.
+_MISSPELT = 0.75
 _NO_SHIFT = (None, False, [0])
 
 
 class _Train(Section):
     """Baskerville's keys and defaults, less the optimizer's."""
 
-    batch_size: PositiveInt
-    #: Every epoch is a full shuffle here, and there is one device.
+    #: Only training needs it.
+    batch_size: PositiveInt | None = None
+    #: Every epoch is a full shuffle here, and torchrun decides the number of devices.
     shuffle_buffer: NonNegativeInt = 128
     num_gpu: NonNegativeInt = 1
     train_epochs_min: NonNegativeFloat = 1
@@ -57,18 +61,19 @@ def is_baskerville_key(key: str) -> bool:
 
 def translate(tree: Mapping[str, Any], source: str) -> dict[str, Any]:
     """The native config, as plain data. `source` names it in messages."""
-    for key in tree.keys() - {"train", "model", "transfer"}:
+    for key in sorted(tree.keys() - {"train", "model", "transfer"}):
         log.warning("%s: the section %r is not read, as in Baskerville.", source, key)
     model = from_baskerville(tree["model"])
     train, section = _train(tree, source), tree.get("train", {})
     for key in sorted(section.keys() - set(_TRAIN_KEYS)):
-        if (hint := suggest(key, _TRAIN_KEYS)).startswith("Did you mean"):
-            raise InputError(f"{source}: unknown key 'train.{key}'. {hint}")
+        if get_close_matches(key, _TRAIN_KEYS, cutoff=_MISSPELT):
+            raise InputError(f"{source}: unknown key 'train.{key}'. {suggest(key, _TRAIN_KEYS)}")
         log.warning("%s: train.%s is no key of Baskerville's, and has no effect.", source, key)
+    if train.batch_size is None:
+        raise InputError(f"{source}: train.batch_size is missing. Add it, or give --batch-size.")
     if train.num_gpu != 1:
-        log.warning(
-            "%s: num_gpu is %d, but one device takes the whole batch.", source, train.num_gpu
-        )
+        text = "%s: num_gpu is %d, but it has no effect. Use torchrun for several devices."
+        log.warning(text, source, train.num_gpu)
     return {
         "model": model,
         "train": {
@@ -85,7 +90,7 @@ def translate(tree: Mapping[str, Any], source: str) -> dict[str, Any]:
 
 
 def _train(tree: Mapping[str, Any], source: str) -> _Train:
-    if not isinstance(section := tree.get("train", {"batch_size": 1}), Mapping):
+    if not isinstance(section := tree.get("train", {}), Mapping):
         raise InputError(f"{source}: train is {section!r:.60}. It should be a section of keys.")
     ours = {key: value for key, value in section.items() if key in _Train.model_fields}
     return parse(_Document, {"train": ours}, source).train
@@ -116,14 +121,13 @@ def _augment(model: Mapping[str, Any], source: str) -> dict[str, Any]:
 
 
 def _transfer(section: Any, source: str) -> dict[str, Any]:
-    if (mode := lookup(section, "mode", "full" if section else None)) not in (
-        None,
-        "linear",
-        "full",
-    ):
+    if not isinstance(section, Mapping):
+        raise InputError(f"{source}: transfer is {section!r:.60}. It should be a section of keys.")
+    mode = section.get("mode", "full" if section else None)
+    if mode not in (None, "linear", "full"):
         raise InputError(
             f"{source}: transfer.mode is {mode!r:.40}. Only linear and full are supported."
         )
-    for key in section.keys() - {"mode"} if isinstance(section, Mapping) else ():
+    for key in sorted(section.keys() - {"mode"}):
         log.warning("%s: transfer.%s has no effect with the mode %s.", source, key, mode)
     return {"mode": mode}

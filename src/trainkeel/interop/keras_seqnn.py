@@ -82,8 +82,10 @@ def is_keras_seqnn(path: Path) -> bool:
         return False
 
 
-def load_keras(path: Path, config: SeqNNConfig, head: int | None = None) -> Loaded:
-    """`head` is needed only if the file's head has the shapes of several in the config."""
+def load_keras(
+    path: Path, config: SeqNNConfig, head: int | None = None, *, first_fit: bool = False
+) -> Loaded:
+    """If the file's head has the shapes of several in the config, give `head` or `first_fit`."""
     heads = list(config.heads)
     if head is not None and not 0 <= head < len(heads):
         raise InputError(f"there is no head {head}: the params have {len(heads)}, counted from 0.")
@@ -94,8 +96,8 @@ def load_keras(path: Path, config: SeqNNConfig, head: int | None = None) -> Load
     fitting = [n for n in numbers if not faults[n]]
     if not fitting:
         # On a tie, a head of the wrong width says more than a head that is left over.
-        raise InputError(_misfit(path, min(faults.values(), key=len)))
-    if len(fitting) > 1 and fitting[-1] is not None:
+        raise InputError(_misfit(path, min(faults.values(), key=len), head))
+    if len(fitting) > 1 and fitting[-1] is not None and not first_fit:
         choices = " or ".join(f"{n} ({heads[n]})" for n in fitting if n is not None)
         raise InputError(f"{path} could hold head {choices}. Say which with --head.")
     model = models[fitting[0]]
@@ -158,9 +160,10 @@ def _faults(model: SeqNN, stored: dict[_Key, _Stored]) -> Iterator[str]:
     yield from (f"{tensor.name} is left over" for key, tensor in stored.items() if key not in ours)
 
 
-def _misfit(path: Path, faults: list[str]) -> str:
+def _misfit(path: Path, faults: list[str], head: int | None) -> str:
     more = [f"and {len(faults) - _SHOWN} more"] if len(faults) > _SHOWN else []
-    lines = [f"{path} does not fit the model. Give the params that it was trained with."]
+    other = "" if head is None else f", or a --head other than {head}"
+    lines = [f"{path} does not fit the model. Give the params that it was trained with{other}."]
     return "\n  ".join(lines + faults[:_SHOWN] + more)
 
 

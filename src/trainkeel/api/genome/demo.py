@@ -21,18 +21,18 @@ _SETTINGS = {
     },
     "augment.rc": True,
     "train.batch_size": 8,
-    "train.epochs": 30,
-    "train.validate_every": 240,
+    "train.epochs": 10,
+    "train.validate_every": 96,
     "optimizer.lr": 10.0,
     "schedule.name": "cosine",
     "schedule.final_lr": 1e-4,
-    "log.every": 240,
+    "log.every": 96,
 }
 
 
 def demo(model: str, folder: Path) -> Demo:
     accidents = planted.write_data(folder)
-    settings = _SETTINGS | {"data.train": [str(folder)]}
+    settings = _SETTINGS | {"data.train": [str(folder)], "data.cache": str(folder / "cache")}
     about = "Three motifs are planted in random DNA, and drive the counts of four tracks."
     verdict = "mean Pearson r {pearsonr:.3f} and R² {r2:.3f}; predicting the mean gives 0 for both"
     return Demo(about, settings, str(folder), accidents, verdict)

@@ -10,17 +10,26 @@ __all__ = ["CODES", "check_dataset", "check_shapes", "diagnose", "track_means"]
 
 
 def check_dataset(
-    dataset: Dataset, train: Windows, valid: Windows | None, counts: bool = True
+    dataset: Dataset,
+    train: Windows,
+    valid: Windows | None,
+    counts: bool = True,
+    *,
+    binary: bool = False,
+    name: str = "training",
 ) -> tuple[list[Finding], str]:
     """Every finding that needs no model, with those met in reading, and the set in a few lines.
 
-    Without `counts`, targets may be negative.
+    Without `counts`, targets may be negative. With `binary`, they may not be above 1. `name` is
+    what messages call the first of the two sets of windows.
     """
-    parts = {"training": train} | ({"validation": valid} if valid else {})
-    surveys = [Survey(name, windows, dataset, counts) for name, windows in parts.items()]
+    parts = {name: train} | ({"validation": valid} if valid else {})
+    surveys = [Survey(part, windows, dataset, counts) for part, windows in parts.items()]
     findings = [*dataset.findings, *(found for survey in surveys for found in survey.findings)]
+    if binary:
+        findings += [found for survey in surveys for found in survey.above_one()][:1]
     if not train and not any(found.severity == "error" for found in findings):
-        message = "it has no window to train on. Check data.train_split and the intervals."
+        message = f"it has no {name} window. Check the names of the splits, and the intervals."
         findings.append(finding("split-empty", message, dataset.name))
     if valid:
         findings += overlaps(train, valid)

@@ -45,9 +45,8 @@ def _faults(window: Window, tracks: Tracks, counts: bool) -> Iterator[tuple[str,
 
 
 def diagnose(window: Window, tracks: Tracks, counts: bool = True) -> str | None:
-    """What is certainly wrong with the window, if anything."""
-    faults = _faults(window, tracks, counts)
-    return next((text for code, text in faults if code != "target-saturated"), None)
+    """The window's worst fault, with its place."""
+    return next((text for _, text in _faults(window, tracks, counts)), None)
 
 
 def track_means(windows: Windows, counts: bool = True) -> np.ndarray:
@@ -99,6 +98,14 @@ class Survey:
                 "mean. Check its file, scale and clip."
             )
             yield finding("track-constant", message, self.dataset.name)
+
+    def above_one(self) -> Iterator[Finding]:
+        if (high := self.high[track := int(self.high.argmax())]) > 1:
+            message = (
+                f"{self.dataset.tracks.label(track)} reaches {high:g}, but the loss bce takes "
+                "targets from 0 to 1. Use a loss for counts, such as poisson, or set clip to 1."
+            )
+            yield finding("target-above-one", message, self.dataset.name)
 
     def __str__(self) -> str:
         places = (self.windows.interval(i) for i in range(len(self.windows)))

@@ -39,9 +39,14 @@ class _Statistics(BaseModel):
 def open_folder(path: Path, cache: Cache, subset: Path | None = None) -> Dataset:
     """`subset` is a table of some of the folder's tracks, which are then the only ones read."""
     folder = _Folder(path, cache, subset)
-    splits = tuple(folder.counts)
     return Dataset(
-        str(subset or path), *folder.geometry, folder.tracks, splits, folder.findings, folder.split
+        str(subset or path),
+        *folder.geometry,
+        folder.tracks,
+        tuple(folder.counts),
+        folder.findings,
+        folder.split,
+        folder.all_tracks if subset else None,
     )
 
 
@@ -60,7 +65,7 @@ class _Folder:
         depth = 1 if stated.seq_1hot else stated.seq_depth
         self.layout = Layout(stated.seq_length, depth, stated.target_length, stated.num_targets)
         self.columns: list[int] | None = None
-        self.tracks = self._all_tracks()
+        self.tracks = self.all_tracks = self._all_tracks()
         if subset:
             self._choose(subset)
         self.regions = self._regions()

@@ -1,18 +1,17 @@
 """Small tables as people save them: gzipped, in any encoding, with any line ending."""
 
 import gzip
-import json
+import io
 import re
 import zlib
 from pathlib import Path
 
 from trainkeel.base.errors import InputError
+from trainkeel.base.text import decoded_lines
 from trainkeel.genome.readers.cache import reading
 
 MAX_BYTES = 256 * 2**20
 GZIP = b"\x1f\x8b"
-
-_STRAYS = str.maketrans({"\ufeff": None, "\x1a": None, "\u2212": "-", "\u00a0": " "})
 
 
 def read_text(path: Path) -> str:
@@ -26,13 +25,10 @@ def read_text(path: Path) -> str:
             raise InputError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
     if len(content) > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES >> 20} MB, too large for a table.")
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:  # so from an older Windows program
-        text = content.decode("cp1252", "replace")
+    text = "".join(decoded_lines(io.BytesIO(content)))
     if "\0" in text:
         raise InputError(f"{path} is not text. Save it as tab-separated text.")
-    return re.sub(r"\r\n?", "\n", text).translate(_STRAYS)
+    return text
 
 
 def whole_number(text: str) -> int | None:

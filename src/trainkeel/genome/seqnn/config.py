@@ -107,7 +107,7 @@ def from_baskerville(section: Mapping[str, Any]) -> dict[str, Any]:
     for key in sorted((str(k) for k in section if str(k).startswith("head")), key=_natural):
         if (name := key.removeprefix("head_")) in heads:
             raise InputError(f"model.{key} is the second head called '{name}'. Rename it.")
-        heads[name] = _listed(section[key])
+        heads[name] = section[key]
     for key, value in section.items():
         unset = key in _OPTIONAL and value in (None, 0)
         if not (unset or key in _ELSEWHERE or str(key).startswith("head")):

@@ -52,8 +52,9 @@ class SeqNN(nn.Module):
 
     def bins_of(self, head: int = 0) -> tuple[int, int]:
         """How many bins, and the bases in each. With no head, those of the trunk."""
-        shape = self._shapes[head] if self.heads else self._trunk_shape
-        return shape.length, shape.stride
+        if not self.heads:
+            return self._trunk_shape.length, self._trunk_shape.stride
+        return self.output_shape(head)[0], self._shapes[head].stride
 
     def ends_in_sigmoid(self, head: int = 0) -> bool:
         return self._head(head).closing == "sigmoid"
