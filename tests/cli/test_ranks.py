@@ -177,3 +177,23 @@ def test_the_cases_that_need_code_on_each_rank(tmp_path):
     with torchrun(Path(__file__).with_name("two_ranks.py"), tmp_path) as agent:
         finish(agent)
     assert len(list(tmp_path.glob("passed-*"))) == 2
+
+
+def test_the_slurm_script_saves_and_requeues_when_warned(mixed, tmp_path):
+    """SLURM's two programs are stood in for. torchrun, the signal and the run are real."""
+    for name, body in {"srun": 'exec "$@"', "scontrol": f'echo "$@" >> {tmp_path}/calls'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "1", "RANKS_PER_NODE": "1", "PATH": path}
+    job |= {"FIRST_NODE": "127.0.0.1", "PORT": str(free_port()), "PET_LOCAL_ADDR": "127.0.0.1"}
+    script, run = Path(__file__).parents[2] / "examples/train.sbatch", tmp_path / "run"
+    line = ["bash", script, run, "--data", mixed, "--steps", "100000", *flags(UNCHECKED)]
+    with subprocess.Popen(line, env=ENVIRONMENT | job, stderr=subprocess.DEVNULL) as batch:
+        try:
+            wait_until(logged(run, 3), batch)
+        finally:
+            batch.send_signal(signal.SIGUSR1)
+    assert batch.returncode == 75
+    assert (tmp_path / "calls").read_text() == "requeue 7\n"
+    assert json.loads((run / "status.json").read_text())["state"] == "stopped"

@@ -9,7 +9,7 @@ from trainkeel.atoms.config import DataConfig, LossConfig
 from trainkeel.atoms.models.deeppot_config import DeepPotConfig
 from trainkeel.atoms.models.graph_config import M3GNetConfig, MEGNetConfig
 from trainkeel.base.errors import InputError, suggest
-from trainkeel.base.settings import Section
+from trainkeel.base.settings import Section, lookup
 from trainkeel.engine.config import EngineConfig
 from trainkeel.genome.config import AugmentConfig, GenomeTrainConfig, TransferConfig
 from trainkeel.genome.data_config import GenomeDataConfig
@@ -91,8 +91,9 @@ _GRAPH_NETS = {
 #: In place of the sections' own defaults, for each kind of run.
 DEFAULTS: dict[str, dict[str, Any]] = {
     "m3gnet potential": _GRAPH_NETS
-    | {"train.batch_size": 8, "optimizer.lr": 5e-3, "optimizer.clip_global_norm": 10}
-    | {"loss.kind": "huber", "loss.huber_delta": 0.1, "loss.intensive": True},
+    | {"train.batch_size": 8, "optimizer.lr": 1e-2, "optimizer.clip_global_norm": 10}
+    | {"optimizer.beta2": 0.99}
+    | {"loss.kind": "huber", "loss.huber_delta": 0.02, "loss.intensive": True},
     "m3gnet property": _GRAPH_NETS
     | {"train.batch_size": 32, "optimizer.lr": 2e-3, "optimizer.clip_global_norm": 10}
     | {"loss.kind": "huber", "loss.huber_delta": 0.1},
@@ -105,7 +106,7 @@ FINE_TUNING_LR = 5e-4
 #: A potential's loss, as [start, end]. A term that has no labels drops out.
 WEIGHTS = {
     "deeppot": {"energy": (0.02, 1.0), "forces": (1000.0, 1.0), "virial": (0.02, 1.0)},
-    "m3gnet": {"energy": (1.0, 1.0), "forces": (1.0, 1.0), "stress": (0.1, 0.1)},
+    "m3gnet": {"energy": (1.0, 1.0), "forces": (1.0, 1.0), "stress": (0.01, 0.01)},
 }
 
 
@@ -127,4 +128,6 @@ def defaults_for(tree: Mapping[str, Any]) -> dict[str, Any]:
     defaults = dict(DEFAULTS.get(kind, {}))
     if defaults and isinstance(tree.get("train"), Mapping) and tree["train"].get("init"):
         defaults["optimizer.lr"] = FINE_TUNING_LR
+    if lookup(tree, "optimizer.name") == "sgd":
+        defaults.pop("optimizer.beta2", None)
     return defaults

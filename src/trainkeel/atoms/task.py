@@ -104,6 +104,11 @@ class AtomsTask(Task):
         return in_order(batching.groups_of(split.frames, split.systems, rule, self._data.by_system))
 
     def plan(self, config: TrainConfig, epochs: float) -> None:
+        if config.mixed_precision and getattr(self.model.config, "precision", None) != "float32":
+            raise InputError(
+                f"train.mixed_precision is {config.mixed_precision}, which only M3GNet and MEGNet "
+                "in float32 and SeqNN take. Remove it; DeepPot-SE's nets can be float32."
+            )
         if self._tuner and self.fast:
             self._tuner.plan(config, epochs * len(self.train))
 

@@ -87,6 +87,9 @@ class Compiler:
         probes = spread(range(len(self.data)), 64)
         pairs = sum(len(self.neighbours(self.data[i]).centre) for i in probes) / len(probes)
         self._wanted = samples * pairs >= WORTHWHILE if config.compile is None else config.compile
+        if self._wanted and config.mixed_precision:
+            self._wanted = False
+            log.info("With mixed precision the model is not compiled.")
 
     def tune(self, done: int) -> None:
         if self._wanted and not self._tried:

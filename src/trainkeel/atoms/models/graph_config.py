@@ -116,7 +116,7 @@ class MEGNetConfig(GraphNetConfig):
             )
         if not count and state is not None and len(state) != width:
             raise InputError(
-                f"{frame.origin} has {len(state)} numbers as its state, but the model takes "
-                f"{width}. Correct data.keys.state."
+                f"{frame.origin} has a state of size {len(state)}, but the model takes {width} "
+                "numbers. Correct data.keys.state."
             )
         return np.zeros(width) if state is None else state

@@ -1,6 +1,7 @@
 """Layers that M3GNet and MEGNet share."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from typing import cast
 
@@ -22,6 +23,12 @@ def dense(inputs: int, outputs: int, bias: bool = True, gain: float = 1) -> nn.L
     if bias:
         nn.init.zeros_(layer.bias)
     return layer
+
+
+def full_precision(like: Tensor) -> AbstractContextManager:
+    """Under mixed precision, for geometry and for the layers that give the output."""
+    mixed = torch.is_autocast_enabled(like.device.type)
+    return torch.autocast(like.device.type, enabled=False) if mixed else nullcontext()
 
 
 def linear(values: Tensor) -> Tensor:
@@ -63,7 +70,7 @@ class Stack(nn.ModuleList):
             at_centre = at_centre.addmm(state, shared.T)
         hidden = at_centre.index_select(0, centre)
         hidden = hidden.add_((atoms @ other.T).index_select(0, neighbour))
-        return self._after_first(hidden.addmm_(bonds, bond.T))
+        return self._after_first(hidden.addmm_(bonds.to(hidden), bond.T.to(hidden)))
 
     def _after_first(self, hidden: Tensor) -> Tensor:
         for layer in list(self)[1:]:

@@ -10,7 +10,7 @@ from trainkeel.atoms.folding import translations
 from trainkeel.atoms.graph import Graph, fold, sum_by
 from trainkeel.atoms.models import m3gnet_basis as basis
 from trainkeel.atoms.models.graph_config import M3GNetConfig
-from trainkeel.atoms.models.layers import Activation, Stack, dense, linear, mean_by
+from trainkeel.atoms.models.layers import Activation, Stack, dense, full_precision, linear, mean_by
 from trainkeel.atoms.models.model import Neighbours
 from trainkeel.atoms.models.periodic_table import element_table
 from trainkeel.atoms.models.potential import Potential
@@ -89,6 +89,8 @@ class Block(nn.Module):
         self.degrees = config.max_l
         self.angle_gate = dense(width, columns)
         self.angle_update = Gated([columns, width], bias=False)
+        for weight in self.angle_update.parameters():
+            weight.data *= _RADIAL_GAIN * 1.6
         self.bond_update = Gated([3 * width, width, width])
         self.bond_weight = dense(config.max_n, width, bias=False, gain=_RADIAL_GAIN)
         self.atom_update = Gated([3 * width, width, width])
@@ -97,15 +99,20 @@ class Block(nn.Module):
     def forward(
         self, atoms: Tensor, bonds: Tensor, graph: Graph, radial: Tensor, angles: Angles, fast: bool
     ) -> tuple[Tensor, Tensor]:
-        gates = self.angle_gate(atoms).sigmoid()
-        sums = (
-            angles.sum_over_bonds(gates) if fast else angles.sum_over_triplets(gates, self.degrees)
-        )
-        bonds = bonds.index_add(0, angles.bonds, self.angle_update(sums))
+        with full_precision(atoms):
+            gates = self.angle_gate(atoms).sigmoid()
+            sums = (
+                angles.sum_over_bonds(gates)
+                if fast
+                else angles.sum_over_triplets(gates, self.degrees)
+            )
+        bonds = bonds.index_add(0, angles.bonds, self.angle_update(sums).to(bonds))
         update = self.bond_update.on_bonds(atoms, bonds, graph, fast)
         bonds = bonds + update * self.bond_weight(radial)
-        update = self.atom_update.on_bonds(atoms, bonds, graph, fast)
-        return atoms.index_add(0, graph.centre, update * swish(self.atom_weight(radial))), bonds
+        update = self.atom_update.on_bonds(atoms, bonds, graph, fast) * swish(
+            self.atom_weight(radial)
+        )
+        return atoms.index_add(0, graph.centre, update.to(atoms)), bonds
 
 
 class Trunk(nn.Module):
@@ -131,7 +138,8 @@ class Trunk(nn.Module):
         config, atoms = self.config, self.elements(graph.types)
         lengths = graph.vectors.square().sum(dim=1, keepdim=True).sqrt()
         radial = basis.bond_basis(lengths, config.max_n, config.cutoff).to(atoms.dtype)
-        bonds, angles = swish(self.bonds(radial)), self._angles(graph, lengths)
+        with full_precision(atoms):
+            bonds, angles = swish(self.bonds(radial)), self._angles(graph, lengths)
         for block in self.blocks:
             atoms, bonds = block(atoms, bonds, graph, radial, angles, shortcuts)
         return atoms
@@ -193,7 +201,9 @@ class M3GNet(Potential):
         return len(kinds.pairs if kinds else pairs.centre)
 
     def atomic_energies(self, graph: Graph) -> Tensor:
-        return self.readout(self.trunk(graph, self.shortcuts))[:, 0].double() * self.scale
+        atoms = self.trunk(graph, self.shortcuts)
+        with full_precision(atoms):
+            return self.readout(atoms)[:, 0].double() * self.scale
 
 
 class Pooling(nn.Module):
@@ -227,6 +237,7 @@ class M3GNetProperty(PropertyModel):
 
     def outputs(self, graph: Graph) -> Tensor:
         atoms = self.trunk(graph, self.shortcuts)
-        if not self.config.extensive:
-            return self.readout(atoms, graph)
-        return sum_by(self.readout(atoms), graph.frame, len(graph.sizes)) / graph.sizes[:, None]
+        with full_precision(atoms):
+            if not self.config.extensive:
+                return self.readout(atoms, graph)
+            return sum_by(self.readout(atoms), graph.frame, len(graph.sizes)) / graph.sizes[:, None]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from trainkeel.atoms.graph import sum_by
 from trainkeel.atoms.models.graph_config import MEGNetConfig
-from trainkeel.atoms.models.layers import Stack, dense, linear, mean_by
+from trainkeel.atoms.models.layers import Stack, dense, full_precision, linear, mean_by
 from trainkeel.atoms.models.megnet_graph import Bonds, build_bonds
 from trainkeel.atoms.models.model import Neighbours
 from trainkeel.atoms.models.periodic_table import element_table
@@ -146,7 +146,7 @@ class MEGNet(PropertyModel):
 
     def outputs(self, graph: Bonds) -> Tensor:
         atoms = self.atom_input(self.element_table(graph.types))
-        dtype, frames = atoms.dtype, len(graph.sizes)
+        dtype, frames = self.element_table.weight.dtype, len(graph.sizes)
         bonds = self.bond_input(self._gaussians(graph.lengths.to(dtype)))
         if self.fidelity_table is None:
             state = self.state_input(((graph.state - self.state_mean) / self.state_scale).to(dtype))
@@ -162,11 +162,14 @@ class MEGNet(PropertyModel):
                 old + self._drop(new)
                 for old, new in zip((atoms, bonds, state), updates, strict=True)
             )
-        pooled = [
-            self.atom_pool(atoms, graph.atom_copies, graph.frame, frames),
-            self.bond_pool(bonds, graph.bond_copies, graph.frame[graph.centre], frames),
-        ]
-        return self.readout(self._drop(torch.cat([*pooled, state], dim=1)))
+        with full_precision(atoms):
+            pooled = [
+                self.atom_pool(atoms.to(dtype), graph.atom_copies, graph.frame, frames),
+                self.bond_pool(
+                    bonds.to(dtype), graph.bond_copies, graph.frame[graph.centre], frames
+                ),
+            ]
+            return self.readout(self._drop(torch.cat([*pooled, state], dim=1)))
 
     def _gaussians(self, lengths: Tensor) -> Tensor:
         distances = (lengths[:, None] - self.centres.to(lengths.dtype)) / self.config.gaussian_width
