@@ -84,16 +84,23 @@ def lookup(tree: Any, key: str, default: Any = None) -> Any:
     return tree
 
 
-def assign(tree: dict[str, Any], key: str, value: Any) -> None:
-    """Set a dotted key, making the sections on the way."""
-    *sections, name = key.split(".")
-    for section in sections:
-        if tree.get(section) is None:
-            tree[section] = {}
-        tree = tree[section]
-        if not isinstance(tree, dict):
-            raise InputError(f"cannot set {key}: {section} is {tree!r:.60}, not a section.")
-    tree[name] = value
+def assign(tree: Any, key: str, value: Any) -> None:
+    """Set a dotted key, making the sections on the way. A number is a place in a list."""
+    parts = key.split(".")
+    for depth, part in enumerate(parts):
+        if isinstance(tree, list) and part.isdecimal() and int(part) < len(tree):
+            place: Any = int(part)
+        elif isinstance(tree, dict):
+            place = part
+        else:
+            raise InputError(
+                f"cannot set {key}: {parts[depth - 1]} is {tree!r:.60}, not a section."
+            )
+        if depth == len(parts) - 1:
+            tree[place] = value
+        elif isinstance(tree, dict) and tree.get(place) is None:
+            tree[place] = {}
+        tree = tree[place]
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
