@@ -19,7 +19,8 @@ from trainkeel.base.ranks import Ranks, joined
 from trainkeel.base.settings import lookup
 from trainkeel.engine import process
 from trainkeel.engine.keeper import folder_of
-from trainkeel.engine.run_folder import RunFolder
+from trainkeel.engine.review import findings_text
+from trainkeel.engine.run_folder import FINDINGS, RunFolder
 from trainkeel.engine.trainer import Outcome, Trainer
 
 log = logging.getLogger("trainkeel")
@@ -75,6 +76,8 @@ def train(
         with process.torch_settings(chosen.train, device):
             inspection = _inspect_once(ranks, chosen, tables, so_far.get("model"))
             task = ranks.everywhere(inspection.task)
+        findings = findings_text(inspection.summary, inspection.findings)
+        task.files = {**task.files, FINDINGS: findings}
         trainer = Trainer(task, portable(inspection.config, chosen, tables), out=out)
         trainer._started = started  # a batch system's clock runs while the data is read
         return trainer.run()

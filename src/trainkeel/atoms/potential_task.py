@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainkeel.atoms import losses
+from trainkeel.atoms import losses, review
 from trainkeel.atoms.graph import Graph, element_indices
 from trainkeel.atoms.models.potential import Potential
-from trainkeel.atoms.structures import Frame
+from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.atoms.task import AtomsTask
 
 
@@ -45,6 +45,9 @@ class PotentialTask(AtomsTask):
             losses.constant_sums(f, e, self._loss) for f, e in zip(samples, offsets, strict=True)
         ]
         return {name: sum(sums[name] for sums in each) for name in losses.TERMS}
+
+    def _review(self, data: Structures, usable: np.ndarray, most: int) -> dict:
+        return review.of_potential(self.model, data, usable, most)
 
     @cached_property
     def _ranges(self) -> dict[str, tuple[float, float]]:

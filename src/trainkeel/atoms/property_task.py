@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainkeel.atoms import review
 from trainkeel.atoms.graph import element_indices
 from trainkeel.atoms.losses import penalty
 from trainkeel.atoms.models.property import PropertyModel
 from trainkeel.atoms.statistics import fit_targets
-from trainkeel.atoms.structures import Frame
+from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.atoms.task import AtomsTask
 
 
@@ -66,6 +67,9 @@ class PropertyTask(AtomsTask):
         times = sizes if self.model.config.extensive else 1
         value, unit = torch.tensor(times * means), torch.tensor(times * scale)
         return {"target": float(self.losses(value, unit, *labels_of(samples)).sum())}
+
+    def _review(self, data: Structures, usable: np.ndarray, most: int) -> dict:
+        return review.of_property(self.model, data, usable, most)
 
     @cached_property
     def _each(self) -> list[str]:

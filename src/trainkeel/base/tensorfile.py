@@ -17,6 +17,7 @@ from trainkeel.base.errors import InputError
 
 #: The present version of each stored format. Changing one takes a migration and a new fixture.
 VERSIONS = {"bundle": 1, "checkpoint": 1, "incident": 1, "model": 1, "run": 1, "split": 1}
+VERSIONS |= {"findings": 1, "review": 1, "versions": 1}  # what only the report reads
 
 
 def stamp(kind: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A run's files while it lives: the lock, checkpoints, models, logs and status.
+"""A run's files while it lives: the lock, checkpoints, models, logs, status and report.
 
 Only the leading rank touches them, so the ranks need share no disk.
 """
@@ -8,9 +8,11 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
+from trainkeel.base import tensorfile
 from trainkeel.base.errors import GaveUp, InputError
 from trainkeel.base.ranks import Ranks
 from trainkeel.base.remote import is_url
@@ -18,8 +20,10 @@ from trainkeel.engine import process
 from trainkeel.engine.checkpoints import Checkpoints
 from trainkeel.engine.config import EngineConfig
 from trainkeel.engine.mirror import Mirror, local_folder
-from trainkeel.engine.run_folder import BEST, LAST, RunFolder
+from trainkeel.engine.review import review_text, versions_text
+from trainkeel.engine.run_folder import BEST, LAST, REPORT, VERSIONS, RunFolder
 from trainkeel.engine.state import State
+from trainkeel.engine.task import Task
 from trainkeel.tracking.tracker import Tracker
 
 log = logging.getLogger("trainkeel")
@@ -124,7 +128,8 @@ class Keeper:
         if self.ranks.leads:
             self.checkpoints.go_on_from(self.checkpoints.last)
             self.status("running", "")
-            self.folder.write_config(identity["settings"], state.task.files)
+            versions = {VERSIONS: versions_text(identity["platform"])}
+            self.folder.write_config(identity["settings"], {**state.task.files, **versions})
             tracker = Tracker(
                 self.folder.path,
                 self.config.log,
@@ -183,4 +188,30 @@ class Keeper:
             self._patience = _HURRIED_PATIENCE
         if self._mirror and self.tracker:
             self._mirror.poke()
+        if word != "running" and self.ranks.leads:
+            self._report(hurried=word in ("stopped", "failed"))
         return outcome
+
+    def _report(self, hurried: bool) -> None:
+        """The mirror's last upload follows. In a hurry, the model is not run."""
+        state, path = self.state, self.folder.path
+        has_review = type(state.task)._review is not Task._review
+        if has_review and not hurried and (path / BEST).exists():
+            with _harmless("the predictions for the report"):
+                best, aside = (
+                    tensorfile.load("model", path / BEST),
+                    state.guard._state.ledger.quarantine,
+                )
+                self.folder.write_review(review_text(state.task, best, state.samples, aside))
+        with _harmless("the report"):
+            # By name: the report draws atoms and tracks, so it sits above the engine.
+            import_module("trainkeel.report.page").write_report([path], path / REPORT, hurried)
+
+
+@contextmanager
+def _harmless(what: str) -> Iterator[None]:
+    """The run has ended and its status is written. Nothing may change that, not even Ctrl-C."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        log.warning("Could not write %s: %s: %s", what, type(error).__name__, error)

@@ -24,10 +24,16 @@ log = logging.getLogger("trainkeel")
 
 BEST, LAST = "best.safetensors", "last.safetensors"
 PARTS = "split-used.json"
+REPORT = "report.html"
+#: What only the report reads.
+FINDINGS, REVIEW, VERSIONS = "findings.json", "review.json", "versions.json"
 _OURS = (
     BEST,
     LAST,
     PARTS,
+    FINDINGS,
+    REVIEW,
+    VERSIONS,
     "config.yaml",
     "metrics.jsonl",
     "status.json",
@@ -131,6 +137,9 @@ class RunFolder:
 
     def write_model(self, name: str, model: Mapping[str, Any]) -> bool:
         return not self.writes or self._write(name, tensorfile.dumps("model", model))
+
+    def write_review(self, text: str) -> None:
+        self._write(REVIEW, text)
 
     def score_of(self, name: str) -> float:
         """Of a best model on disk, which after a kill can be newer than the checkpoint."""

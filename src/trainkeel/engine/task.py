@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
@@ -119,6 +120,13 @@ class Task:
     def pack(self, samples: Sequence[Any]) -> Any:
         """Samples as tensors and JSON, for an incident's bundle."""
         return self.collate(samples)
+
+    def _review(self, data: Any, usable: np.ndarray, most: int) -> dict[str, Any]:
+        """For the report: predictions for about `most` of the `usable` indices of `data`.
+
+        One rank calls it alone, so it must make no collective call. See `engine/review.py`.
+        """
+        raise NotImplementedError
 
     def fingerprint(self) -> dict[str, str]:
         """Names for the data, each with a text that changes when that data does."""

@@ -1,0 +1,36 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainkeel.base.errors import InputError
+from trainkeel.cli import options
+
+
+def report(
+    runs: Annotated[
+        list[str], typer.Argument(metavar="RUN...", help="Run folders, or a Guard's `out`.")
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="By default RUN/report.html, or comparison.html for several runs."
+        ),
+    ] = None,
+) -> None:
+    """Write a run's report as one HTML file, at any time. Several runs are compared."""
+    from trainkeel.engine.keeper import folder_of
+    from trainkeel.engine.run_folder import REPORT
+    from trainkeel.report.page import write_report
+
+    if out and out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out is {out}. Give the name of a file that ends in .html.")
+    folders = [folder_of(run).path for run in runs]
+    out = out or (Path("comparison.html") if runs[1:] else folders[0] / REPORT)
+    try:
+        notes = write_report(folders, out)
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror}. Choose another --out.") from None
+    for note in notes:
+        options.complain(note)
+    options.say(f"The report is in {out}.")

@@ -1,0 +1,125 @@
+"""What a run leaves for its report: the best model's predictions, the findings, the versions.
+
+A task's review is JSON: how many samples were `used`, the `figures`, and tables of the `worst`.
+"""
+
+import json
+import math
+import platform
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainkeel.base import tensorfile
+from trainkeel.base.findings import Finding
+from trainkeel.engine.task import Task
+
+Review = dict[str, Any]
+#: By name, as the front door of the package leads to the layers above us.
+OWN_VERSION: str = import_module("trainkeel").__version__
+
+#: A review takes a tenth as many samples as the run has trained on, within these bounds.
+_FEWEST, _MOST = 16, 2000
+_POINTS, _OUTLIERS, _WORST, _EXAMPLES = 1500, 50, 8, 5
+
+
+def review_text(task: Task, best: Mapping[str, Any], seen: int, quarantine: Iterable[int]) -> str:
+    """`best` is a model file's contents. The task's model is left as it was found."""
+    split, data = ("validation", task.valid) if len(task.valid) else ("training", task.train)
+    usable = np.delete(np.arange(len(data)), [] if len(task.valid) else list(quarantine))
+    with _holding(task.model, best["weights"]), torch.no_grad(), np.errstate(all="ignore"):
+        found = task._review(data, usable, min(max(seen // 10, _FEWEST), _MOST))
+    return _text("review", {"step": best["step"], "split": split, "total": len(data), **found})
+
+
+def findings_text(summary: Sequence[str], findings: Iterable[Finding]) -> str:
+    """A few of each code, however often it occurs."""
+    alike: dict[tuple[str, str], list[Finding]] = {}
+    for finding in findings:
+        alike.setdefault((finding.severity, finding.code), []).append(finding)
+    groups = [
+        {"severity": severity, "code": code, "count": len(own)}
+        | {"examples": [vars(finding) for finding in own[:_EXAMPLES]]}
+        for (severity, code), own in sorted(alike.items())
+    ]
+    return _text("findings", {"summary": summary, "groups": groups})
+
+
+def versions_text(machine: Mapping[str, Any]) -> str:
+    """`machine` is the `platform` of the run's identity."""
+    versions = {"trainkeel": OWN_VERSION, "Python": platform.python_version()}
+    versions |= {"PyTorch": torch.__version__, "NumPy": np.__version__}
+    rest = {key: value for key, value in machine.items() if not key.endswith("version")}
+    return _text("versions", versions | rest)
+
+
+def spread(items: np.ndarray, most: int) -> np.ndarray:
+    """At most so many, and at least one, from the middles of equal stretches."""
+    count = min(len(items), max(most, 1))
+    return items[(2 * np.arange(count) + 1) * len(items) // max(2 * count, 1)]
+
+
+def parity(title: str, unit: str | None, true: Any, predicted: Any) -> dict[str, Any]:
+    """The errors are of all the values. A spread of them is kept for drawing, and the worst."""
+    true, predicted = np.ravel(true), np.ravel(predicted)
+    sound = np.flatnonzero(np.isfinite(true - predicted))
+    errors = np.abs(true - predicted)[sound]
+    kept = np.union1d(spread(sound, _POINTS), sound[errors.argsort()[-_OUTLIERS:]])
+    return {
+        "kind": "parity",
+        "title": title,
+        "unit": unit,
+        "true": true[kept],
+        "predicted": predicted[kept],
+        "count": len(sound),
+        "nonfinite": len(true) - len(sound),
+        "mae": errors.sum() / len(sound),
+        "rmse": np.sqrt((errors**2).sum() / len(sound)),
+    }
+
+
+def bars(
+    title: str, unit: str | None, labels: Any, values: Any, high_is_good: bool = False
+) -> dict[str, Any]:
+    about = {"kind": "bars", "title": title, "unit": unit, "high_is_good": high_is_good}
+    return about | {"labels": labels, "values": values}
+
+
+def worst(title: str, columns: Sequence[str], rows: Sequence[Any], errors: Any) -> dict[str, Any]:
+    """The rows with the largest errors. NaN is the worst of all."""
+    order = np.argsort(errors, kind="stable")[::-1][:_WORST]
+    return {"title": title, "columns": columns, "rows": [rows[i] for i in order]}
+
+
+@contextmanager
+def _holding(model: nn.Module, weights: Mapping[str, Any]) -> Iterator[None]:
+    """For a while the model has other weights, and is in evaluation mode."""
+    own = tensorfile.cpu_copy(model.state_dict())
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval().load_state_dict(weights)
+        yield
+    finally:
+        model.load_state_dict(own)
+        for module, mode in modes:
+            module.training = mode
+
+
+def _text(kind: str, content: Mapping[str, Any]) -> str:
+    return json.dumps(tensorfile.stamp(kind) | _plain(content)) + "\n"
+
+
+def _plain(node: Any) -> Any:
+    """JSON has no NaN, so null stands for it."""
+    if isinstance(node, np.ndarray | np.generic | torch.Tensor):
+        node = node.tolist()
+    if isinstance(node, float):
+        return float(f"{node:.9g}") if math.isfinite(node) else None
+    if isinstance(node, Mapping):
+        return {key: _plain(item) for key, item in node.items()}
+    return list(map(_plain, node)) if isinstance(node, list | tuple) else node

@@ -1,0 +1,134 @@
+"""Learning curves, with the incidents marked on them."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from trainkeel.guard.incidents import Incident
+from trainkeel.report.axes import SMALL, WIDE, Axes, Scale, figure, legend, titled
+from trainkeel.report.markup import Markup, counted, shortened, tag
+from trainkeel.report.run import Curve, Run
+
+_MOST_OPEN, _MOST_FOLDED = 7, 15
+_OPTIMIZER = ("lr", "grad_norm", "samples_per_second", "peak_memory_mb")
+_BOOKKEEPING = ("step", "time", "samples", "objective")
+_SECOND_TO = {f"{name}_mae": f"{name}_rmse" for name in ("energy", "force", "stress")}
+_SECOND_TO |= {"virial_rmse": "stress_rmse", "peak_memory_mb": "lr"}
+_UNITS = {"energy": "eV/atom", "force": "eV/Å", "virial": "eV/atom", "stress": "eV/Å³"}
+_TITLES = {
+    "loss": "Loss",
+    "lr": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "samples_per_second": "Samples per second",
+    "peak_memory_mb": "Peak memory in MB",
+    "pearsonr": "Pearson r",
+    "r2": "R²",
+    "accuracy": "Accuracy",
+    **{name: name.upper() for name in ("mae", "rmse", "auroc", "auprc")},
+}
+_SPLITS = {"train": ("c0", "training"), "valid": ("c1", "validation")}
+
+
+def title_of(name: str, run: Run) -> tuple[str, str | None]:
+    """A metric in words, and its unit. Only with our own models is a unit known."""
+    key, _, part = name.partition("/")
+    quantity, _, error = key.partition("_")
+    if "model.name" in run.settings and quantity in _UNITS and error in ("mae", "rmse"):
+        return f"{quantity.capitalize()} {error.upper()}", _UNITS[quantity]
+    if key in _TITLES:
+        return _TITLES[key] + (f", {part}" if part else ""), None
+    return name, None
+
+
+def plotted(runs: Iterable[Run]) -> tuple[list[str], list[str]]:
+    """The names of the metrics, the loss first, and those about the optimizer."""
+    found = {
+        name: None
+        for run in runs
+        for name, splits in run.curves.items()
+        if name not in _BOOKKEEPING and any(np.isfinite(c.values).any() for c in splits.values())
+    }
+    metrics = sorted((n for n in found if n not in _OPTIMIZER), key=lambda n: n != "loss")
+    return metrics, [name for name in _OPTIMIZER if name in found]
+
+
+def learning(run: Run) -> list[Any]:
+    if not (names := plotted([run])[0]):
+        return []
+    splits = {split for name in names for split in run.curves[name]}
+    entries = [entry for split, entry in _SPLITS.items() if split in splits]
+    key = legend(entries + [("alarm", "incident")] * bool(run.incidents))
+    return [key, *grid(names, partial(_plot, run))]
+
+
+def optimizer(run: Run) -> list[Any]:
+    return grid(plotted([run])[1], partial(_plot, run))
+
+
+def grid(names: list[str], draw: Callable[[str], Markup]) -> list[Any]:
+    """What says much the same as another plot is folded away."""
+    main = [name for name in names if _SECOND_TO.get(name) not in names][:_MOST_OPEN]
+    rest = [name for name in names if name not in main]
+    folded = [tag("div.grid", map(draw, rest[:_MOST_FOLDED]))]
+    if left := len(rest[_MOST_FOLDED:]):
+        folded.append(tag("p.caption", f"The other {left:,} are only in metrics.jsonl."))
+    more = tag("details.more", tag("summary", counted(len(rest), "more plot")), folded)
+    return [tag("div.grid", map(draw, main)), rest and more] if names else []
+
+
+def _plot(run: Run, name: str) -> Markup:
+    curves = run.curves[name]
+    lines = [(style, curves[split]) for split, (style, _) in _SPLITS.items() if split in curves]
+    return plot(name, title_of(name, run), lines, run.incidents)
+
+
+def plot(
+    name: str,
+    title: tuple[str, str | None],
+    lines: list[tuple[str, Curve]],
+    incidents: Mapping[str, Incident],
+) -> Markup:
+    """Each line comes with its style. The loss gets the page's width."""
+    wide, caption = name == "loss", None
+    last = max([1, *(c.steps[-1] for _, c in lines), *(i.step for i in incidents.values())])
+    y = Scale.around((curve.values for _, curve in lines), may_log=True)
+    if name.partition("/")[0] == "r2" and y.low < -1.5 and y.high > 0:
+        # One early value of -1000 would flatten all that matters.
+        y = Scale.around(curve.values.clip(-1) for _, curve in lines)
+        caption = "Values below −1 are drawn at the lower edge."
+    x, top = Scale(0, float(last), whole=True), 30 if wide and incidents else 10
+    axes = Axes(x, y, WIDE if wide else SMALL, ("step", ""), top)
+    marks = [axes.line(*curve, style) for style, curve in lines]
+    picture = axes.draw(f"{title[0]} by step", _flags(axes, incidents, wide), marks)
+    unit = ", ".join(filter(None, [title[1], "log scale" if y.log else None]))
+    return figure(titled(title[0], unit), picture, caption, wide)
+
+
+def _flags(axes: Axes, incidents: Mapping[str, Incident], numbered: bool) -> list[Markup]:
+    """A line for each incident. Neighbours share a badge, which links to the first of them."""
+    steps = {int(name): incident.step for name, incident in incidents.items()}
+    places = dict(zip(steps, axes.across(list(steps.values())).tolist(), strict=True))
+    columns = sorted({round(x) for x in places.values()})
+    top = axes.top - (8 if numbered else 0)
+    marks = [tag("path.flag", d="".join(f"M{x} {top:.0f}V{axes.bottom:.0f}" for x in columns))]
+    groups: list[list[int]] = []
+    for number in sorted(places, key=places.__getitem__) if numbered else ():
+        if groups and places[number] - places[groups[-1][0]] < 7 * len(_span(groups[-1])) + 22:
+            groups[-1].append(number)
+        else:
+            groups.append([number])
+    for group in groups:
+        text = _span(group)
+        left, width = places[group[0]] - 9, 11.5 + 6.5 * len(text)
+        left = min(left, axes.size[0] - width)
+        hint = shortened(", ".join(f"step {steps[number]:,}" for number in group[:20]), 120)
+        badge = tag("rect", x=left, y=4, width=width, height=18, rx=9)
+        label = tag("text.middle", text, x=left + width / 2, y=17)
+        marks.append(tag("a.badge", tag("title", hint), badge, label, href=f"#incident-{group[0]}"))
+    return marks
+
+
+def _span(numbers: list[int]) -> str:
+    return f"{numbers[0]}\N{EN DASH}{numbers[-1]}" if numbers[1:] else str(numbers[0])

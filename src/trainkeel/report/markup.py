@@ -1,0 +1,67 @@
+"""HTML and SVG as values. Whatever `tag` did not make is text, and is escaped."""
+
+import math
+from collections.abc import Iterable, Sequence
+from html import escape
+from typing import Any
+
+
+class Markup(str):
+    """Safe as it is. Joining or formatting it gives a plain `str`, which is escaped again."""
+
+
+def join(node: Any) -> Markup:
+    """Nested lists are flattened, and None and False are left out."""
+    if isinstance(node, Markup):
+        return node
+    if isinstance(node, Iterable) and not isinstance(node, str):
+        return Markup("".join(map(join, node)))
+    return Markup("" if node is None or node is False else escape(str(node)))
+
+
+def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
+    """`name` is ours, never a user's. It may carry classes, as in `p.note.warm`."""
+    name, *classes = name.split(".")
+    attributes["class"] = " ".join(classes) or None
+    pairs = "".join(
+        f' {key.replace("_", "-")}="{f"{v:.1f}" if isinstance(v, float) else escape(str(v))}"'
+        for key, v in attributes.items()
+        if v is not None
+    )
+    end = "" if name in ("meta", "link") else f"{join(children)}</{name}>"
+    return Markup(f"<{name}{pairs}>{end}")
+
+
+def table(head: Sequence[Any], rows: Iterable[Sequence[Any]]) -> Markup:
+    """A column of numbers is set flush right."""
+    rows = list(rows)
+    ends = [
+        ".number" if any(isinstance(cell, int | float) for cell in column) else ""
+        for column in zip(*rows, strict=True)
+    ]
+
+    def line(kind: str, cells: Sequence[Any]) -> Markup:
+        shown = (number(c) if c is None or isinstance(c, int | float) else c for c in cells)
+        return tag("tr", (tag(kind + end, cell) for end, cell in zip(ends, shown, strict=False)))
+
+    top = tag("thead", line("th", head)) if head else None
+    return tag("div.scroll", tag("table", top, tag("tbody", (line("td", row) for row in rows))))
+
+
+def number(value: float | None, zeros: bool = True) -> str:
+    """To three digits. `zeros` keeps the trailing ones."""
+    if isinstance(value, int):
+        return f"{value:,}"
+    if value is None or not math.isfinite(value):
+        return "—"
+    form = ",.0f" if 99.95 <= abs(value) < 1e6 else "#.3g" if zeros and value else ".3g"
+    text = format(value, form)
+    return text.replace("e+0", "e").replace("e+", "e").replace("e-0", "e-").replace("-", "−")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"

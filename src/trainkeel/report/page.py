@@ -1,0 +1,100 @@
+"""The page: one file that loads nothing and runs no script."""
+
+import base64
+import hashlib
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from trainkeel.base.files import write_whole
+from trainkeel.engine.review import OWN_VERSION
+from trainkeel.report import curves, predictions, sections
+from trainkeel.report.comparison import Comparison
+from trainkeel.report.markup import Markup, tag
+from trainkeel.report.run import Run
+
+_MOST_NOTES = 12
+_SECTIONS: dict[str, Callable[[Run], list[Any]]] = {
+    "Learning curves": curves.learning,
+    "Optimizer": curves.optimizer,
+    "Predictions": predictions.predictions,
+    "Worst samples": predictions.worst,
+    "Data check": sections.findings,
+    "Incidents": sections.incidents,
+    "Config and versions": sections.settings,
+}
+
+
+def write_report(folders: Sequence[Path], out: Path, hurried: bool = False) -> list[str]:
+    """The page of one run, or a comparison of several. Returns its notes on what it lacks.
+
+    Raises:
+        InputError: A folder holds no run.
+    """
+    runs = [Run(folder, hurried) for folder in folders]
+    page, notes = _of_several(runs) if runs[1:] else _of_one(runs[0])
+    write_whole(out, page)
+    return notes
+
+
+def _of_one(run: Run) -> tuple[str, list[str]]:
+    sentence, summary, parts = "The outcome of this run is not known.", [], {}
+    with run.noting("status.json"):
+        if run.status or not (run.path / "status.json").exists():
+            sentence = sections.outcome(run)
+        summary = sections.summary(run)
+    for title, build in _SECTIONS.items():
+        with run.noting(f"the section {title!r}"):
+            parts[title] = build(run)
+    name, time = run.path.resolve().name, run.last("time")
+    facts = [name, run.settings.get("model.name"), time and sections.duration(time)]
+    above = tag(
+        f"p.above.{sections.state_of(run)}",
+        " · ".join(map(str, filter(None, dict.fromkeys(facts)))),
+    )
+    return _document(name, [above, tag("h1", sentence), summary], run.notes, parts), run.notes
+
+
+def _of_several(runs: Sequence[Run]) -> tuple[str, list[str]]:
+    both = Comparison(runs)
+    parts = {
+        "Results": both.results(),
+        "Learning curves": both.learning(),
+        "Optimizer": both.optimizer(),
+        "Differences": both.differences(),
+    }
+    named = zip(both.names, runs, strict=True)
+    notes = [f"{name}: {note}" for name, run in named for note in run.notes]
+    header = [tag("p.above", "Comparison"), tag("h1", both.outcome())]
+    return _document(", ".join(both.names), header, notes, parts), notes
+
+
+def _document(title: str, header: Any, notes: list[str], parts: dict[str, list[Any]]) -> str:
+    ids = {name: name.lower().replace(" ", "-") for name, part in parts.items() if part}
+    more = [f"There are {len(notes) - _MOST_NOTES:,} more notes."] if notes[_MOST_NOTES:] else []
+    when = f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}"
+    body = [
+        tag("header", header, (tag("p.note", note) for note in notes[:_MOST_NOTES] + more)),
+        len(ids) > 1 and tag("nav", (tag("a", name, href=f"#{ids[name]}") for name in ids)),
+        tag("main", (tag("section", tag("h2", name), parts[name], id=ids[name]) for name in ids)),
+        tag("footer", f"Written by trainkeel {OWN_VERSION} on {when}."),
+    ]
+    return "<!doctype html>\n" + tag("html", _head(title), tag("body", body), lang="en") + "\n"
+
+
+def _head(title: str) -> Markup:
+    style = files("trainkeel.report").joinpath("style.css").read_text("utf-8")
+    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'sha256-{digest}'; img-src data:; "
+    policy += "base-uri 'none'; form-action 'none'"
+    return tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=policy),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"{title} · trainkeel"),
+        tag("link", rel="icon", href="data:,"),  # or a browser asks a server for one
+        tag("style", Markup(style)),
+    )

@@ -1,0 +1,139 @@
+"""A run folder's plain data. What is missing is empty, and what is damaged leaves a note."""
+
+import json
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainkeel.base import tensorfile
+from trainkeel.base.documents import read_document
+from trainkeel.base.errors import InputError
+from trainkeel.base.remote import shown
+from trainkeel.base.settings import flatten
+from trainkeel.engine.run_folder import FINDINGS, REVIEW, VERSIONS
+from trainkeel.guard.incidents import RECORD, Incident
+from trainkeel.report.markup import counted
+
+#: The most of any one file that is read when a signal has come, and time is short.
+HURRIED_BYTES = 16 * 2**20
+
+
+class Curve(NamedTuple):
+    steps: np.ndarray
+    values: np.ndarray
+
+
+class Run:
+    def __init__(self, path: Path, hurried: bool = False) -> None:
+        if not any((path / n).exists() for n in ("status.json", "metrics.jsonl", "incidents")):
+            problem = "holds no run" if path.exists() else "does not exist"
+            raise InputError(f"{path} {problem}. Give the folder that the run wrote to.")
+        self.path, self.hurried = path, hurried
+        self.notes: list[str] = []
+        self.status = self._stored("status.json", "run")
+        self.findings = self._stored(FINDINGS, "findings")
+        self.review = self._stored(REVIEW, "review")
+        self.versions = self._stored(VERSIONS, "versions")
+        #: By dotted key, as text.
+        self.settings: dict[str, str] = {}
+        #: By name, then by split.
+        self.curves: dict[str, dict[str, Curve]] = {}
+        #: By the name of their folder, in order.
+        self.incidents: dict[str, Incident] = {}
+        if (path / "config.yaml").exists():
+            with self.noting("config.yaml"):
+                tree = read_document(path / "config.yaml")
+                self.settings = {key: _as_text(value) for key, value in flatten(tree)}
+        if (path / "metrics.jsonl").exists():
+            with self.noting("metrics.jsonl"):
+                self._read_curves(path / "metrics.jsonl")
+        self._read_incidents()
+
+    @contextmanager
+    def noting(self, what: str) -> Iterator[None]:
+        """A damaged file can fail in any way, and the rest of the page is still worth having."""
+        try:
+            yield
+        except Exception as error:
+            kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+            self.notes.append(f"Left out, as it cannot be read: {what} ({kind}{error!s:.300}).")
+
+    def last(self, name: str) -> float:
+        """The largest value of a quantity that only grows, such as `step` or `time`."""
+        curves = self.curves.get(name, {}).values()
+        return max((float(np.nan_to_num(c.values, posinf=0).max()) for c in curves), default=0.0)
+
+    def _stored(self, name: str, kind: str) -> dict[str, Any]:
+        if (self.path / name).exists():
+            with self.noting(name):
+                content = json.loads((self.path / name).read_bytes())
+                tensorfile.check_stamp(content, kind, Path(name))
+                return {k: v for k, v in content.items() if k not in tensorfile.stamp(kind)}
+        return {}
+
+    def _read_incidents(self) -> None:
+        names = (p.name for p in self.path.glob("incidents/*") if p.name.isdecimal())
+        for name in sorted(names, key=int):
+            with self.noting(f"incident {int(name)}"):
+                record = json.loads((self.path / "incidents" / name / RECORD).read_bytes())
+                tensorfile.check_stamp(record, "incident", Path(RECORD))
+                self.incidents[name] = Incident.from_dict(record | {"step": int(record["step"])})
+
+    def _read_curves(self, path: Path) -> None:
+        every = math.ceil((path.stat().st_size + 1) / HURRIED_BYTES) if self.hurried else 1
+        if every > 1:
+            self.notes.append(
+                f"To stop in time, only one record in {every} was read. "
+                "`trainkeel report` reads them all."
+            )
+        with path.open("rb") as file:
+            tables, damaged = _tables(islice(file, 0, None, every))
+        if damaged:
+            self.notes.append(f"Left out of metrics.jsonl: {counted(damaged, 'damaged line')}.")
+        parts = defaultdict(list)
+        for (split, *names), numbers in tables.items():
+            rows = np.frombuffer(numbers).reshape(-1, len(names))
+            for column, name in enumerate(names):
+                parts[name, split].append((rows[:, names.index("step")], rows[:, column]))
+        for (name, split), pieces in parts.items():
+            steps, values = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
+            if (np.diff(steps) < 0).any():
+                order = steps.argsort(kind="stable")
+                steps, values = steps[order], values[order]
+            self.curves.setdefault(name, {})[split] = Curve(steps, values)
+
+
+def _tables(lines: Iterator[bytes]) -> tuple[dict[tuple[str, ...], array], int]:
+    """Records with the same split and names are the rows of one table. Also counts bad lines."""
+    tables: dict[tuple[str, ...], array] = defaultdict(lambda: array("d"))
+    damaged = 0
+    for line in lines:
+        try:
+            record = json.loads(line)
+            key = (str(record.pop("split")), *record)
+            if not 0 <= record["step"] < 2**53:
+                raise ValueError
+            try:
+                tables[key].fromlist(list(record.values()))
+            except TypeError:  # null, which stands for NaN or Inf, or text
+                row = [v if isinstance(v, int | float) else math.nan for v in record.values()]
+                tables[key].fromlist(row)
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
+            damaged += bool(line.strip())
+    return {key: numbers for key, numbers in tables.items() if numbers}, damaged
+
+
+def _as_text(value: Any) -> str:
+    """Reports get passed around, so a URL loses its password or signature."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_as_text, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key}: {_as_text(item)}' for key, item in value.items())}}}"
+    return shown(value) if isinstance(value, str) else json.dumps(value)
