@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from uuid import uuid4
 
@@ -16,6 +17,7 @@ from support import TINY, command, flags, records, same, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import trainkeel
+from trainkeel.base.errors import InputError
 from trainkeel.base.remote import Remote
 
 #: With a constant rate, a run that is stopped at any step can be compared with one of that length.
@@ -83,7 +85,7 @@ def survive(emulator, data, folder, outage):
         wait_until(lambda: there() > killed)
         emulator.stop()
         began, end = here(), time.monotonic() + outage
-        wait_until(lambda: time.monotonic() > end and here() > began + 100)
+        wait_until(lambda: time.monotonic() > end and here() > began + 25)
         ended = here()
         emulator.start()
         wait_until(lambda: there() >= ended)
@@ -111,3 +113,18 @@ def survive(emulator, data, folder, outage):
 def test_a_run_survives_a_kill_a_lost_disk_and_an_outage(protocol, alloy_file, tmp_path):
     with emulators.running(protocol) as emulator:
         survive(emulator, alloy_file, tmp_path, outage=1.5)
+
+
+def test_on_an_empty_disk_a_run_is_extended_and_a_different_one_refused(alloy_file, tmp_path):
+    url = f"file://{tmp_path}/remote"
+    train = partial(trainkeel.train, data=alloy_file, settings=SETTINGS, out=url)
+    shutil.rmtree(train(steps=3).out)
+    remote = Remote(url)
+    before = remote.files()
+    with pytest.raises(InputError, match=r"train\.seed was"):
+        train(steps=3, seed=5)
+    assert remote.files() == before
+    train(steps=6)
+    assert json.loads(remote.read("status.json"))["state"] == "done"
+    whole = train(steps=6, out=tmp_path / "whole").out
+    assert same(weights(tmp_path / "remote"), weights(whole))

@@ -149,7 +149,7 @@ class Remote:
 
 def reason(error: BaseException) -> str:
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    return re.sub(r"\?\S+", "", " ".join(text.split()))[:200].rstrip(".")
+    return re.sub(r"\?[^\s\"']+", "", " ".join(text.split()))[:200].rstrip(".")
 
 
 def _entry(info: dict[str, Any]) -> Entry:

@@ -54,7 +54,7 @@ class EventFile:
         self._journal.add(_entry(step=step, summary=Summary(value=values)))
 
     def flush(self, *, durable: bool = False) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self._folder.mkdir(exist_ok=True)
         if not self._named:
             self._journal.path, self._named = _next_file(self._folder), True
         self._journal.flush(durable=durable)

@@ -70,6 +70,7 @@ class Tracker:
 
         if isinstance(place, str) and not is_url(place):
             folder = Path(place).expanduser()
+            folder.parent.mkdir(parents=True, exist_ok=True)
         self._events = events.EventFile(folder, start_step)
         self._files.append(self._events)
         if is_url(place):
