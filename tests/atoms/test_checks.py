@@ -156,7 +156,8 @@ def test_absent_labels(frames):
     assert (bare.code, bare.severity, bare.index) == ("frame-unlabelled", "error", 39)
     assert re.match(r"10 of 40 frames have virial.*a\.xyz\[10-38\]", coverage.message)
 
-    (found,) = checks.missing_labels(Structures(partial[10:]), ["energy", "virial"], ["E", "F"])
+    terms = {"energy": "energy", "virial": "virial"}
+    (found,) = checks.missing_labels(Structures(partial[10:]), terms, ["E", "F"])
     assert (found.code, found.severity, found.index) == ("label-absent", "error", None)
     assert all(words in found.message for words in ("E, F", "loss.virial", "data.keys.stress"))
 

@@ -1,5 +1,7 @@
 """The suite that every potential must pass. A new one joins by adding itself to POTENTIALS."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -9,8 +11,9 @@ from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_s
 from ase.md.verlet import VelocityVerlet
 
 import trainkeel
-from trainkeel.atoms import Calculator, DeepPot
+from trainkeel.atoms import Calculator, DeepPot, M3GNet
 from trainkeel.atoms.models.deeppot_spline import SplinePath
+from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.structures import Frame
 from trainkeel.base.findings import Origin
 
@@ -32,7 +35,32 @@ def deeppot_on_its_fast_path(run):
     return model
 
 
-POTENTIALS = [trainkeel.load, deeppot_with_every_option, deeppot_on_its_fast_path]
+def m3gnet(_, **settings):
+    torch.manual_seed(0)
+    shape = {"cutoff": 4.0, "threebody_cutoff": 3.5, "width": 8, "blocks": 2}
+    model = M3GNet({"elements": ["Cu", "Au"], "precision": "float64"} | shape | settings)
+    model.scale /= 10  # with no repulsion learnt, stronger forces would pull atoms into each other
+    return model
+
+
+def m3gnet_without_shortcuts(run):
+    model = m3gnet(run, max_l=4, max_n=2)
+    model.shortcuts = False
+    return model
+
+
+def m3gnet_folded(run):
+    """As in training, where a perfect supercell is cut down to its primitive cell."""
+    model = m3gnet(run)
+    model.graph = partial(model.graph, neighbours=NeighbourCache(model.config.reach))
+    assert model.graph([frame_of(crystal().repeat(2))]).folded
+    return model
+
+
+POTENTIALS = [
+    *(trainkeel.load, deeppot_with_every_option, deeppot_on_its_fast_path),
+    *(m3gnet, m3gnet_without_shortcuts, m3gnet_folded),
+]
 
 
 @pytest.fixture(params=POTENTIALS)
@@ -133,6 +161,15 @@ def test_nothing_jumps_at_the_cutoff(model):
     inside, outside = (
         predict(model, Atoms("CuAu", [[0, 0, 0], [0, 0, model.cutoff + gap]]))
         for gap in (-1e-6, 1e-6)
+    )
+    assert_same(inside, outside)
+
+
+def test_nothing_jumps_where_an_angle_stops_counting():
+    model = m3gnet(None)
+    inside, outside = (
+        predict(model, Atoms("CuAu2", [[0, 0, 0], [2.4, 0, 0], [0, 0, 3.5 + gap]]))
+        for gap in (-1e-10, 1e-10)
     )
     assert_same(inside, outside)
 

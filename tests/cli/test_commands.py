@@ -9,21 +9,6 @@ from ase.constraints import FixAtoms
 from support import TINY, cli, flags, write_alloys
 
 from trainkeel.atoms import Calculator
-from trainkeel.cli import main
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    """The program, in this process: (exit status, standard output, standard error)."""
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["trainkeel", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return ending.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_help_does_not_load_torch():
@@ -57,7 +42,7 @@ DEEPMD = {"model": {"descriptor": {"type": "se_atten"}}, "training": {"numb_step
         ("test typo.yaml DATA", "typo.yaml is not a model"),
         ("test . DATA", "has no best.safetensors"),
         ("test RUN DATA --set train.steps=3", "no effect"),
-        ("predict RUN DATA --out out.csv", "ends in .extxyz"),
+        ("predict RUN DATA --out out.cif", "ends in .extxyz"),
         ("predict RUN DATA --out DATA", "labels would be lost"),
         ("train --data DATA --out " + "x" * 300, "name too long"),
         ("explain missing", "missing does not exist"),
@@ -166,7 +151,8 @@ def test_test_reads_the_labels_that_the_run_was_trained_on(run):
 
     data = write_alloys("two.extxyz", spoil=second_method)
     declared = ["--target", "ccsd", "--set", "data.units.energy=meV"]
-    run("train", "--data", data, *declared, *flags(TINY), "--steps", 5, "--out", "run")
+    settings = flags(TINY | {"model.name": "deeppot"})
+    run("train", "--data", data, *declared, *settings, "--steps", 5, "--out", "run")
     assert run("test", "run", data, "--json")[1] == run("test", "run", data, *declared, "--json")[1]
     assert json.loads(run("test", "run", data, "--json")[1])["force_rmse"] < 2
 

@@ -1,12 +1,14 @@
 """Reading a run's data and checking it: what `check` reports and `train` acts on."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from trainkeel.api.config import ConfigSource, assemble
 from trainkeel.api.domains import domain
 from trainkeel.api.requests import Data, Inspection, data_settings
 from trainkeel.api.sections import Config
+from trainkeel.atoms.readers import table_format
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding
 
@@ -31,13 +33,21 @@ def survey(
 ) -> Inspection:
     names, tables = data_settings(data, valid)
     config = assemble(source, {**settings, "check.enabled": True, **names})
-    if (
-        not source and config.model.name != "seqnn"
-    ):  # there is no run, and so no validation to hold out
-        config = config.model_copy(
-            update={"data": config.data.model_copy(update={"valid_fraction": 0})}
-        )
-    return inspect(config, tables)
+    if source or config.model.name == "seqnn":
+        return inspect(config, tables)
+    whole = config.data.model_copy(update={"valid_fraction": 0})  # there is no run to validate
+    inspection = inspect(config.model_copy(update={"data": whole}), tables)
+    named = any(key.startswith(("model.", "loss.", "train.init", "data.keys.")) for key in settings)
+    has_keys = any(finding.code == "unread-label" for finding in inspection.findings)
+    if has_keys and not named and all(name in tables or _is_table(name) for name in whole.train):
+        # Nobody asked for a potential, and a table of properties is no worse for having no energy.
+        inspection.findings = [f for f in inspection.findings if f.code != "label-absent"]
+    return inspection
+
+
+def _is_table(name: str) -> bool:
+    path = Path(name)
+    return path.is_dir() or (path.is_file() and table_format(path) is not None)
 
 
 def inspect(config: Config, tables: Mapping[str, Any] = {}, resumed: Any = None) -> Inspection:

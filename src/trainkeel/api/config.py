@@ -3,14 +3,15 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from trainkeel.api.models import name_of
+from trainkeel.api.models import name_of, open_model
 from trainkeel.api.paths import locate_paths
 from trainkeel.api.sections import Config, config_class, defaults_for, known_name
-from trainkeel.api.targets import default_model, settle_targets
+from trainkeel.api.targets import default_model, inherit_targets, settle_targets
 from trainkeel.atoms.readers import is_table_json
 from trainkeel.base.documents import read_document
 from trainkeel.base.errors import InputError
@@ -63,6 +64,8 @@ def assemble(source: ConfigSource, settings: Mapping[str, Any], resumed: Any = N
         tree["schedule"] = {}  # the other schedule's keys would be refused
     _override(tree, settings)
     if _name_model(tree, resumed) != "seqnn":
+        if had := _start_targets(tree, resumed):
+            inherit_targets(tree, had)
         settle_targets(tree)
     for key, value in defaults_for(tree).items():
         if all(lookup(tree, rival, ...) is ... for rival in (key, _RIVALS.get(key, key))):
@@ -80,6 +83,13 @@ def _name_model(tree: dict[str, Any], resumed: Any) -> str:
         name = resumed["name"] if resumed else name_of(init)
     assign(tree, "model.name", name := known_name(name or default_model(tree)))
     return name
+
+
+def _start_targets(tree: Mapping[str, Any], resumed: Any) -> list[str]:
+    if isinstance(init := lookup(tree, "train.init"), str) and tree["model"]["name"] != "deeppot":
+        with suppress(InputError):  # said later, unless there is a run to resume
+            return list((resumed or dict(open_model(init).model.config)).get("targets", []))
+    return []
 
 
 def is_config(path: Path) -> bool:

@@ -17,6 +17,14 @@ def default_model(tree: Mapping[str, Any]) -> str:
     return "deeppot" if _only_energy(_targets(tree)) else "megnet"
 
 
+def inherit_targets(tree: dict[str, Any], had: list[str]) -> None:
+    """A fine-tune keeps its model's targets, each in its place, unless others are named."""
+    named = _targets(tree) or tree["model"].get("targets") or []
+    if sorted(named) == sorted(had) or not (named or lookup(tree, "data.keys.energy")):
+        tree["model"]["targets"] = had
+        assign(tree, "data.keys.targets", had)
+
+
 def settle_targets(tree: dict[str, Any]) -> None:
     """A potential's target is its energy. A property model's targets give it their names."""
     model, targets = tree["model"], _targets(tree)
@@ -48,5 +56,12 @@ def _only_energy(targets: list[str]) -> bool:
 
 
 def _targets(tree: Mapping[str, Any]) -> list[str]:
-    targets = lookup(tree, "data.keys.targets") or []
-    return list(map(str, targets)) if isinstance(targets, list | tuple) else [str(targets)]
+    targets = lookup(tree, "data.keys.targets")
+    if targets is None or isinstance(targets, str):
+        return [targets] if targets else []
+    if isinstance(targets, list | tuple) and all(isinstance(key, str) for key in targets):
+        return list(targets)
+    raise InputError(
+        f"the target is {' '.join(str(targets).split()):.40}, but it has to be the name of a key. "
+        "From Python, give data={'structure': structures, 'gap': values}, target='gap'."
+    )

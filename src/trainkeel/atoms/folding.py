@@ -16,6 +16,9 @@ from trainkeel.atoms.structures import Frame
 
 T = TypeVar("T")
 
+#: Values that count as equal lie within this many tolerances.
+_WIDEST = 4
+
 
 class Kinds(NamedTuple):
     of_atom: np.ndarray  # (atoms,)
@@ -68,7 +71,11 @@ def _classes(values: np.ndarray) -> np.ndarray:
 def _clusters(values: np.ndarray, tolerance: float) -> np.ndarray:
     """Cut at the gaps. Rounding to a grid would part equal values that lie on one of its lines."""
     order, numbers = np.argsort(values), np.zeros(len(values), dtype=np.int64)
-    numbers[order[1:]] = np.cumsum(np.diff(values[order]) > tolerance)
+    ordered = values[order]
+    gap = np.diff(ordered, prepend=-np.inf) > tolerance
+    # Thousands of slightly different values leave no gap, so a long run is cut into pieces too.
+    piece = (ordered - ordered[gap][gap.cumsum() - 1]) // (_WIDEST * tolerance)
+    numbers[order] = np.cumsum(gap | (np.diff(piece, prepend=0) != 0)) - 1
     return numbers
 
 

@@ -1,6 +1,7 @@
 """One data set into its training, validation and test parts."""
 
 import json
+import logging
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,8 @@ from trainkeel.base.documents import read_document
 from trainkeel.base.errors import InputError, suggest
 from trainkeel.base.findings import Finding
 from trainkeel.engine.sampler import SPLIT, stream
+
+log = logging.getLogger("trainkeel")
 
 #: Each part's indices into the data.
 Parts = dict[str, np.ndarray]
@@ -48,6 +51,11 @@ def split(
         train, seed = parts["train"], seed if rules.seed is None else rules.seed
         held = _held_out(data.composition()[train] > 0, groups[train], config.valid_fraction, seed)
         parts |= {"train": train[~held], "valid": train[held]}
+        if round(config.valid_fraction * len(train)) and not held.any():
+            log.warning(
+                "Nothing is held out for validation, as training needs every group or sample for "
+                "its elements. Give --valid, or finer groups."
+            )
     return {name: part for name, part in parts.items() if len(part) or name == "train"}, findings
 
 
@@ -78,17 +86,17 @@ def _held_out(present: np.ndarray, groups: np.ndarray, share: float, seed: int) 
     """Whole groups, up to about `share` of the frames. Training keeps every element."""
     wanted = round(share * len(groups))
     _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    present = present[:, present.any(axis=0)]
     carried = np.zeros((len(sizes), present.shape[1]), dtype=np.int64)
     np.maximum.at(carried, groups, present)
     carriers, held, count = carried.sum(axis=0), np.zeros(len(sizes), dtype=bool), 0
     order = stream(seed, SPLIT).permutation(len(sizes))
     # A group that would more than double the share is the last resort.
     for group in order[np.argsort(np.where(sizes > 2 * wanted, sizes, 0)[order], kind="stable")]:
-        if count >= wanted or (count and sizes[group] > 2 * wanted):
+        if count >= wanted:
             break
-        if (carriers > carried[group]).all() and count + sizes[group] <= max(
-            2 * wanted, sizes[group]
-        ):
+        fits = not count or count + sizes[group] <= 2 * wanted
+        if fits and (carriers > carried[group]).all():
             carriers -= carried[group]
             held[group], count = True, count + sizes[group]
     return held[groups]
@@ -107,10 +115,9 @@ def _torn_groups(data: Structures, parts: Parts, groups: np.ndarray) -> list[Fin
 def listed(data: Structures, path: Path) -> tuple[Parts, list[Finding]]:
     """The parts that a file gives, by the samples' ids or else by their rows."""
     part_of = _entries(path)
-    spellings = [data.ids, _rows(data)]
-    matches = [sum(name in part_of for name in names) for names in spellings]
-    names = spellings[not matches[0]]
-    if not any(matches):
+    # Ids that repeat, such as a trajectory's number, can look like some of the rows.
+    names = max(data.ids, _rows(data), key=lambda names: len(part_of.keys() & set(names)))
+    if part_of.keys().isdisjoint(names):
         raise InputError(f"{path} names no sample of the data. {_example(data)}")
     found = np.array([part_of.get(name or "", "") for name in names])
     findings = []
@@ -121,9 +128,8 @@ def listed(data: Structures, path: Path) -> tuple[Parts, list[Finding]]:
         first = data.origin(unlisted[0])
         message = f"{len(unlisted):,} samples, such as {first}, are in no part, and are not used"
         findings.append(finding("split-unmatched", message, str(path)))
-    return {
-        name: np.flatnonzero(found == name) for name in dict.fromkeys(part_of.values())
-    }, findings
+    parts = {name: np.flatnonzero(found == name) for name in dict.fromkeys(part_of.values())}
+    return parts, findings
 
 
 def part_named(name: str, where: object) -> str:

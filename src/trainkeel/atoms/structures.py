@@ -111,6 +111,11 @@ class Structures(Sequence[Frame]):
             group=self.groups[i],
         )
 
+    @property
+    def labelled(self) -> np.ndarray:
+        """(frames,) of bool: whether a frame has any label or target."""
+        return np.any(list(self.has.values()), axis=0) | ~np.isnan(self.targets).all(axis=1)
+
     def origin(self, i: int) -> Origin:
         return Origin(self.files[self.file_index[i]], int(self.index_in_file[i]))
 

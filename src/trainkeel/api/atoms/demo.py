@@ -35,7 +35,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
         "train.steps": 800,
         "train.batch_size": 2,
         "train.validate_every": 200,
-        "optimizer.lr": 2.0,
+        "optimizer.lr": 0.5,
         "schedule.warmup_ratio": 0,
         "schedule.final_lr": 1e-4,
         "log.every": 200,
@@ -46,7 +46,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
         "train.steps": 1200,
         "train.batch_size": 4,
         "train.validate_every": 300,
-        "optimizer.lr": 0.5,
+        "optimizer.lr": 0.2,
         "schedule.warmup_ratio": 0,
         "schedule.final_lr": 1e-5,
         "log.every": 300,
@@ -91,7 +91,7 @@ def demo(model: str, folder: Path) -> Demo:
         plain = np.abs(new - known.mean()).mean()
         verdict = f"MAE {{mae:.4f}} eV/atom; predicting the mean gives {plain:.4f} eV/atom"
         train[40].info["energy_per_atom"] = np.nan
-        accidents.append("frame 40 has NaN as its label")
+        accidents.append("frame 40 has NaN as its label, which reading already finds")
     else:
         plain = np.sqrt(np.mean([atoms.get_forces() ** 2 for atoms in sets["test"]]))
         verdict = f"force RMSE {{force_rmse:.3f}} eV/Å; predicting zero gives {plain:.3f} eV/Å"

@@ -2,15 +2,20 @@
 
 import logging
 from copy import deepcopy
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from scipy.linalg import qr
+from torch import Tensor
 
+from trainkeel.api.atoms.labels import require_its_state
 from trainkeel.api.models import open_model
 from trainkeel.api.sections import Config
 from trainkeel.atoms import checks
+from trainkeel.atoms.checks.start import TOLERATED
 from trainkeel.atoms.models.graph_setup import fit_outputs
+from trainkeel.atoms.models.layers import Stack, linear
 from trainkeel.atoms.models.model import AtomicModel
 from trainkeel.atoms.models.property import PropertyModel
 from trainkeel.atoms.neighbours import NeighbourCache
@@ -38,6 +43,8 @@ def starting_model(config: Config, resumed: Any) -> tuple[AtomicModel | None, Co
     merged = start.config.model_dump(mode="json") if start else deepcopy(resumed)
     theirs = dict(flatten(merged))
     ours = config.model.model_dump(mode="json", exclude_unset=True)
+    if merged.get("targets") and not ours.get("targets"):  # from a property to a potential
+        ours = {"targets": [], "extensive": False, "classify": False} | ours
     for key, value in flatten({"name": config.model.name} | ours):
         left_open = value is None or value == {} or str(value).startswith("auto")
         if key.endswith(_FREE + _OUTPUTS):
@@ -47,10 +54,22 @@ def starting_model(config: Config, resumed: Any) -> tuple[AtomicModel | None, Co
                 f"model.{key} is {value}, but {config.train.init} has {theirs[key]}. A model that "
                 "is fine-tuned keeps its shape: change that setting, or leave it out."
             )
-    model, data = parse(type(config.model), merged, "model"), config.data
-    if (targets := merged.get("targets")) and not data.keys.targets:
-        data = data.model_copy(update={"keys": data.keys.model_copy(update={"targets": targets})})
-    return start, config.model_copy(update={"model": model, "data": data})
+    model = parse(type(config.model), merged, "model")
+    if start:
+        require_its_state(start, config)
+    return start, config.model_copy(update={"model": model})
+
+
+def _sample(train: Structures, neighbours: NeighbourCache, seed: int) -> Structures:
+    """Random frames, and enough others to tell every element's offset that the data can tell."""
+    count = max(_SAMPLE_FRAMES, _FRAMES_AN_ELEMENT * len(train.elements))
+    data = train.subset(np.flatnonzero(train.has["energy"])) or train
+    frames = spread(list(sound_frames(data, neighbours, count, seed)), count)
+    shares = data.composition() / data.sizes[:, None]
+    triangle, pivots = qr(shares.T, mode="r", pivoting=True)
+    rank = int((np.abs(triangle.diagonal()) > 1e-8).sum())
+    spanning = sound_frames(data.subset(pivots[:rank]), neighbours, rank, seed)
+    return Structures({frame.origin: frame for frame in (*frames, *spanning)}.values())
 
 
 class Start:
@@ -69,11 +88,7 @@ class Start:
         self.same_outputs = len(getattr(had, "targets", [])) == len(self.targets) and all(
             getattr(had, key, None) == getattr(wanted, key, None) for key in _OUTPUTS
         )
-        count = max(_SAMPLE_FRAMES, _FRAMES_AN_ELEMENT * len(train.elements))
-        labelled = train.subset(np.flatnonzero(train.has["energy"])) or train
-        self.sample = Structures(
-            spread(list(sound_frames(labelled, neighbours, count, seed)), count)
-        )
+        self.sample = _sample(train, neighbours, seed)
 
     @cached_property
     def predicted(self) -> list[dict[str, np.ndarray]]:
@@ -90,9 +105,8 @@ class Start:
         if self.same_outputs and not isinstance(model, PropertyModel):
             model.load_state_dict(weights)
             self._move_energies(model)
-        elif self.same_outputs and (shift := self._target_shift()) is not None:
-            model.load_state_dict(weights)
-            model.offsets += model.offsets.new_tensor(shift)
+        elif self.same_outputs and (fitted := self._refit_targets()):
+            model.load_state_dict(weights | fitted)
             log.info("The offsets are moved to fit the new labels.")
         else:
             why = "is no better than their mean" if self.same_outputs else "has other outputs"
@@ -101,6 +115,10 @@ class Start:
             kept = {name: value for name, value in weights.items() if not name.startswith(fresh)}
             model.load_state_dict(model.state_dict() | kept)
             fit_outputs(model, train)
+            # Trained features are large, and random weights on them would start far from the mean.
+            for stack in model.get_submodule("readout").modules():
+                if isinstance(stack, Stack) and stack.last is linear:
+                    stack[-1].get_parameter("weight").data *= 0.01
 
     def _move_energies(self, model: AtomicModel) -> None:
         if not self.sample.has["energy"].any():
@@ -112,13 +130,24 @@ class Start:
         listed = ", ".join(f"{name} {moves[name]:+.3f}" for name in self.sample.elements)
         log.info("The energy offsets are moved to fit the new labels: %s eV.", listed)
 
-    def _target_shift(self) -> np.ndarray | None:
-        """What to add to the offsets, or None if even then the predictions are useless."""
+    def _refit_targets(self) -> dict[str, Tensor] | None:
+        """The offsets and scale for these labels; None if even then the predictions are useless."""
         model, sample = self.model, self.sample
+        offsets, scale = model.offsets, model.get_buffer("scale")
         if model.config.classify or not sample:
-            return np.zeros(model.offsets.shape)
-        errors = sample.targets - np.array([p["prediction"] for p in self.predicted])
-        shift, left = fit_targets(sample, model.elements, model.config, errors)
-        per_atom = sample.sizes[:, None] if model.config.extensive else 1
-        spreads = [np.std(column[~np.isnan(column)]) for column in (sample.targets / per_atom).T]
-        return None if (left > spreads).all() and len(sample) >= _FRAMES_AN_ELEMENT else shift
+            return {"offsets": offsets}
+        fit = partial(fit_targets, sample, model.elements, model.config)
+        labels, ours = sample.targets, np.array([p["prediction"] for p in self.predicted])
+        spreads = fit(labels)[1]
+        # Labels in another unit are out of the reach of a fine-tune's small steps.
+        ratio = spreads / fit(ours)[1]
+        helps = fit(labels - ratio * ours)[1] < fit(labels - ours)[1]
+        factor = np.where(helps & (np.abs(np.log(ratio)) > np.log(TOLERATED)), ratio, 1)
+        shift, left = fit(labels - factor * ours)
+        if (left > spreads).all() and len(sample) >= _FRAMES_AN_ELEMENT:
+            return None
+        for name, times in zip(self.targets, factor, strict=True):
+            if times != 1:
+                log.info("The output for %s is scaled by %.3g to fit the new labels.", name, times)
+        times = scale.new_tensor(factor)
+        return {"offsets": times * offsets + scale.new_tensor(shift), "scale": times * scale}

@@ -63,6 +63,8 @@ def inspect(config: Config, tables: Mapping[str, Any], resumed: Any) -> AtomsIns
         if split and split.frames
     ]
     findings += _check(train.frames, valid.frames if valid else None, config, neighbours)
+    if not train.frames.labelled.any():  # one fault, which `resolve_loss` tells once
+        findings = [f for f in findings if f.code != "frame-unlabelled"]
 
     sound = _without(train, findings).frames
     # A property model is asked about every row, so it has a place for each element that was read.
@@ -122,6 +124,8 @@ def _check(
     if targets := getattr(config.model, "targets", None):
         both = Structures([*train, *valid]) if valid else train
         findings += checks.check_targets(both, targets, config.model.classify)
+        if not config.model.classify:
+            findings += checks.mistaken_kinds(both, targets, config.model.extensive)
     return findings
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from trainkeel.api.sections import WEIGHTS, Config
 from trainkeel.atoms import checks
 from trainkeel.atoms.config import LossConfig
 from trainkeel.atoms.losses import TERMS
+from trainkeel.atoms.models.megnet import MEGNet
+from trainkeel.atoms.models.model import AtomicModel
 from trainkeel.atoms.readers import Reading, read
 from trainkeel.atoms.structures import Structures
 from trainkeel.base.errors import InputError
@@ -23,13 +26,29 @@ _MOST_FIDELITIES = 1000
 def read_labelled(sources: Sequence[Any], config: Config) -> Reading:
     refuse_unused_state(config)
     reading = read(sources, config.data, config.model.elements)
-    if config.model.name == "megnet" and not config.data.keys.targets:
+    frames, fidelity = reading.structures, config.data.fidelity
+    targets = config.data.keys.targets
+    if config.model.name != "megnet":
+        if len(targets) == 1 and any("force" in key.lower() for key in reading.present):
+            message = (
+                f"{targets[0]} is taken as a property, so the forces are not read. For a "
+                f"potential, give --set data.keys.energy={targets[0]} in place of --target."
+            )
+            reading.findings.append(Finding("unused-data", "warning", message))
+        return reading
+    if not targets:
         raise InputError(f"MEGNet needs a property to learn. {target_advice(reading)}")
-    if config.data.fidelity is not None:
-        reading.structures.state = np.full(
-            (len(reading.structures), 1), float(config.data.fidelity)
-        )
+    if fidelity is not None:
+        frames.state = np.full((len(frames), 1), float(fidelity))
+    elif "state" in reading.present and not _state_settings(config):
+        message = "The key 'state' is not read. Name it in data.keys.state or data.keys.fidelity."
+        reading.findings.append(Finding("unused-data", "warning", message))
     return reading
+
+
+def with_targets(config: Config, targets: Sequence[str]) -> Config:
+    keys = config.data.keys.model_copy(update={"targets": list(targets)})
+    return config.model_copy(update={"data": config.data.model_copy(update={"keys": keys})})
 
 
 def target_advice(reading: Reading) -> str:
@@ -37,16 +56,32 @@ def target_advice(reading: Reading) -> str:
     return f"Name it with --target KEY. The keys that hold a number: {keys}."
 
 
-def refuse_unused_state(config: Config) -> None:
+def _state_settings(config: Config) -> list[str]:
     data = config.data
-    given = {"keys.state": data.keys.state, "keys.fidelity": data.keys.fidelity}
-    named = [key for key, value in given.items() if value] + ["fidelity"] * (
-        data.fidelity is not None
-    )
+    given = {
+        "data.keys.state": data.keys.state,
+        "data.keys.fidelity": data.keys.fidelity,
+        "data.fidelity": data.fidelity is not None,
+    }
+    return [key for key, value in given.items() if value]
+
+
+def refuse_unused_state(config: Config) -> None:
+    named = _state_settings(config)
     if named[1:]:
-        raise InputError(f"data.{named[0]} and data.{named[1]} are both set. Keep one.")
+        raise InputError(f"{named[0]} and {named[1]} are both set. Keep one.")
     if named and config.model.name != "megnet":
-        raise InputError(f"data.{named[0]} is set, but only MEGNet has a state. Remove it.")
+        raise InputError(f"{named[0]} is set, but only MEGNet has a state. Remove it.")
+
+
+def require_its_state(model: AtomicModel, config: Config) -> None:
+    """Of a trained model. It would take a missing state as zeros, and a fidelity as a state."""
+    if not isinstance(model, MEGNet) or model.config.fidelities:
+        return
+    if config.data.keys.fidelity or config.data.fidelity is not None:
+        raise InputError("a fidelity is given, but the model has none. Leave it out.")
+    if not config.data.keys.state and (model.state_mean.any() or (model.state_scale != 1).any()):
+        raise InputError("the model was trained with a state. Name its keys in data.keys.state.")
 
 
 def resolve_state(model: Any, config: Config, sets: Sequence[Structures]) -> Any:
@@ -61,9 +96,8 @@ def resolve_state(model: Any, config: Config, sets: Sequence[Structures]) -> Any
         model = model.model_copy(update={"fidelities": int(states.max()) + 1})
     if data.keys.state and not config.train.init:
         model = model.model_copy(update={"state_features": states.shape[1]})
-    for frames in sets:
-        for frame in frames:
-            model.state_of(frame)
+    for frame in chain(*sets):
+        model.state_of(frame)  # refuses one that does not fit
     return model
 
 
@@ -72,8 +106,10 @@ def resolve_loss(
 ) -> tuple[LossConfig, list[Finding]]:
     """A weight that is only our default drops to zero where there is no label."""
     weights = {term: getattr(config.loss, term) for term in TERMS}
+    if not train.weight.any():
+        raise InputError(f"{config.data.keys.weight} gives every training sample the weight 0.")
     if targets := getattr(config.model, "targets", None):
-        for term in (term for term, weight in weights.items() if weight and any(weight)):
+        if term := next((term for term, weight in weights.items() if any(weight or ())), None):
             raise InputError(f"loss.{term} is set, but the model predicts {', '.join(targets)}.")
         return config.loss, _absent_targets(train, targets)
     defaults = dict(WEIGHTS[config.model.name])
@@ -85,7 +121,7 @@ def resolve_loss(
         if term in defaults and not labelled:
             log.info("There are no %s labels, so loss.%s is 0.", term, term)
     weighted = {term: label for term, label in TERMS.items() if any(weights[term])}
-    if not weighted and any(has.any() for has in train.has.values()):
+    if not weighted and train.labelled.any():
         raise InputError("every weight in the loss is 0. Give one of them a value.")
     present = [key for keys in reading.keys.values() for key in keys] or list(reading.numeric)
     absent = checks.missing_labels(train, weighted or {"energy": "energy"}, present)

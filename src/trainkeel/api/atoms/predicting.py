@@ -1,7 +1,8 @@
 """A model's predictions for structures, as columns or in a file."""
 
 import csv
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,20 +14,25 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from trainkeel.api.atoms.labels import refuse_unused_state
-from trainkeel.api.atoms.scoring import BATCH_ATOMS, READING_KEYS, reading_config
+from trainkeel.api.atoms.scoring import BATCH_ATOMS, READING_KEYS, part_of, reading_config
 from trainkeel.api.models import Loaded
 from trainkeel.api.requests import Request
+from trainkeel.api.sections import Config
 from trainkeel.atoms import checks
 from trainkeel.atoms.calculator import ase_results
 from trainkeel.atoms.models.property import PropertyModel
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.readers import read_atoms
-from trainkeel.atoms.structures import Frame
+from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import PARTIAL, as_text
+from trainkeel.base.findings import Finding, render
+
+log = logging.getLogger("trainkeel")
 
 _FORMATS = {".extxyz": "extxyz", ".xyz": "extxyz", ".traj": "traj", ".csv": "csv"}
 _STRESS = [f"stress_{axes}" for axes in ("xx", "yy", "zz", "yz", "xz", "xy")]
+_POTENTIAL_COLUMNS = ["energy", "max_force", *_STRESS]
 
 #: A structure, as we read it and as ASE did, and its results in ASE's conventions.
 Row = tuple[Frame, Atoms, dict[str, Any]]
@@ -34,11 +40,8 @@ Row = tuple[Frame, Atoms, dict[str, Any]]
 
 def predict(loaded: Loaded, sources: Sequence[Any], request: Request) -> dict[str, Any]:
     rows = [{"id": _id(frame)} | results for frame, _, results in _rows(loaded, sources, request)]
-    names = (
-        ["prediction"]
-        if isinstance(loaded.model, PropertyModel)
-        else ["energy", "forces", "stress"]
-    )
+    is_property = isinstance(loaded.model, PropertyModel)
+    names = ["prediction"] if is_property else ["energy", "forces", "stress"]
     columns: dict[str, Any] = {name: [row.get(name) for row in rows] for name in ["id", *names]}
     return columns | {names[0]: np.array(columns[names[0]])}
 
@@ -69,22 +72,32 @@ def write_predictions(loaded: Loaded, source: str, out: Path, request: Request) 
 
 
 def _rows(loaded: Loaded, sources: Sequence[Any], request: Request) -> Iterator[Row]:
-    request.allow(loaded.model.config.name, [], READING_KEYS)
-    model, config = loaded.model, reading_config(loaded, request)
-    refuse_unused_state(config)
+    request.allow(loaded.model.config.name, ["split"], READING_KEYS)
+    config = reading_config(loaded, request)
+    inputs: Iterable[tuple[Frame, Atoms]] = _read(sources, config)
+    if request.split:
+        whole, doubts = list(inputs), list[Finding]()
+        part = part_of(Structures(f for f, _ in whole), loaded, config, request.split, doubts)
+        inputs = [whole[i] for i in part]
+        if doubts:
+            log.warning(render(doubts))
     batch: list[tuple[Frame, Atoms]] = []
-    atoms_in_batch = 0
-    for source in sources:
-        for frame, atoms in read_atoms(source, config.data, model.elements):
-            if config.data.fidelity is not None:
-                frame = replace(frame, state=np.array([float(config.data.fidelity)]))
-            if batch and atoms_in_batch + len(frame) > BATCH_ATOMS:
-                yield from _predicted(model, batch)
-                batch, atoms_in_batch = [], 0
-            batch.append((frame, atoms))
-            atoms_in_batch += len(frame)
+    for frame, atoms in inputs:
+        if batch and sum(len(f) for f, _ in batch) + len(frame) > BATCH_ATOMS:
+            yield from _predicted(loaded.model, batch)
+            batch = []
+        batch.append((frame, atoms))
     if batch:
-        yield from _predicted(model, batch)
+        yield from _predicted(loaded.model, batch)
+
+
+def _read(sources: Sequence[Any], config: Config) -> Iterator[tuple[Frame, Atoms]]:
+    refuse_unused_state(config)
+    fidelity = config.data.fidelity
+    given = {} if fidelity is None else {"state": np.array([float(fidelity)])}
+    for source in sources:
+        for frame, atoms in read_atoms(source, config.data, config.model.elements):
+            yield replace(frame, **given), atoms  # type: ignore[arg-type]
 
 
 def _predicted(model: Any, batch: Sequence[tuple[Frame, Atoms]]) -> Iterator[Row]:
@@ -104,7 +117,9 @@ def _id(frame: Frame) -> str:
 
 
 def _labelled(row: Row) -> Atoms:
-    _, atoms, results = row
+    frame, atoms, results = row
+    if frame.id is not None and frame.id not in map(str, atoms.info.values()):
+        atoms.info.setdefault("id", frame.id)  # a row's key or a file's name
     if "prediction" in results:
         atoms.info |= results
         return atoms
@@ -121,9 +136,7 @@ def _write_csv(path: Path, rows: Iterator[Row], targets: Sequence[str]) -> None:
     names = [f"prediction_{name}" for name in targets] if targets[1:] else ["prediction"]
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        writer.writerow(
-            ["id", "formula", *(names if targets else ["energy", "max_force", *_STRESS])]
-        )
+        writer.writerow(["id", "formula", *(names if targets else _POTENTIAL_COLUMNS)])
         for frame, atoms, results in rows:
             if targets:
                 values = np.atleast_1d(results["prediction"]).tolist()

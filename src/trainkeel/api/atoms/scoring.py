@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainkeel.api.atoms.labels import read_labelled, target_advice
+from trainkeel.api.atoms.labels import read_labelled, require_its_state, target_advice, with_targets
 from trainkeel.api.config import assemble
 from trainkeel.api.models import Loaded
 from trainkeel.api.requests import Request, faulty_samples
@@ -36,30 +36,22 @@ log = logging.getLogger("trainkeel")
 BATCH_ATOMS = 256
 READING_KEYS = (
     *("data.keys", "data.units", "data.patterns", "data.fidelity", "data.trust_pickle"),
-    "train.device",
+    *("data.split.file", "train.device"),
 )
 
 
 def score(loaded: Loaded, paths: Sequence[str], request: Request) -> dict[str, float]:
-    request.allow(loaded.model.config.name, ["split"], (*READING_KEYS, "data.split.file"))
+    request.allow(loaded.model.config.name, ["split"], READING_KEYS)
     model, config = loaded.model, reading_config(loaded, request)
     targets, neighbours = getattr(model, "targets", []), NeighbourCache(model.config.reach)
-    if targets and len(config.data.keys.targets) != len(targets):
-        advice = target_advice(
-            read(paths, config.data.model_copy(update={"keys": type(config.data.keys)()}))
-        )
-        raise InputError(
-            f"the model predicts {', '.join(targets)}, and needs a label for each. {advice}"
-        )
+    columns = _columns(targets, paths, config) if targets else []
     reading = read_labelled(paths, config)
     frames, findings = reading.structures, list(reading.findings)
     _refuse([f for f in findings if f.severity == "error" and f.index is None])
     if request.split:
-        frames = _part(
-            frames, request.split, config.data.split.file or loaded.path.parent / PARTS, findings
-        )
+        frames = frames.subset(part_of(frames, loaded, config, request.split, findings))
     _refuse(checks.unknown_elements(frames, model.elements))
-    if frames and not targets and not any(has.any() for has in frames.has.values()):
+    if frames and not frames.labelled.any():
         raise InputError(
             f"{', '.join(paths)} has no labels to test against. Name them with --target or "
             "--set data.keys.forces=KEY, or use `trainkeel predict`."
@@ -71,8 +63,7 @@ def score(loaded: Loaded, paths: Sequence[str], request: Request) -> dict[str, f
 
     batches = packed(np.arange(len(frames)), frames.sizes, BATCH_ATOMS)
     if isinstance(model, PropertyModel):
-        task = PropertyTask(model, Split.of(frames), loss=config.loss, neighbours=neighbours)
-        metrics = _score_properties(task, batches, config.data.keys.targets)
+        metrics = _score_properties(model, frames, batches, columns, config)
     else:
         potential = PotentialTask(model, Split.of(frames), loss=config.loss, neighbours=neighbours)
         metrics = evaluate(potential, frames, batches).report(potential)
@@ -100,10 +91,8 @@ def reading_config(loaded: Loaded, request: Request) -> Config:
     section = loaded.model.config.model_dump(mode="json")
     config = assemble(stored | {"model": section}, settings)
     if not (keys.get("targets") or "data.keys.targets" in settings):  # a peer's names are no keys
-        unnamed = config.data.keys.model_copy(update={"targets": []})
-        config = config.model_copy(
-            update={"data": config.data.model_copy(update={"keys": unnamed})}
-        )
+        config = with_targets(config, [])
+    require_its_state(loaded.model, config)
     loaded.model.to(choose_device(config.train.device))
     return config
 
@@ -113,16 +102,35 @@ def _refuse(errors: list[Finding]) -> None:
         raise InputError(f"the data has errors.\n{render(errors)}")
 
 
-def _part(frames: Structures, name: str, file: str | Path, findings: list[Finding]) -> Structures:
-    if not Path(file).exists():
+def _columns(outputs: list[str], paths: Sequence[str], config: Config) -> list[int]:
+    """The output for each key: the one of its name, or else the one in its place."""
+    keys = config.data.keys.targets
+    if keys and set(keys) <= set(outputs):
+        return [outputs.index(key) for key in keys]
+    if len(keys) == len(outputs) and all(
+        key == output or key not in outputs for key, output in zip(keys, outputs, strict=True)
+    ):
+        return list(range(len(keys)))
+    advice = target_advice(read(paths, with_targets(config, []).data, config.model.elements))
+    each = " for each, in that order" if outputs[1:] else ""
+    raise InputError(f"the model predicts {', '.join(outputs)}, and needs a label{each}. {advice}")
+
+
+def part_of(
+    frames: Structures, loaded: Loaded, config: Config, name: str, findings: list[Finding]
+) -> np.ndarray:
+    """The indices of the frames in one part of the model's run, or of `data.split.file`."""
+    file = Path(config.data.split.file or loaded.path.parent / PARTS)
+    if not file.exists():
         raise InputError(
             f"--split needs {file}, which does not exist. Give --set data.split.file=FILE."
         )
-    parts, doubts = splits.listed(frames, Path(file))
+    parts, doubts = splits.listed(frames, file)
     findings += doubts
-    if (part := splits.part_named(name, "--split")) not in parts:
-        raise InputError(f"{file} has no part {part}. It has {', '.join(parts)}.")
-    return frames.subset(parts[part])
+    if not len(parts.get(part := splits.part_named(name, "--split"), ())):
+        filled = ", ".join(key for key, indices in parts.items() if len(indices))
+        raise InputError(f"{file} puts none of this data in {part}, only in {filled}.")
+    return parts[part]
 
 
 def _sound(frames: Structures, findings: list[Finding], reading: Reading) -> tuple[Structures, int]:
@@ -140,17 +148,20 @@ def _sound(frames: Structures, findings: list[Finding], reading: Reading) -> tup
 
 
 def _score_properties(
-    task: PropertyTask, batches: list[list[int]], names: list[str]
+    model: PropertyModel,
+    frames: Structures,
+    batches: list[list[int]],
+    columns: list[int],
+    config: Config,
 ) -> dict[str, Any]:
     """Ranks and correlations need all the predictions, where training needs only sums."""
-    frames = task.train
-    rows = [row for batch in batches for row in task.model.predict([frames[i] for i in batch])]
-    outputs = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+    rows = [row for batch in batches for row in model.predict([frames[i] for i in batch])]
+    prediction, value, unit = (
+        np.array([row[name][columns] for row in rows]) for name in ("prediction", "value", "unit")
+    )
     targets, weights = labels_of(list(frames))
-    losses = task.losses(
-        torch.tensor(outputs["value"]), torch.tensor(outputs["unit"]), targets, weights
-    )
-    metrics = property_metrics(
-        outputs["prediction"], frames.targets, names, task.model.config.classify
-    )
+    task = PropertyTask(model, Split.of(frames), loss=config.loss)
+    losses = task.losses(torch.tensor(value), torch.tensor(unit), targets, weights)
+    names, classify = config.data.keys.targets, model.config.classify
+    metrics = property_metrics(prediction, frames.targets, names, classify)
     return metrics | {"loss": float(losses.sum() / (~targets.isnan()).sum())}

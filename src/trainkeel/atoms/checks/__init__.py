@@ -17,7 +17,7 @@ from trainkeel.atoms.checks.labels import missing_labels
 from trainkeel.atoms.checks.start import against_start
 from trainkeel.atoms.checks.summary import summarise
 from trainkeel.atoms.checks.survey import Survey
-from trainkeel.atoms.checks.targets import check_targets
+from trainkeel.atoms.checks.targets import check_targets, mistaken_kinds
 from trainkeel.atoms.neighbours import NeighbourCache, Pairs
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.findings import Finding
@@ -28,6 +28,7 @@ __all__ = [
     "check_targets",
     "diagnose",
     "missing_labels",
+    "mistaken_kinds",
     "neighbour_counts",
     "overlaps",
     "small_sel",

@@ -16,6 +16,7 @@ CODES: dict[str, Literal["error", "warning"]] = {
     "class-invalid": "error",
     "target-outlier": "warning",
     "target-constant": "warning",
+    "target-kind": "warning",
     "target-sign": "warning",
     "target-units": "warning",
     "energy-sign": "warning",

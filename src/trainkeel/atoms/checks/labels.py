@@ -49,7 +49,7 @@ def reject_unusable(survey: Survey) -> None:
     for i in np.flatnonzero(bad).tolist():
         if fault := not_finite(data[i]):
             survey.reject(i, "label-not-finite", f"{fault[1]}; recompute or remove the frame")
-    for i in np.flatnonzero(~_labelled(data)).tolist():
+    for i in np.flatnonzero(~data.labelled).tolist():
         message = "has no energy, forces or stress; label it, or name the keys in data.keys"
         survey.reject(i, "frame-unlabelled", message)
 
@@ -57,7 +57,7 @@ def reject_unusable(survey: Survey) -> None:
 def coverage(survey: Survey) -> Iterator[Finding]:
     data = survey.data
     for label, has in data.has.items():
-        if has.any() and len(lacking := np.flatnonzero(~has & _labelled(data))):
+        if has.any() and len(lacking := np.flatnonzero(~has & data.labelled)):
             yield finding(
                 "label-coverage",
                 f"{has.sum():,} of {len(data):,} frames have {label}; the loss leaves that label "
@@ -92,10 +92,6 @@ def _lopsided(frame: Frame, pairs: Pairs) -> bool:
     weight = (pairs.closest / lengths(vectors)) ** 8 / pairs.closest
     push = np.array([np.bincount(few.centre, weight * v, 1) for v in vectors.T])
     return bool(np.abs(push).max() > 0.05)
-
-
-def _labelled(data: Structures) -> np.ndarray:
-    return np.any(list(data.has.values()), axis=0) | ~np.isnan(data.targets).all(axis=1)
 
 
 def _word(values: np.ndarray) -> str:

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from trainkeel.atoms.checks.codes import finding
-from trainkeel.atoms.checks.conventions import ENERGY, STRESS, nearest
+from trainkeel.atoms.checks.conventions import ENERGY, STRESS
 from trainkeel.atoms.structures import Structures
 from trainkeel.base.findings import Finding
 
 #: Another functional, or a model that is too soft, is off by less than this factor.
-_TOLERATED = 3.0
+TOLERATED = 3.0
 _RELATED = 0.7  # a correlation
 _LEAST_VALUES = 8
 _FLIPS = {"force": "flip_forces", "stress": "flip_stress"}
@@ -63,13 +63,13 @@ def _doubts(kind: str, noun: str, pair: list[np.ndarray], noise: float) -> Itera
             f"the {noun} run against the starting model's (r = {correlation:.2f}); if their sign "
             f"is flipped, {cure}",
         )
-    if not 1 / _TOLERATED < (factor := labels.std() / ours.std()) < _TOLERATED:
+    if not 1 / TOLERATED < (factor := labels.std() / ours.std()) < TOLERATED:
         key, units = ("stress", STRESS) if kind == "stress" else ("energy", ENERGY)
-        unit = nearest(factor, units, within=2) if kind != "target" else None
-        cure = (
-            f"as if in {unit}; if so, set data.units.{key} to {unit}" if unit else "check the unit"
-        )
+        # The model is too rough a measure to tell Hartree from Ry.
+        near = [unit for unit, value in units.items() if 0.4 < factor / value < 2.5]
+        cure = f"if they are in {' or '.join(near)}, set data.units.{key}"
         yield finding(
             f"{kind}-units",
-            f"the {noun} vary {factor:.3g} times as much as the starting model's: {cure}",
+            f"the {noun} vary {factor:.3g} times as much as the starting model's; "
+            + (cure if near and kind != "target" else "check their unit"),
         )

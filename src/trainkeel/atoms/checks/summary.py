@@ -18,10 +18,10 @@ def summarise(name: str, data: Structures, keys: Mapping[str, Sequence[str]]) ->
         f"{name}: {_count(len(data), 'frame')} of {atoms} in {_count(len(data.files), 'file')}",
         f"  elements  {listing(data.elements)}",
     ]
-    for name, values in zip(keys.get("targets", ()), data.targets.T, strict=False):
+    for key, values in zip(keys.get("targets", ()), data.targets.T, strict=False):
         known = values[~np.isnan(values)]
         span = f", {known.min():.4g} to {known.max():.4g}" if len(known) else ""
-        lines.append(f"  {name:<8}  {len(known):,} of {_count(len(data), 'frame')}{span}")
+        lines.append(f"  {key:<8}  {len(known):,} of {_count(len(data), 'frame')}{span}")
     for label in () if data.targets.size else LABELS:
         source = f", from {listing(keys[label])}" if keys.get(label) else ""
         text = "none"

@@ -10,6 +10,8 @@ from trainkeel.base.findings import Finding
 
 #: Times the usual distance. Clean dielectric constants reach 20, and one in meV for eV 400.
 _FAR = 100
+_ENOUGH = 20  # values, to tell a target's kind
+_CLEARLY = 0.6
 
 
 def check_targets(data: Structures, names: Sequence[str], classify: bool) -> Iterator[Finding]:
@@ -23,12 +25,32 @@ def check_targets(data: Structures, names: Sequence[str], classify: bool) -> Ite
                 message = f"{name} is {values[i]:g}, but a class is 0 or 1"
                 cure = "give each class a column of its own, or turn model.classify off"
                 yield finding("class-invalid", f"{message}; {cure}", data.origin(i))
-            continue
-        if len(odd := np.flatnonzero(far_out(values))):
+        elif len(odd := np.flatnonzero(far_out(values))):
             low, high = np.quantile(known, [0.05, 0.95], method="nearest")
-        for i in odd.tolist():
-            message = f"{name} is {values[i]:.4g}, where most lie between {low:.4g} and {high:.4g}"
-            yield finding("target-outlier", f"{message}; it is kept, but check it", data.origin(i))
+            usual = f"where most lie between {low:.4g} and {high:.4g}; it is kept, but check it"
+            for i in odd.tolist():
+                message = f"{name} is {values[i]:.4g}, {usual}"
+                yield finding("target-outlier", message, data.origin(i))
+
+
+def mistaken_kinds(data: Structures, names: Sequence[str], extensive: bool) -> Iterator[Finding]:
+    """Targets of a regression that look like classes, or scale otherwise than the model does."""
+    for name, values in zip(names, data.targets.T, strict=False):
+        usable = ~np.isnan(values) & ~far_out(values)
+        totals, atoms = values[usable], data.sizes[usable]
+        if len(totals) < _ENOUGH:
+            continue
+        if set(totals.tolist()) == {0, 1}:
+            message = f"{name} is always 0 or 1; for probabilities, set model.classify to true"
+            yield finding("target-kind", message)
+            continue
+        # What is left by the best constant, and by the best constant for each atom.
+        flat = np.std(totals)
+        growing = np.std(totals - atoms * (totals @ atoms) / (atoms @ atoms))
+        if (flat if extensive else growing) < _CLEARLY * (growing if extensive else flat):
+            does, cure = ("does not grow", "false") if extensive else ("grows", "true")
+            message = f"{name} {does} with the number of atoms; set model.extensive to {cure}"
+            yield finding("target-kind", message)
 
 
 def usual_distance(values: np.ndarray) -> float:

@@ -5,7 +5,7 @@ from trainkeel.atoms.readers.geometry import geometry_fault
 from trainkeel.atoms.readers.labels import is_energy_key
 from trainkeel.atoms.readers.layouts import Table, as_table
 from trainkeel.atoms.readers.reading import Reading, read, read_atoms
-from trainkeel.atoms.readers.table_files import is_table_json
+from trainkeel.atoms.readers.table_files import is_table_json, table_format
 
 __all__ = [
     "Reading",
@@ -17,4 +17,5 @@ __all__ = [
     "read",
     "read_atoms",
     "read_rows",
+    "table_format",
 ]

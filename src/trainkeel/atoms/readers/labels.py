@@ -102,8 +102,8 @@ class LabelFinder:
             elif self._found and label not in tensor:
                 self._point_to_likely_keys(label)
         if self._present and not self._found and not any(self._declared.values()):
-            message = f"No label was found. Keys present: {listed}. Name them in data.keys."
-            self._ledger.warn("unread-label", message)
+            cure = "Name a property with --target, or a potential's labels in data.keys."
+            self._ledger.warn("unread-label", f"No label was found. Keys present: {listed}. {cure}")
         if self._free_energy_differs:
             self._ledger.warn(
                 "unread-label",

@@ -40,6 +40,8 @@ class Reading:
     For `targets` likewise."""
     numeric: list[str] = field(default_factory=list)
     """The keys that hold one number, and so could be targets."""
+    present: list[str] = field(default_factory=list)
+    """Every key that some row has."""
 
 
 def read(
@@ -64,7 +66,9 @@ def read(
         keys.setdefault("virial" if label == "stress" else label, []).append(key)
     total = sum(ledger.count for ledger in ledgers)
     files = [ledger.file for ledger in ledgers]
-    return Reading(structures, _once(findings), total, files, keys, samples.numeric)
+    return Reading(
+        structures, _once(findings), total, files, keys, samples.numeric, samples.present
+    )
 
 
 def read_atoms(

@@ -44,6 +44,10 @@ class SampleFinder:
         self._state_size: int | None = None
 
     @property
+    def present(self) -> list[str]:
+        return list(self._present)
+
+    @property
     def numeric(self) -> list[str]:
         """The keys that hold one number more often than they hold something else."""
         # A pymatgen entry's composition has a key for each element.
