@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,19 +62,31 @@ def train(
         "optimizer.lr": lr,
     }
     given = {key: value for key, value in flags.items() if value is not None}
+    names, tables = data_settings(data, valid)
+    overrides = {**(settings or {}), **given, **names}
+    return train_run(config, overrides, tables, out, started, inspect_once)
+
+
+def train_run(
+    config: ConfigSource,
+    overrides: Mapping[str, Any],
+    tables: Mapping[str, Any],
+    out: str | os.PathLike[str] | None,
+    started: float,
+    inspector: Callable[[Ranks, Config, Mapping[str, Any], Any], Inspection],
+) -> Outcome:
+    """The members of an ensemble share the clock and the inspector."""
     with joined() as ranks, speaking(ranks.leads):
-        names, tables = data_settings(data, valid)
         if out is None and isinstance(config, str | os.PathLike):
             out = Path("runs", Path(config).stem)
         so_far = ranks.lead(lambda: {} if out is None else folder_of(out).settings_so_far())
-        overrides = {**(settings or {}), **given, **names}
         chosen = ranks.everywhere(lambda: assemble(config, overrides, so_far.get("model")))
         out = Path("runs", chosen.model.name) if out is None else out
         so_far = ranks.lead(lambda: _claim(folder_of(out, chosen.log.lcurve)))
         chosen = chosen.for_ranks(lookup(so_far, "train.batches_joined", ranks.size))
         device = ranks.everywhere(lambda: process.choose_device(chosen.train.device))
         with process.torch_settings(chosen.train, device):
-            inspection = _inspect_once(ranks, chosen, tables, so_far.get("model"))
+            inspection = inspector(ranks, chosen, tables, so_far.get("model"))
             task = ranks.everywhere(inspection.task)
         findings = findings_text(inspection.summary, inspection.findings)
         task.files = {**task.files, FINDINGS: findings}
@@ -88,7 +100,7 @@ def _claim(folder: RunFolder) -> dict[str, Any]:
     return folder.settings_so_far()
 
 
-def _inspect_once(
+def inspect_once(
     ranks: Ranks, config: Config, tables: Mapping[str, Any], resumed: Any
 ) -> Inspection:
     """The leader checks the data and fills the caches. The others take its findings."""

@@ -8,19 +8,24 @@ from ase import Atoms
 from ase.calculators import calculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
+from trainkeel.atoms.inference import Evaluator
 from trainkeel.atoms.models.potential import Potential
 from trainkeel.atoms.readers import geometry_fault
+from trainkeel.atoms.skin import SkinList
 from trainkeel.atoms.structures import Frame
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Origin
 
 
 class Calculator(calculator.Calculator):
-    """`model` is a potential, or anything that `trainkeel.load` takes."""
+    """`model` is a potential, or anything that `trainkeel.load` takes.
+
+    A DeepPot's embedding is read from a table, made here, unless `exact` is set.
+    """
 
     implemented_properties = ["energy", "free_energy", "energies", "forces", "stress"]  # noqa: RUF012
 
-    def __init__(self, model: Potential | str | os.PathLike[str]) -> None:
+    def __init__(self, model: Potential | str | os.PathLike[str], *, exact: bool = False) -> None:
         super().__init__()
         # Through the package's front door, as the readers of other tools' files sit above us.
         is_path = isinstance(model, str | os.PathLike)
@@ -28,6 +33,8 @@ class Calculator(calculator.Calculator):
         if not isinstance(self.model, Potential):
             name = model if is_path else type(model).__name__
             raise InputError(f"{name} is no potential, so it has no forces. Use trainkeel.predict.")
+        self._evaluate = Evaluator(self.model, exact)
+        self._neighbours = SkinList(self.model.config.reach)
 
     def calculate(
         self,
@@ -40,7 +47,7 @@ class Calculator(calculator.Calculator):
         frame = Frame.from_atoms(self.atoms, Origin(None, self.atoms.get_chemical_formula()))
         if fault := geometry_fault(frame):
             raise InputError(f"{frame.origin}: {fault.message}")
-        self.results = ase_results(frame, self.model.predict([frame])[0])
+        self.results = ase_results(frame, self._evaluate(frame, self._neighbours))
 
 
 def ase_results(frame: Frame, predicted: dict) -> dict:

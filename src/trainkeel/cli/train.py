@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from trainkeel.base.errors import InputError
 from trainkeel.cli import options
 
 if TYPE_CHECKING:
@@ -31,6 +32,9 @@ def train(
     ] = None,
     lr: Annotated[float | None, typer.Option(metavar="X", help="The base learning rate.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Replaces every seed.")] = None,
+    seeds: Annotated[
+        str | None, typer.Option(metavar="N,N", help="An ensemble: one run in RUN/seed-N for each.")
+    ] = None,
     init: Annotated[str | None, typer.Option(metavar="MODEL", help="Fine-tune this model.")] = None,
     params: options.Params = None,
     fidelity: options.Fidelity = None,
@@ -48,36 +52,44 @@ def train(
     ] = None,
 ) -> None:
     """Check the data and train. The same command again resumes."""
+    ensemble = None if seeds is None else _seeds(seeds, seed)
     switches = {
+        "train.steps": steps,
+        "train.epochs": epochs,
+        "train.batch_size": batch_size,
+        "train.seed": seed,
+        "train.init": init,
+        "optimizer.lr": lr,
         "check.strict": True if strict else None,
         "check.enabled": False if no_check else None,
         "guard.enabled": False if no_guard else None,
         "train.max_time": max_time,
     }
-    settings = options.settings_from(
-        pairs, target=target, params=params, fidelity=fidelity, trust_pickle=trust_pickle
-    )
+    flags = {"model": model, "target": target, "params": params, "fidelity": fidelity}
+    settings = options.settings_from(pairs, **flags, trust_pickle=trust_pickle)
     settings |= {key: value for key, value in switches.items() if value is not None}
     with _stoppable():
+        from trainkeel.api.ensembles import train_members
         from trainkeel.api.training import train
         from trainkeel.engine.process import keep_freed_memory
 
         keep_freed_memory()
-        outcome = train(
-            config,
-            model=model,
-            data=data,
-            valid=valid,
-            steps=steps,
-            epochs=epochs,
-            batch_size=batch_size,
-            lr=lr,
-            seed=seed,
-            init=init,
-            settings=settings,
-            out=out,
-        )
-    report(outcome)
+        if ensemble:
+            outcomes = list(train_members(config, ensemble, data, valid, settings, out))
+        else:
+            outcomes = [train(config, data=data, valid=valid, settings=settings, out=out)]
+    for outcome in outcomes:
+        report(outcome)
+
+
+def _seeds(text: str, seed: int | None) -> list[int]:
+    if seed is not None:
+        raise InputError("--seed and --seeds are both given. Keep one.")
+    words = text.replace(",", " ").split()
+    seeds = [int(word) for word in words if word.isdecimal() and len(word) < 19]
+    if not words or len(set(seeds)) < len(words):
+        raise InputError(f"--seeds is {text!r:.60}. Give different whole numbers, as in 1,2,3,4.")
+    return seeds
 
 
 @contextmanager

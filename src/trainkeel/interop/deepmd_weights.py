@@ -1,6 +1,7 @@
 """DeePMD-kit's trained `se_e2_a` models, from PyTorch checkpoints and `.dp` files."""
 
 import json
+import math
 import pickle
 import re
 import shlex
@@ -46,6 +47,7 @@ class _Stored:
     deviation: Tensor
     fitting_bias: Tensor  # (types, 1)
     out_bias: Tensor  # (1, types, 1)
+    closest: Tensor | None  # absent or negative if unknown
     out_scale: Tensor | None = None
 
 
@@ -136,9 +138,9 @@ def _read_checkpoint(path: Path) -> _Stored:
         if (found := _LAYER.fullmatch(key))
     }
     mean, deviation = state["descriptor.sea.mean"], state["descriptor.sea.stddev"]
-    return _Stored(
-        config, layers, mean, deviation, state["fitting_net.bias_atom_e"], state["out_bias"]
-    )
+    biases = state["fitting_net.bias_atom_e"], state["out_bias"]
+    closest = state.get("model.Default.min_nbor_dist")
+    return _Stored(config, layers, mean, deviation, *biases, closest)
 
 
 def _read_dp(path: Path) -> _Stored:
@@ -162,12 +164,11 @@ def _read_dp(path: Path) -> _Stored:
             for i, layer in enumerate(net["layers"])
             for key, value in variables(layer).items()
         }
-        found = variables(model) | variables(descriptor) | variables(fitting)
+        found = variables(tree) | variables(model) | variables(descriptor) | variables(fitting)
     # PyTorch keeps a residual of its fit in out_std and ignores it; TensorFlow multiplies by it.
     scale = found["out_std"] if tensorflow else None
-    return _Stored(
-        config, layers, found["davg"], found["dstd"], found["bias_atom_e"], found["out_bias"], scale
-    )
+    arrays = found["davg"], found["dstd"], found["bias_atom_e"], found["out_bias"]
+    return _Stored(config, layers, *arrays, found.get("min_nbor_dist"), scale)
 
 
 def _as_input(model: Mapping[str, Any], path: Path) -> dict[str, Any]:
@@ -209,6 +210,8 @@ def _build(stored: _Stored, path: Path) -> DeepPot:
                 state[key] = state[key] * scale
         offsets = offsets * stored.out_scale.flatten()
     state["offsets"] = offsets + stored.out_bias.double().flatten()
+    closest = 0.0 if stored.closest is None else float(stored.closest)
+    state["closest"] = offsets.new_tensor(closest if 0 < closest < math.inf else 0)
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random numbers alone
         model = DeepPot(stored.config)
     wanted = model.state_dict()

@@ -28,6 +28,7 @@ class DeepPot(Potential):
     config: DeepPotConfig
     mean: Tensor  # (elements, 4) of the rows, by the centre's element
     deviation: Tensor  # (elements, 4)
+    closest: Tensor  # the smallest distance in all data that it was trained on; 0 if unknown
     sel: Tensor  # (elements,) slots for neighbours of each element
     sees: Tensor  # (centre, neighbour): false for excluded pairs of elements
 
@@ -53,6 +54,7 @@ class DeepPot(Potential):
             sees[a, b] = sees[b, a] = False
         self.register_buffer("mean", torch.zeros(count, 4, dtype=torch.float64))
         self.register_buffer("deviation", torch.ones(count, 4, dtype=torch.float64))
+        self.register_buffer("closest", torch.zeros((), dtype=torch.float64))
         self.register_buffer("sel", torch.tensor(config.sel), persistent=False)
         self.register_buffer("sees", sees, persistent=False)
 

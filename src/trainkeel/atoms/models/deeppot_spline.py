@@ -123,26 +123,33 @@ class SplinePath:
         sums[0, ..., :ORDER] = empty[..., None] * self.polynomials[0, :, 0]
         return sums
 
-    def _energies(self, graph: Graph, sums: Tensor) -> Tensor:
+    def tables(self, centres: list[int]) -> Tensor:
+        """(centres, elements, size, M): the coefficients C, over the number of slots."""
+        values = self.embeddings(centres, self.nodes)
+        return (self.solver / self.model.slots @ values.double()).to(self.dtype)
+
+    def embeddings(self, centres: list[int], s: Tensor) -> Tensor:
+        """(centres, elements, len(s), M): the nets themselves."""
         model = self.model
-        groups = dict(model.atoms_by_element(graph))
-        present = torch.tensor(list(groups), device=sums.device)
-        inputs = (self.nodes - model.mean[present, :1]) / model.deviation[present, :1]
-        # (centres, neighbours, nodes, M). A net that all centres share runs once for them all.
+        inputs = (s - model.mean[centres, :1]) / model.deviation[centres, :1]
+        # A net that all centres share runs once for them all.
         if model.config.one_side:
             values = [model.embed(0, u, inputs[..., None]) for u in range(len(model.elements))]
         else:
             values = [
                 torch.stack(
-                    [model.embed(t, u, x[:, None]) for t, x in zip(groups, inputs, strict=True)]
+                    [model.embed(t, u, x[:, None]) for t, x in zip(centres, inputs, strict=True)]
                 )
                 for u in range(len(model.elements))
             ]
-        tables = (self.solver / model.slots @ torch.stack(values, dim=1).double()).to(self.dtype)
+        return torch.stack(values, dim=1)
+
+    def _energies(self, graph: Graph, sums: Tensor) -> Tensor:
+        groups = dict(self.model.atoms_by_element(graph))
         blocks = sums.flatten(2).transpose(0, 1).split([len(atoms) for atoms in groups.values()])
         return torch.cat(
             [
-                model.fit(t, block.contiguous() @ table.flatten(0, 1))
-                for t, block, table in zip(groups, blocks, tables, strict=True)
+                self.model.fit(t, block.contiguous() @ table.flatten(0, 1))
+                for t, block, table in zip(groups, blocks, self.tables(list(groups)), strict=True)
             ]
         )

@@ -38,6 +38,15 @@ class SplineTuner:
         #: None before the first probe, and once no spline is good enough.
         self.path: SplinePath | None = None
         self.stepped_aside = False
+        self._note_closest()
+
+    def _note_closest(self) -> None:
+        """The model keeps the range that any later table must cover, ours or DeePMD-kit's."""
+        closest = float(self.model.closest) or math.inf
+        for frame in self.data:
+            if (distance := self.neighbours(frame).closest) < closest and self._is_sound(frame):
+                closest = distance
+        self.model.closest.fill_(closest if closest < math.inf else 0)
 
     def plan(self, config: TrainConfig, samples: float) -> None:
         """The spline pays from the first step."""

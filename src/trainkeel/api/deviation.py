@@ -1,0 +1,146 @@
+"""Where potentials disagree, in DeePMD-kit's `model_devi.out`."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import TextIO
+
+import ase.io
+import numpy as np
+from ase import Atoms
+from ase.data import atomic_numbers
+
+from trainkeel.api.ensembles import members
+from trainkeel.api.models import open_model
+from trainkeel.atoms.inference import Evaluator
+from trainkeel.atoms.models.potential import Potential
+from trainkeel.atoms.neighbours import find_pairs
+from trainkeel.atoms.readers import read_atoms
+from trainkeel.atoms.structures import Frame
+from trainkeel.base.errors import InputError
+from trainkeel.base.files import PARTIAL
+from trainkeel.interop.lammps_dump import is_dump, read_dump
+
+log = logging.getLogger("trainkeel")
+
+COLUMNS = [*(f"{a}_devi_{b}" for b in "vf" for a in ("max", "min", "avg")), "devi_e"]
+
+
+def write_deviation(
+    models: Sequence[str],
+    sources: Sequence[str],
+    out: Path,
+    *,
+    types: Sequence[str] | None = None,
+    between: tuple[float, float] | None = None,
+    picked: Path | None = None,
+) -> Counter[str]:
+    """Returns how many frames are `below`, `between` and `above`. No result counts as above."""
+    _check_outputs(out, picked, [*models, *sources])
+    committee = _committee([member for model in models for member in members(model)])
+    low, high = between or (0, np.inf)
+    counts, undefined = Counter[str](), []
+    with ExitStack() as files:
+        table = files.enter_context(_replacing(out))
+        chosen = files.enter_context(_replacing(picked)) if picked else None
+        table.write(f"#{'step':>11}" + "".join(f"{name:>19}" for name in COLUMNS) + "\n")
+        file = None
+        for step, frame in _frames(sources, types, committee[0].model.elements):
+            if counts and frame.origin.file != file:
+                table.write(f"# {' '.join(str(frame.origin.file).splitlines())}\n")
+            file, row = frame.origin.file, deviations(committee, frame)
+            table.write(f"{step:12d}" + "".join(f"{value:19.6e}" for value in row) + "\n")
+            force = row[COLUMNS.index("max_devi_f")]
+            counts[side := "below" if force < low else "between" if force < high else "above"] += 1
+            if chosen and side == "between":
+                ase.io.write(chosen, _unlabelled(frame, step, force), format="extxyz")
+            if not np.isfinite(force):
+                undefined.append(frame.origin)
+    if undefined:
+        first, count = undefined[0], len(undefined)
+        log.warning("Forces are not finite in %d frames, from %s. Do atoms overlap?", count, first)
+    return counts
+
+
+def deviations(committee: Sequence[Evaluator], frame: Frame) -> list[float]:
+    """By `COLUMNS`: standard deviations over the models, of energy and virial for each atom."""
+    search = cache(find_pairs)
+    results = [
+        evaluate(frame, partial(search, cutoff=evaluate.model.config.reach))
+        for evaluate in committee
+    ]
+    with np.errstate(invalid="ignore"):
+        energy, forces, virial = (
+            np.std([result[name] for result in results], axis=0)
+            for name in ("energy", "forces", "virial")
+        )
+    forces, virial = np.linalg.norm(forces, axis=1), virial / len(frame)
+    return [
+        *(virial.max(), virial.min(), np.sqrt(np.mean(virial**2))),
+        *(forces.max(), forces.min(), forces.mean()),
+        energy / len(frame),
+    ]
+
+
+def _check_outputs(out: Path, picked: Path | None, inputs: Sequence[str]) -> None:
+    if picked and picked.suffix.lower() not in (".extxyz", ".xyz"):
+        raise InputError(f"--picked is {picked}. Give a name that ends in .extxyz.")
+    taken = {Path(name).expanduser().resolve() for name in inputs}
+    for flag, path in (("--out", out), ("--picked", picked)):
+        if path and path.resolve() in taken:
+            raise InputError(f"{flag} is {path}, which this command also uses. Give another name.")
+        taken |= {path.resolve()} if path else set()
+
+
+def _committee(paths: Sequence[str]) -> list[Evaluator]:
+    loaded = [open_model(path) for path in paths]
+    for path, (model, *_) in zip(paths, loaded, strict=True):
+        if not isinstance(model, Potential):
+            raise InputError(f"{path} is no potential, so it has no forces to compare.")
+    if len(loaded) < 2:
+        raise InputError(
+            f"{paths[0]} is one model, and a deviation takes two or more. Name others, or train "
+            "an ensemble with --seeds 1,2,3,4."
+        )
+    files = [one.path.resolve() for one in loaded]
+    if twice := [file for file in files if files.count(file) > 1]:
+        raise InputError(f"{twice[0]} is named twice, which would understate the deviation.")
+    return [Evaluator(one.model) for one in loaded]
+
+
+def _frames(
+    sources: Sequence[str], types: Sequence[str] | None, elements: Sequence[str]
+) -> Iterator[tuple[int, Frame]]:
+    """With a dump's timestep, or else the frame's place in its file."""
+    for source in sources:
+        if is_dump(path := Path(source).expanduser()):
+            yield from read_dump(path, types or (None if elements[1:] else elements))
+        else:
+            for frame, _ in read_atoms(source, type_names=types or elements):
+                yield frame.origin.index, frame
+
+
+def _unlabelled(frame: Frame, step: int, force: float) -> Atoms:
+    """A trajectory's energies and forces are a model's, and must never pass for labels."""
+    numbers = [atomic_numbers.get(name, 0) for name in frame.symbols]
+    info = {"source": frame.origin.file, "step": step, "max_devi_f": force}
+    atoms = Atoms(numbers, frame.positions, cell=frame.cell, pbc=frame.pbc, info=info)
+    if not all(numbers):
+        atoms.new_array("type_name", frame.symbols)
+    return atoms
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[TextIO]:
+    """A stream that takes the file's place only once it is whole."""
+    unfinished = path.with_name(path.name + PARTIAL)
+    with unfinished.open("w", encoding="utf-8", errors="replace") as file:
+        try:
+            yield file
+            file.flush()
+            unfinished.replace(path)
+        finally:
+            unfinished.unlink(missing_ok=True)

@@ -1,0 +1,67 @@
+"""A trained model as a file that another program loads."""
+
+import logging
+import shlex
+from pathlib import Path
+
+from trainkeel.api.models import open_model
+from trainkeel.atoms.models.deeppot import DeepPot
+from trainkeel.base.errors import InputError
+from trainkeel.base.files import write_whole
+from trainkeel.interop.deepmd_export import BACK_ENDS, as_dp, obstacles
+
+log = logging.getLogger("trainkeel")
+
+_FROZEN = {"tensorflow": ".pb", "pytorch": ".pth"}
+
+
+def export(source: str, kind: str, out: Path) -> list[str]:
+    """Returns the commands that freeze the file, one for each back end that gives our numbers."""
+    if kind != "deepmd":
+        raise InputError(f"--format is {kind!r:.60}. The only one is deepmd.")
+    if out.suffix in _FROZEN.values():
+        raise InputError(
+            f"--out is {out}, but only DeePMD-kit can write a frozen model. Export "
+            f"{out.with_suffix('.dp')}, then run `{_convert(out.with_suffix('.dp'), out.suffix)}`."
+        )
+    loaded = open_model(source)
+    model = _exportable(loaded.model, source)
+    if out.resolve() == loaded.path.resolve():
+        raise InputError(f"--out is the model {source} itself. Give another name.")
+    found = obstacles(model.config)
+    reasons = {
+        name: f"DeePMD-kit's {BACK_ENDS[name]} back end cannot follow {' or '.join(settings)}"
+        for name, settings in found.items()
+        if settings
+    }
+    if len(reasons) == len(found):
+        raise InputError(f"{source} cannot be exported. {'. '.join(reasons.values())}.")
+    write_whole(out, as_dp(model))
+    for name, reason in reasons.items():
+        log.warning("%s, so do not convert this file to %s.", reason, _FROZEN[name])
+    if not model.closest:
+        log.warning(
+            "%s does not record the smallest distance in its training data, so `dp compress` "
+            "will need --training-script.",
+            source,
+        )
+    if out.suffix != ".dp":
+        log.warning("DeePMD-kit tells formats by their suffix, so rename %s to end in .dp.", out)
+    named = out if out.suffix == ".dp" else out.with_suffix(".dp")
+    return [_convert(named, suffix) for name, suffix in _FROZEN.items() if name not in reasons]
+
+
+def _exportable(model: object, source: str) -> DeepPot:
+    if not isinstance(model, DeepPot):
+        raise InputError(
+            f"{source} holds {type(model).__name__}, which DeePMD-kit does not have. "
+            "Only a model trained with --model deeppot can be exported to it."
+        )
+    for name, tensor in model.state_dict().items():
+        if not tensor.isfinite().all():
+            raise InputError(f"{source} has NaN or Inf in {name}. Export an earlier model.")
+    return model
+
+
+def _convert(path: Path, suffix: str) -> str:
+    return shlex.join(["dp", "convert-backend", str(path), str(path.with_suffix(suffix))])
