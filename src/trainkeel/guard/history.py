@@ -138,7 +138,7 @@ class History:
             return "divergence"
         if self.has_constant:
             # Healthy models can start on a long plateau, so one that was never harmed gets longer.
-            stuck = self.is_flat(collapse_steps * (1 if self.harmed else 5))
+            stuck = self.is_dead or self.is_flat(collapse_steps * (1 if self.harmed else 5))
         else:
             stuck = self.level_before_spike < math.inf and self.is_flat(collapse_steps)
         return "collapse" if stuck else None
@@ -147,6 +147,8 @@ class History:
         """For the end of a run, which has no more time to leave a plateau."""
         if self.is_learning:
             return False
+        if self.is_dead:
+            return True
         blown_up = self.times(self.level, max(self.first, self.peak_constant)) > 10
         return blown_up or self.steps >= (LEVEL if self.harmed else 5 * collapse_steps)
 
@@ -163,6 +165,15 @@ class History:
         if self.has_constant:
             return late > LEARNING * max(early, 1) and not self.is_learning
         return self.times(late, max(early, self.first)) > LEARNING
+
+    @property
+    def is_dead(self) -> bool:
+        """No better than a constant, with a gradient that has all but vanished: saturated units.
+
+        A model on a healthy plateau still has the gradient of its batches' noise.
+        """
+        faint = self.is_settled and max(self.norms[-LEVEL // 2 :]) < 1e-6 * self.peak_norm
+        return faint and not self.is_learning
 
     @property
     def is_learning(self) -> bool:

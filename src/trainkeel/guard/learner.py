@@ -84,6 +84,10 @@ class Learner:
             self._pass(work, scaler, trace, total, outputs)
         else:
             self._together(partial(self._pass, work, scaler, trace, total, outputs), total)
+        return self.read(total, outputs, scaler)
+
+    def read(self, total: Tensor, outputs: list[Any], scaler: Any) -> Pass:
+        """Of a pass that has left its gradients, and its loss and watched loss in `total`."""
         norm = _norm([p.grad for p in self.parameters if p.grad is not None], total)
         # A fault in running statistics shows in no training loss, so it rides on the norm.
         if statistics := [b for m in self._norms for b in (m.running_mean, m.running_var)]:
@@ -100,7 +104,7 @@ class Learner:
         if not (own := work.shares(self.ranks.size)[self.ranks.rank]):
             return False
         size = min(self.piece_size(work), work.piece_size() or len(own))
-        for piece in (own[start : start + size] for start in range(0, len(own), size)):
+        for piece in work.pieces(own, size):
             loss = work.loss(piece if len(piece) < len(work) else None)
             if trace:
                 trace.start_backward(loss.value)

@@ -38,7 +38,7 @@ def ranks_of(model: nn.Module) -> Ranks:
     return Ranks.of(wrappers[0].process_group)
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     part: int  # the rank that was given the sample
     position: int  # in that rank's batch
 
@@ -52,7 +52,7 @@ class SpreadWork(Work):
     #: This rank's batch of the present step, whose loss also serves the kept ones.
     given: UserWork
     parts: dict[int, UserWork]
-    places: list[_Place]
+    places: list[Place]
     ids: Sequence[Any] | None
     divisible: bool = True
     head: str = ""
@@ -62,7 +62,7 @@ class SpreadWork(Work):
         own = ranks.everywhere(make)
         outlines = ranks.gather((len(own), own.ids, own.divisible, own.head))
         sizes, ids, divisible, heads = zip(*outlines, strict=True)
-        places = [_Place(rank, i) for rank, size in enumerate(sizes) for i in range(size)]
+        places = [Place(rank, i) for rank, size in enumerate(sizes) for i in range(size)]
         names = None if None in ids else [name for some in ids for name in some]
         parts = {ranks.rank: own}
         return cls(ranks, wrappers_in(model), own, parts, places, names, all(divisible), heads[0])
@@ -98,7 +98,7 @@ class SpreadWork(Work):
 
     def recall(self, kept: Any) -> "SpreadWork":
         owners, ranks = kept["owners"], self.ranks
-        places = [_Place(part, owners[:i].count(part)) for i, part in enumerate(owners)]
+        places = [Place(part, owners[:i].count(part)) for i, part in enumerate(owners)]
         own = {n: part for n, part in kept["parts"].items() if n % ranks.size == ranks.rank}
         parts = {n: self.given.recall(part) for n, part in own.items()}
         return replace(

@@ -45,6 +45,8 @@ def _some(items: Sequence[Any]) -> str:
 
 
 def _culprits(incident: Incident) -> str:
+    if place := incident.details.get("place"):  # all that a framework tells of a batch
+        return place
     if not incident.samples:
         return f"the batch as a whole ({_some(incident.batch)})"
     place = " of this batch" if incident.details.get("no_ids") else ""
@@ -64,7 +66,9 @@ def _event(incident: Incident) -> str:
     if "loss" not in details:
         return "the training state held NaN or Inf."
     usual = f", where the loss had been near {level}" if "level" in details else ""
-    return f"the loss was {loss} and the gradient norm {norm}{usual}."
+    gradient = f" and the gradient norm {norm}" if "grad_norm" in details else ""
+    spoilt = ", but its update left NaN or Inf" if "spoilt_update" in details else ""
+    return f"the loss was {loss}{gradient}{usual}{spoilt}."
 
 
 def _evidence(incident: Incident) -> str:
@@ -77,6 +81,9 @@ def _evidence(incident: Incident) -> str:
             return "The same batch on the same weights passed when it was run again."
         case "fast_path":
             return "The same batch on the same weights passed on the plain path."
+        case "bad_sample" if "place" in details:
+            later = f" With its update undone, a later batch gave {controls} on the same weights."
+            return f"The fault came with {details['place']}." + later * ("control_loss" in details)
         case "bad_sample":
             others = f", while other samples gave {controls}" if "control_loss" in details else ""
             alone = _number(details.get("culprit_loss"))

@@ -45,18 +45,19 @@ class Supervisor:
         self._last: Work = NO_WORK
 
     def step(self, work: Work) -> StepResult:
-        known, self._last = len(self.ledger.incidents), work
-        self._begin(work)
+        """All phases. A framework that runs the first pass itself calls them one by one."""
+        known = len(self.ledger.incidents)
+        self.begin(work)
         rest = self.ledger.admit(work)
         with self.learner.frozen_statistics(
             rest is not None and self.learner.is_lonely(rest, work)
         ):
-            good = self._judge(rest) if rest else None
+            good = self.judge(rest) if rest else None
         incidents = self.ledger.incidents[known:]
         if good is None:
             self.learner.optimizer.zero_grad()
             return StepResult(self.state.steps, applied=False, incidents=incidents)
-        rate = self._apply(*good)
+        rate = self.apply(*good)
         reading, loss, outputs = good[1]
         applied = reading.finite or self.learner.scaler is None
         outputs = outputs if self.learner.accumulate > 1 or len(outputs) != 1 else outputs[0]
@@ -82,9 +83,9 @@ class Supervisor:
         if not all(history.is_learning for history in histories):
             log.warning("The model is not yet better than a constant. Train it for longer.")
 
-    def _begin(self, work: Work) -> None:
+    def begin(self, work: Work) -> None:
         """What needs the state between two steps: snapshots, and alarms on the past steps."""
-        state = self.state
+        state, self._last = self.state, work
         done, state.steps = state.steps, state.steps + 1
         if not self.config.enabled:
             return
@@ -103,12 +104,15 @@ class Supervisor:
         if done and done % self.config.snapshot_every == 0 and self._scan(work):
             state.take_snapshot(done)
 
-    def _judge(self, work: Work) -> tuple[Work, Pass] | None:
-        """The samples to learn from and their pass, or None if there is to be no update."""
+    def judge(self, work: Work, ran: tuple[Moment, Pass] | None = None) -> tuple[Work, Pass] | None:
+        """The samples to learn from and their pass, or None if there is to be no update.
+
+        `ran` is a first pass that has been made already, after the moment at which it began.
+        """
         if not self.config.enabled:
             return work, self.learner.backward(work)
-        state, start = self.state, self.learner.now()
-        first, error = self._attempt(work, start)
+        state, start = self.state, ran[0] if ran else self.learner.now()
+        first, error = (ran[1], None) if ran else self._attempt(work, start)
         is_spike = state.history(work.head).is_spike
         if first.reading.finite and not (is_spike(first.reading) or work.is_doubtful()):
             state.controls.add(state.steps, work)
@@ -214,7 +218,7 @@ class Supervisor:
         self.learner.rewind(replay.start)
         return None
 
-    def _apply(self, work: Work, result: Pass) -> float:
+    def apply(self, work: Work, result: Pass) -> float:
         state = self.state
         rate = self.learner.apply(state.recovery.cap)
         if result.reading.finite:

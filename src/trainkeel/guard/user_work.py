@@ -42,9 +42,7 @@ class UserWork(Work):
         coupled: bool,
         head: str | None,
     ) -> "UserWork":
-        # A batch whose first axes disagree, as a graph's do, has no rows.
-        lengths = set(_lengths(batch))
-        rows = lengths.pop() if len(lengths) == 1 else None
+        rows = rows_of(batch)
         ids = None if ids is None else _id_list(ids, rows)
         size = _size(batch, rows, select) if ids is None else len(ids)
         if not size:
@@ -118,10 +116,13 @@ class UserWork(Work):
             faults = [f for f in faults if f.endswith("NaN") or f not in shared]
         return Diagnosis(faults[0]) if faults else None
 
+    def sample(self, position: int) -> Any:
+        return self.take([position]).batch
+
     def _faults(self, position: int) -> list[str]:
         return [
             f"{name} holds {'NaN' if tensor.isnan().any() else 'Inf'}"
-            for name, tensor in named_tensors(self.take([position]).batch, "batch")
+            for name, tensor in named_tensors(self.sample(position), "batch")
             if tensor.layout == torch.strided and not tensor.isfinite().all()
         ]
 
@@ -131,6 +132,12 @@ class UserWork(Work):
 
 #: For an incident that belongs to no batch.
 NO_WORK = UserWork(lambda _: None, None, [], 0, None, divisible=False)
+
+
+def rows_of(batch: Any) -> int | None:
+    """A batch whose first axes disagree, as a graph's do, has no rows."""
+    lengths = set(_lengths(batch))
+    return lengths.pop() if len(lengths) == 1 else None
 
 
 def cut(batch: Any, positions: list[int]) -> Any:

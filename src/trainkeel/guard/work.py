@@ -81,6 +81,10 @@ class Work(ABC):
         """How many samples are best taken at a time, if not all."""
         return None
 
+    def pieces(self, positions: list[int], size: int) -> list[list[int]]:
+        """These samples, in the groups that each get a forward and a backward pass."""
+        return [positions[start : start + size] for start in range(0, len(positions), size)]
+
     def is_doubtful(self) -> bool:
         """Whether the inputs alone are so far out of range that the step deserves a replay."""
         return False
