@@ -37,6 +37,10 @@ def rate(process: subprocess.Popen, out: Path, epochs: int) -> float:
     return (last["samples"] - first["samples"]) / (last["time"] - first["time"])
 
 
+def loopback_bytes() -> int:
+    return int(Path("/sys/class/net/lo/statistics/tx_bytes").read_text())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--batch-size", type=int, default=8, help="of each process")
@@ -49,9 +53,13 @@ def main() -> None:
         apart = sum(rate(run, out, args.epochs) for run, out in zip(runs, outs, strict=True))
         both = [*options, f"--batch-size={2 * args.batch_size}", f"--epochs={2 * args.epochs}"]
         out = Path(scratch, "ranks")
+        before = loopback_bytes()
         together = rate(start(TORCHRUN, both, out), out, args.epochs)
+        steps = json.loads((out / "status.json").read_text())["step"]
+        sent = (loopback_bytes() - before) / steps / 2
     print(f"Two independent runs: {apart:.1f} samples a second in all")
     print(f"Two ranks: {together:.1f}, which is {together / apart:.0%} of that")
+    print(f"Each rank sent {sent / 1e6:.3f} MB a step, if nothing else used the loopback device")
 
 
 if __name__ == "__main__":

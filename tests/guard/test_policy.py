@@ -157,3 +157,14 @@ def test_the_cap_eases_but_never_up_to_a_rate_that_failed(stretches):
         recovery.after_step(recovery.cap)
     assert cap < recovery.cap < failed
     assert recovery.spent == 0
+
+
+def test_a_net_whose_gradient_has_vanished_at_the_constant_is_a_collapse_at_once():
+    def after(norm):
+        history = History()
+        for step in range(40):
+            history.add(Reading(1.0, 1.0 if step < 5 else norm), 4, constant=1.0, keep=1000)
+        return history.trend(200), history.has_collapsed(200)
+
+    assert after(1e-9) == ("collapse", True)
+    assert after(1e-2) == (None, False)

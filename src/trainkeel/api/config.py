@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from trainkeel.api.models import name_of, open_model
-from trainkeel.api.paths import locate_paths
+from trainkeel.api.paths import local, locate_paths
 from trainkeel.api.sections import Config, config_class, defaults_for, known_name
 from trainkeel.api.targets import default_model, inherit_targets, settle_targets
 from trainkeel.atoms.readers import is_table_json
 from trainkeel.base.documents import read_document
 from trainkeel.base.errors import InputError
+from trainkeel.base.remote import is_url
 from trainkeel.base.settings import assign, lookup, parse
+from trainkeel.genome.losses import READS
 from trainkeel.interop import baskerville_params as baskerville
 from trainkeel.interop import deepmd_input as deepmd
 
@@ -44,10 +46,12 @@ def assemble(source: ConfigSource, settings: Mapping[str, Any], resumed: Any = N
     A resumed run gives its `model` section, as the model that it began from may be gone.
     """
     settings = dict(settings)
+    folder: Path | str
     if isinstance(source, str | os.PathLike):
         if Path(source).is_dir():
             raise InputError(f"{source} is a folder, not a config. Give data with --data.")
-        name, folder, tree = str(source), Path(source).parent, read_document(Path(source))
+        name, tree = str(source), read_document(Path(local(source)))
+        folder = name.rpartition("/")[0] if is_url(name) else Path(source).parent
     else:
         name, folder, tree = "config", Path(), deepcopy(dict(source or {}))
 
@@ -59,10 +63,9 @@ def assemble(source: ConfigSource, settings: Mapping[str, Any], resumed: Any = N
         tree["model"] = {"name": tree["model"]}
     locate_paths(tree, folder)
 
-    schedule = lookup(tree, "schedule.name", "exponential")
-    if settings.get("schedule.name", schedule) != schedule:
-        tree["schedule"] = {}  # the other schedule's keys would be refused
+    _drop_replaced(tree, settings)
     _override(tree, settings)
+    baskerville.widen_epsilon(tree, settings)
     if _name_model(tree, resumed) != "seqnn":
         if had := _start_targets(tree, resumed):
             inherit_targets(tree, had)
@@ -73,6 +76,31 @@ def assemble(source: ConfigSource, settings: Mapping[str, Any], resumed: Any = N
     return parse(
         config_class(tree["model"]), tree, f"{name} with the options given" if settings else name
     )
+
+
+def _drop_replaced(tree: dict[str, Any], settings: Mapping[str, Any]) -> None:
+    """With another schedule, optimizer or loss, the keys of the old one would be refused."""
+
+    def changes(key: str, default: str) -> bool:
+        return settings.get(key, old := lookup(tree, key, default)) != old
+
+    if changes("schedule.name", "exponential"):
+        tree["schedule"] = {}
+    stale = []
+    if changes("optimizer.name", "adam"):
+        adam = ["optimizer.beta1", "optimizer.beta2", "optimizer.epsilon"]
+        stale += adam if settings["optimizer.name"] == "sgd" else ["optimizer.momentum"]
+    if changes("loss.kind", ""):
+        read = READS.get(str(settings["loss.kind"]), ())
+        stale += [f"loss.{key}" for keys in READS.values() for key in keys if key not in read]
+    for key in stale:
+        _remove(tree, key)
+
+
+def _remove(tree: dict[str, Any], key: str) -> None:
+    section, _, leaf = key.partition(".")
+    if isinstance(tree.get(section), dict):
+        tree[section].pop(leaf, None)
 
 
 def _name_model(tree: dict[str, Any], resumed: Any) -> str:
@@ -109,7 +137,5 @@ def is_config(path: Path) -> bool:
 def _override(tree: dict[str, Any], settings: Mapping[str, Any]) -> None:
     for key, value in settings.items():
         if (rival := _RIVALS.get(key)) and rival not in settings:
-            section, _, leaf = rival.partition(".")
-            if isinstance(tree.get(section), dict):
-                tree[section].pop(leaf, None)
+            _remove(tree, rival)
         assign(tree, key, value)

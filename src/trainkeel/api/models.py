@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from trainkeel.api.paths import local
 from trainkeel.api.sections import known_name
 from trainkeel.atoms.models.deeppot import DeepPot
 from trainkeel.atoms.models.graph_setup import build_m3gnet
@@ -77,7 +78,7 @@ def open_model(
             return Loaded(_PEERS[peer][1](path).eval(), {}, path)
     stored = tensorfile.load("model", path)
     settings = {key: stored[key] for key in ("loss", "data", "tracks") if key in stored}
-    return Loaded(restore(stored, path).eval(), settings, path, path != Path(model))
+    return Loaded(restore(stored, path).eval(), settings, path, path.name != Path(model).name)
 
 
 def name_of(model: ModelPath) -> str:
@@ -86,7 +87,7 @@ def name_of(model: ModelPath) -> str:
 
 def _find(model: ModelPath) -> tuple[Path, str | None]:
     """The file, and the name of the model if it is a peer's."""
-    path = Path(model)
+    path = Path(local(model))
     if (path / BEST).exists():
         return path / BEST, None
     if is_keras_seqnn(path):

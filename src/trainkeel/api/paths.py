@@ -21,7 +21,8 @@ _KEYS = (
 )
 
 
-def locate_paths(tree: dict[str, Any], folder: Path) -> None:
+def locate_paths(tree: dict[str, Any], folder: Path | str) -> None:
+    """`folder` is the config's, which as text is a URL."""
     _map_paths(tree, lambda path: _locate(path, folder))
 
 
@@ -64,10 +65,14 @@ def _map_paths(
             assign(tree, key, mapped(paths))
 
 
-def _locate(path: str | os.PathLike[str], folder: Path) -> str:
+def _locate(path: str | os.PathLike[str], folder: Path | str) -> str:
     """Relative to the config, or failing that to the working directory."""
     if isinstance(path, str) and is_url(path):
         return path
+    if isinstance(folder, str):
+        protocol, _, base = folder.partition("://")
+        remote = f"{protocol}://{os.path.normpath(Path(base, path))}"
+        return _expand(path) if Path(_expand(path)).is_absolute() else remote
     file, mark, group = _expand(path).partition("#")
     beside = _under(folder, file)
     # Shortening `a/../b` is wrong if `a` is a link.

@@ -9,6 +9,7 @@ from torch import nn
 
 from trainkeel.api.domains import domain
 from trainkeel.api.models import Loaded, ModelPath, open_model
+from trainkeel.api.paths import local
 from trainkeel.api.requests import Data, Request, sources_of
 from trainkeel.base.console import speaking
 from trainkeel.base.errors import InputError
@@ -19,7 +20,7 @@ def score(
 ) -> dict[str, Any]:
     request = Request(settings, **options)
     loaded = open_model(model, request.params, request.head)
-    return domain(loaded.model.config.name).score(loaded, paths, request)
+    return domain(loaded.model.config.name).score(loaded, list(map(local, paths)), request)
 
 
 def predict(
@@ -27,8 +28,10 @@ def predict(
 ) -> dict[str, Any]:
     """Columns with a row for each sample: `id`, and `prediction` or a potential's outputs."""
     with speaking():
+        if isinstance(model, nn.Module) and not hasattr(getattr(model, "config", None), "name"):
+            raise InputError(f"a {type(model).__name__} is none of our models. Call it yourself.")
         loaded = Loaded(model, {}, Path()) if isinstance(model, nn.Module) else open_model(model)
-        sources, request = sources_of(data, "data"), Request(settings or {})
+        sources, request = list(map(local, sources_of(data, "data"))), Request(settings or {})
         return domain(loaded.model.config.name).predict(loaded, sources, request)
 
 
@@ -41,6 +44,8 @@ def write_predictions(
     try:
         with suppress(FileExistsError):  # the writer has a better message for that
             out.parent.mkdir(parents=True, exist_ok=True)
-        return domain(loaded.model.config.name).write_predictions(loaded, source, out, request)
+        return domain(loaded.model.config.name).write_predictions(
+            loaded, local(source), out, request
+        )
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}.") from None

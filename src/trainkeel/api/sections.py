@@ -92,7 +92,7 @@ _GRAPH_NETS = {
 DEFAULTS: dict[str, dict[str, Any]] = {
     "m3gnet potential": _GRAPH_NETS
     | {"train.batch_size": 8, "optimizer.lr": 1e-2, "optimizer.clip_global_norm": 10}
-    | {"optimizer.beta2": 0.99}
+    | {"optimizer.beta2": 0.99, "schedule.warmup_ratio": 0.05}
     | {"loss.kind": "huber", "loss.huber_delta": 0.02, "loss.intensive": True},
     "m3gnet property": _GRAPH_NETS
     | {"train.batch_size": 32, "optimizer.lr": 2e-3, "optimizer.clip_global_norm": 10}

@@ -89,6 +89,14 @@ def translate(tree: Mapping[str, Any], source: str) -> dict[str, Any]:
     }
 
 
+def widen_epsilon(tree: dict[str, Any], given: Mapping[str, Any]) -> None:
+    """With loss scaling, Baskerville's Adam has a larger epsilon."""
+    theirs = lookup(tree, "optimizer.convention") == "keras" and "optimizer.epsilon" not in given
+    scaled = lookup(tree, "train.mixed_precision") == "float16"
+    if theirs and scaled and lookup(tree, "optimizer.epsilon") == 1e-7:
+        tree["optimizer"]["epsilon"] = 1e-4
+
+
 def _train(tree: Mapping[str, Any], source: str) -> _Train:
     if not isinstance(section := tree.get("train", {}), Mapping):
         raise InputError(f"{source}: train is {section!r:.60}. It should be a section of keys.")

@@ -167,6 +167,13 @@ class Trunk(nn.Module):
         return graph._replace(short=is_short.nonzero()[:, 0])
 
 
+def _atomic_readout(width: int, outputs: int) -> Gated:
+    """It starts near zero. Else the quickest cure for its error is to shut the gate, for good."""
+    readout = Gated([width] * 3 + [outputs], last=linear)
+    readout.main.get_parameter("2.weight").data *= 0.05
+    return readout
+
+
 def _settings(config: M3GNetConfig | dict[str, Any]) -> M3GNetConfig:
     config = parse(M3GNetConfig, config, "model")
     if config.elements is None:
@@ -184,7 +191,7 @@ class M3GNet(Potential):
         super().__init__(config := _settings(config))
         dtype = getattr(torch, config.precision)
         self.trunk = Trunk(config).to(dtype)
-        self.readout = Gated([config.width] * 3 + [1], last=linear).to(dtype)
+        self.readout = _atomic_readout(config.width, 1).to(dtype)
         self.register_buffer("scale", torch.ones((), dtype=torch.float64))
 
     def graph(self, frames: Sequence[Frame], neighbours: Neighbours | None = None) -> Graph:
@@ -228,9 +235,9 @@ class M3GNetProperty(PropertyModel):
 
     def __init__(self, config: M3GNetConfig | dict[str, Any]) -> None:
         super().__init__(config := _settings(config))
-        dtype, widths = getattr(torch, config.precision), [config.width] * 3 + [len(self.targets)]
+        dtype, shape = getattr(torch, config.precision), (config.width, len(self.targets))
         self.trunk = Trunk(config).to(dtype)
-        self.readout = (Gated(widths, linear) if config.extensive else Pooling(config)).to(dtype)
+        self.readout = (_atomic_readout(*shape) if config.extensive else Pooling(config)).to(dtype)
 
     def graph(self, frames: Sequence[Frame], neighbours: Neighbours | None = None) -> Graph:
         return self.trunk.with_short_bonds(super().graph(frames, neighbours))
