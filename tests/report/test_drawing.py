@@ -20,7 +20,9 @@ from trainkeel.report.page import write_report
 
 
 def write_records(folder, records):
-    (folder / "metrics.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
+    """As an editor on Windows would save them."""
+    text = "".join(json.dumps(record) + "\r\n" for record in records)
+    (folder / "metrics.jsonl").write_text(text, "utf-8-sig")
 
 
 @given(st.text())

@@ -79,7 +79,8 @@ def test_the_predictions_are_the_best_models(runs):
         review(runs["deeppot"]),
     )
     assert found["step"] == status["best_step"] == 15
-    energy, forces, *_ = found["figures"]
+    energy, forces, stress, _ = found["figures"]
+    assert stress["mae"] == pytest.approx(status["metrics"]["stress_mae"], rel=1e-3)
     assert energy["rmse"] == pytest.approx(status["metrics"]["energy_rmse"], rel=1e-3)
     assert forces["mae"] == pytest.approx(status["metrics"]["force_mae"], rel=1e-3)
     errors = [row[-1] for row in found["worst"][0]["rows"]]
@@ -182,6 +183,18 @@ def test_a_stopped_run_has_a_report_and_makes_no_predictions(alloy_file, tmp_pat
     trainkeel.train(data=alloy_file, steps=5, settings=TINY, out=tmp_path)
     assert "was stopped after step 1" in page_of(tmp_path).texts("h1")[0]
     assert not (tmp_path / "review.json").exists()
+
+
+def test_a_run_that_gave_up_still_shows_its_best_model(tmp_path, page_of):
+    data, out = write_alloys(tmp_path / "a.extxyz", 10, spoil=spoil), tmp_path / "run"
+    settings = TINY | OFF | {"guard.quarantine": 0, "data.valid_fraction": 0}
+    with pytest.raises(trainkeel.GaveUp):
+        trainkeel.train(data=data, steps=20, batch_size=1, settings=settings, out=out)
+    page = page_of(out)
+    assert page.texts("h1")[0].startswith("The run gave up")
+    assert "guard.quarantine allows 0" in page.texts("p", "lede")[0]
+    assert "Left out as NaN or Inf: 1." in page.text
+    assert page.notes == []
 
 
 def test_the_report_reaches_remote_storage(tmp_path):

@@ -33,7 +33,7 @@ def of_potential(model: AtomicModel, data: Structures, usable: np.ndarray, most:
     energies = [(f.energy / len(f), p["energy"] / len(f)) for f, p in pairs if f.energy is not None]
     forces = [(f.forces, p["forces"]) for f, p in pairs if f.forces is not None]
     stresses = [
-        tuple(-virial[np.triu_indices(3)] / f.volume for virial in (f.virial, p["virial"]))
+        (-f.virial / f.volume, -p["virial"] / f.volume)
         for f, p in pairs
         if f.virial is not None and f.volume > 0
     ]

@@ -89,7 +89,8 @@ class Axes:
             dots = self.dots(xs, ys, f"{style}.solid", 2.5) if few else []
             thin = ".thin" if len(x) > 30 and "plain" not in style else ""
             return [tag(f"path.line.{style}{thin}", d=path(x, y)), *dots]
-        starts = np.unique(x.astype(int), return_index=True)[1]
+        # The last record is on the edge, and must not have a column to itself.
+        starts = np.unique(x.clip(max=self.right - 1).astype(int), return_index=True)[1]
         known = np.add.reduceat(np.isfinite(y), starts)
         means = np.add.reduceat(np.nan_to_num(y), starts) / np.where(known, known, np.nan)
         ends = np.stack([np.fmin.reduceat(y, starts), np.fmax.reduceat(y, starts)], axis=1)
@@ -110,7 +111,8 @@ class Axes:
             parts.append(tag("line.grid", x1=self.left, x2=self.right, y1=y, y2=y))
             parts.append(tag("text.end", text, x=self.left - 7, y=y + 4))
         longest = max(len(text) for _, text in self.x.ticks(5))
-        for value, text in self.x.ticks(int((self.right - self.left) / max(42, 8 * longest))):
+        room = int((self.right - self.left) / max(42, 8 * longest))
+        for value, text in self.x.ticks(min(room, 12)):
             x = float(self.across(value))
             parts.append(tag("line.axis", x1=x, x2=x, y1=self.bottom, y2=self.bottom + 4))
             x = min(x, self.size[0] - 3.3 * len(text))

@@ -112,7 +112,9 @@ def _flags(axes: Axes, incidents: Mapping[str, Incident], numbered: bool) -> lis
     places = dict(zip(steps, axes.across(list(steps.values())).tolist(), strict=True))
     columns = sorted({round(x) for x in places.values()})
     top = axes.top - (8 if numbered else 0)
-    marks = [tag("path.flag", d="".join(f"M{x} {top:.0f}V{axes.bottom:.0f}" for x in columns))]
+    # Many lines would hide the curve, so they shrink to ticks.
+    style, end = ("path.flag.short", top + 8) if columns[12:] else ("path.flag", axes.bottom)
+    marks = [tag(style, d="".join(f"M{x} {top:.0f}V{end:.0f}" for x in columns))]
     groups: list[list[int]] = []
     for number in sorted(places, key=places.__getitem__) if numbered else ():
         if groups and places[number] - places[groups[-1][0]] < 7 * len(_span(groups[-1])) + 22:

@@ -45,7 +45,7 @@ def _parity(item: Mapping[str, Any]) -> Markup:
     if len(true) < item["count"]:
         caption += f" {len(true):,} are drawn, the worst among them."
     if item["nonfinite"]:
-        caption += f" {item['nonfinite']:,} more are NaN or Inf."
+        caption += f" Left out as NaN or Inf: {item['nonfinite']:,}."
     return figure(titled(item["title"], item["unit"]), picture, caption)
 
 

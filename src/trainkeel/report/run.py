@@ -3,6 +3,7 @@
 import json
 import math
 from array import array
+from codecs import BOM_UTF8
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from pydantic_core import from_json
 
 from trainkeel.base import tensorfile
 from trainkeel.base.documents import read_document
@@ -116,7 +118,7 @@ def _tables(lines: Iterator[bytes]) -> tuple[dict[tuple[str, ...], array], int]:
     damaged = 0
     for line in lines:
         try:
-            record = json.loads(line)
+            record = from_json(line.removeprefix(BOM_UTF8))  # far quicker than json.loads
             key = (str(record.pop("split")), *record)
             if not 0 <= record["step"] < 2**53:
                 raise ValueError

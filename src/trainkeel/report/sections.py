@@ -122,9 +122,10 @@ def findings(run: Run) -> list[Any]:
         )
         times = tag("span.unit", f" {group['count']:,} times") if group["count"] > 1 else None
         blocks.append(tag("div.finding", tag("h3", pill, group["code"], times), tag("ul", items)))
-    if not blocks[1:]:
-        is_off = run.settings.get("check.enabled") == "false"
-        blocks.append(tag("p", "The check was off." if is_off else "The check found nothing."))
+    if run.settings.get("check.enabled") == "false":
+        blocks.append(tag("p", "The check was off."))
+    elif not run.findings["groups"]:
+        blocks.append(tag("p", "The check found nothing."))
     return blocks
 
 
