@@ -70,7 +70,7 @@ def open_model(
 ) -> Loaded:
     path, peer = _find(model)
     if peer == "seqnn":
-        return Loaded(*load_with_params(path, Path(params) if params else None, head), path)
+        return Loaded(*load_with_params(path, Path(local(params)) if params else None, head), path)
     if params:
         raise InputError(f"--params is for Baskerville's .h5 weights, which {path} is not.")
     if peer:

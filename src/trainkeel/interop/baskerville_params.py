@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from trainkeel.base.errors import InputError, suggest
-from trainkeel.base.settings import Section, parse
+from trainkeel.base.settings import Section, lookup, parse
 from trainkeel.genome.losses import READS
 from trainkeel.genome.seqnn.config import from_baskerville
 from trainkeel.interop.baskerville_optim import OPTIMIZER_KEYS, optimizer_sections
