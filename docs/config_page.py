@@ -7,20 +7,30 @@ from typing import Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from trainkeel.api.config import Config
+from trainkeel.api.sections import CONFIGS
+from trainkeel.genome.config import GenomeTrainConfig
 
-SECTIONS = {
-    "data": "[Data](data.md) describes the formats, label keys and units.",
-    "model": "[DeepPot-SE](deeppot.md) describes the model.",
-    "loss": "[Units and conventions](conventions.md#the-loss) gives the formula.",
-    "train": "[Runs](runs.md) describes validation, stopping and resuming.",
-    "optimizer": "[Optimizers and schedules](optim.md) has the details.",
-    "schedule": "A key that does not apply to the chosen schedule is refused.",
-    "check": "[The check](check.md) lists the findings.",
-    "guard": "[The guard](guard.md) explains the terms.",
-    "checkpoint": "[Runs](runs.md#checkpoints) says when one counts.",
-    "log": "[Tracking](tracking.md) lists what is logged.",
-}
+#: Each table's heading, the model whose section it shows, and where to read on.
+TABLES = [
+    ("data", "deeppot", "For structures. [Data](data.md) describes the formats, keys and units."),
+    ("model for DeepPot-SE", "deeppot", "[DeepPot-SE](deeppot.md) describes the model."),
+    ("model for M3GNet", "m3gnet", "[M3GNet](m3gnet.md) describes the model."),
+    ("model for MEGNet", "megnet", "[MEGNet](megnet.md) describes the model."),
+    ("loss", "deeppot", "For structures. [Conventions](conventions.md#the-loss) has the formula."),
+    ("data for genomes", "seqnn", "[Genome data](genome-data.md) describes the formats."),
+    ("model for SeqNN", "seqnn", "[SeqNN](seqnn.md) lists the blocks and their keys."),
+    ("loss for genomes", "seqnn", "The losses are Baskerville's."),
+    ("augment", "seqnn", "For [genomes](genomics.md)."),
+    ("transfer", "seqnn", "For [genomes](genomics.md)."),
+    ("train", "deeppot", "[Runs](runs.md) describes validation, stopping and resuming."),
+    ("train for genomes", "seqnn", "These keys differ from those above, or are added."),
+    ("optimizer", "deeppot", "[Optimizers and schedules](optim.md) has the details."),
+    ("schedule", "deeppot", "A key that does not apply to the chosen schedule is refused."),
+    ("check", "deeppot", "[The check](check.md) lists the findings."),
+    ("guard", "deeppot", "[The guard](guard.md) explains the terms."),
+    ("checkpoint", "deeppot", "[Runs](runs.md#checkpoints) says when one counts."),
+    ("log", "deeppot", "[Tracking](tracking.md) lists what is logged."),
+]
 
 INTRODUCTION = """# The config
 
@@ -44,7 +54,10 @@ optimizer:
 - An unknown key is refused, with the nearest known one.
 - Times are seconds, or text such as `90s`, `1h30m` or `23:50:00`.
 - Each run writes its fully resolved config to `config.yaml`, which is itself a valid config.
-- A DeePMD-kit `input.json` is [translated](deepmd.md) to these keys.
+- A [DeePMD-kit `input.json`](deepmd.md) or a [Baskerville `params.json`](baskerville.md) is
+  translated to these keys.
+- [M3GNet](m3gnet.md) and [MEGNet](megnet.md) bring their own defaults for the length, the batch
+  size, the optimizer, the schedule and the loss, in place of those below.
 
 This page is written by `python docs/config_page.py` from the declarations in the source.
 """
@@ -52,22 +65,28 @@ This page is written by `python docs/config_page.py` from the declarations in th
 
 def rows(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
+        if section is GenomeTrainConfig and name not in section.__annotations__:
+            continue
         if isinstance(field.default, BaseModel):
             yield from rows(type(field.default), f"{prefix}{name}.")
             continue
         text = " ".join(field.description.split())
-        if get_origin(field.annotation) is Literal:
+        if get_origin(field.annotation) is Literal and get_args(field.annotation)[1:]:
             text += " One of " + ", ".join(f"`{c}`" for c in get_args(field.annotation)) + "."
-        default = field.default if isinstance(field.default, str) else json.dumps(field.default)
-        yield f"| `{prefix}{name}` | `{default}` | {text} |"
+        if field.is_required():
+            default = "required"
+        else:
+            default = f"`{field.default if isinstance(field.default, str) else json.dumps(field.default)}`"
+        yield f"| `{prefix}{name}` | {default} | {text} |"
 
 
 def page() -> str:
-    parts = [INTRODUCTION]
-    for name in sorted(Config.model_fields, key=list(SECTIONS).index):
-        table = "\n".join(rows(type(Config.model_fields[name].default)))
+    parts, shown = [INTRODUCTION], set()
+    for heading, model, lead in TABLES:
+        shown.add(section := CONFIGS[model].model_fields[heading.split()[0]].annotation)
         head = "| Key | Default | Meaning |\n| --- | --- | --- |"
-        parts.append(f"## {name}\n\n{SECTIONS[name]}\n\n{head}\n{table}\n")
+        parts.append(f"## {heading}\n\n{lead}\n\n{head}\n" + "\n".join(rows(section)) + "\n")
+    assert shown == {f.annotation for c in CONFIGS.values() for f in c.model_fields.values()}
     return "\n".join(parts)
 
 

@@ -57,7 +57,7 @@ class Checkpoints:
         """The newest whole state. Damaged ones are passed over aloud."""
         written = self._written()
         for folder in reversed(written):
-            if fault := _fault(folder):
+            if fault := fault_in(folder):
                 log.warning("Passing over the damaged checkpoint %s: %s.", folder, fault)
             else:
                 return tensorfile.load("checkpoint", folder / STATE)
@@ -90,7 +90,7 @@ def _write(folder: Path, step: int, state: dict[str, Any]) -> None:
     sync_folder(folder.parent)
 
 
-def _fault(folder: Path) -> str | None:
+def fault_in(folder: Path) -> str | None:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if (size := (folder / STATE).stat().st_size) != manifest["bytes"]:

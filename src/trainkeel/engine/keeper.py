@@ -29,7 +29,7 @@ from trainkeel.tracking.tracker import Tracker
 log = logging.getLogger("trainkeel")
 
 #: Seconds to wait for the last upload. torchrun kills its workers 30 s after a signal.
-_UPLOAD_PATIENCE, _HURRIED_PATIENCE = 600.0, 20.0
+_UPLOAD_PATIENCE, _HURRIED_PATIENCE = 600.0, 15.0
 
 
 @dataclass(frozen=True)
@@ -93,10 +93,8 @@ class Keeper:
         before = status.get("launch") or {}
         if not launch or before.get("agent") != launch["agent"]:
             return None
-        if before["restarts"] >= launch["restarts"] or status["state"] not in (
-            "stopped",
-            "gave_up",
-        ):
+        meant = status["state"] in ("stopped", "gave_up")
+        if not (meant and before["restarts"] < launch["restarts"]):
             return None
         if status["state"] == "gave_up":
             raise GaveUp(status["reason"])
@@ -127,7 +125,7 @@ class Keeper:
         self.checkpoints.last = state.step if saved else None
         if self.ranks.leads:
             self.checkpoints.go_on_from(self.checkpoints.last)
-            self.status("running", "")
+            self.status("running", "")  # first, as it is what marks the folder as ours
             versions = {VERSIONS: versions_text(identity["platform"])}
             self.folder.write_config(identity["settings"], {**state.task.files, **versions})
             tracker = Tracker(
@@ -144,6 +142,8 @@ class Keeper:
             raise InputError(
                 f"cannot save a checkpoint in {self.folder.path}. Choose another --out."
             )
+        if self._mirror:
+            self._mirror.poke()
 
     def record(self, split: str, values: Mapping[str, Any]) -> None:
         if self.tracker:

@@ -19,7 +19,7 @@ from trainkeel.base.errors import InputError
 from trainkeel.base.files import PARTIAL, write_whole
 from trainkeel.base.remote import Entry, Remote
 from trainkeel.base.uploads import Stamp, local_files, stamp
-from trainkeel.engine.checkpoints import MANIFEST, STATE, _fault
+from trainkeel.engine.checkpoints import MANIFEST, STATE, fault_in
 from trainkeel.engine.run_folder import BEST, LAST, RunFolder
 
 log = logging.getLogger("trainkeel")
@@ -83,7 +83,7 @@ def pull(remote: Remote, local: Path) -> None:
     lease, record = read_lease(remote, there), Record.read(local)
     known = record.damaged if lease.get("writer") == record.writer else []
     theirs = [folder for folder in checkpoints(there) if folder not in known]
-    ours = next((n for n in checkpoints(local_files(local))[::-1] if not _fault(local / n)), "")
+    ours = next((n for n in checkpoints(local_files(local))[::-1] if not fault_in(local / n)), "")
     if not theirs:
         if not ours and there.keys() & {BEST, LAST}:
             raise InputError(
@@ -152,7 +152,7 @@ def _newest_whole(
                     f"{remote.name} is changing, so another run is writing to it. Wait for it, "
                     "or choose another --out."
                 ) from None
-        if not (fault := _fault(inbox / folder)):
+        if not (fault := fault_in(inbox / folder)):
             return folder, damaged
         log.warning("Passing over the damaged checkpoint %s/%s: %s.", remote.name, folder, fault)
         damaged.append(folder)
