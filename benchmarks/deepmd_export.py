@@ -3,7 +3,7 @@
     python benchmarks/deepmd_export.py ENSEMBLE SYSTEM --dp PATH_TO_DP --lmp PATH_TO_LMP
 
 ENSEMBLE is a folder from `trainkeel train --seeds`, in float64. SYSTEM is a periodic DeePMD-kit
-system, whose first frames are used. `dp` needs the TensorFlow back end, with its Python beside it.
+system, whose first frames are used. `dp` needs both back ends, and its Python beside it.
 The exit status is 1 if any difference is over its limit.
 """
 
@@ -20,6 +20,7 @@ from timing import program, run
 
 import trainkeel
 from trainkeel.api.ensembles import members
+from trainkeel.api.exporting import export
 from trainkeel.atoms.readers import read_atoms
 
 PEER = Path(__file__).resolve().parent / "peers" / "deepmd_eval.py"
@@ -61,40 +62,45 @@ class Check:
 
     def exported(self) -> Iterator[Row]:
         for n, member in enumerate(self.members):
-            self.trainkeel("export", member, "--format", "deepmd", "--out", f"{n}.dp")
+            export(member, "deepmd", self.folder / f"{n}.dp")
             self.call(self.args.dp, "convert-backend", f"{n}.dp", f"{n}.pb")
-        self.call(self.args.dp, "compress", "-i", "0.pb", "-o", "compressed.pb")
+        yield from self.evaluated({"0.pb": 1e-8})
+
+    def compressed(self) -> Iterator[Row]:
+        """With PyTorch, as 3.2.0 cannot compress any graph that its converter wrote."""
+        self.call(self.args.dp, "convert-backend", "0.dp", "0.pth")
+        self.call(self.args.dp, "--pt", "compress", "-i", "0.pth", "-o", "compressed.pth")
+        yield from self.evaluated({"0.pth": 1e-8, "compressed.pth": 1e-6})
+        yield from self.simulated(["compressed.pth"], 1e-6)
+
+    def evaluated(self, limits: dict[str, float]) -> Iterator[Row]:
         positions, cells = zip(*((f.positions, f.cell) for f in self.frames), strict=True)
         symbols = self.frames[0].symbols
         np.savez(self.folder / "frames.npz", symbols=symbols, positions=positions, cells=cells)
-        self.call(
-            Path(self.args.dp).with_name("python"), PEER, "frames.npz", "0.pb", "compressed.pb"
-        )
-        for graph, limit in (("0.pb", 1e-8), ("compressed.pb", 1e-6)):
-            theirs = np.load(self.folder / f"{graph}.npz")
+        self.call(Path(self.args.dp).with_name("python"), PEER, "frames.npz", *limits)
+        for file, limit in limits.items():
+            theirs = np.load(self.folder / f"{file}.npz")
             for name in OUTPUTS:
-                yield f"{name}, {graph}", gap(theirs[name], [p[name] for p in self.ours]), limit
+                yield f"{file}: {name}", gap(theirs[name], [p[name] for p in self.ours]), limit
+        back = trainkeel.load(self.folder / (file := next(iter(limits)))).state_dict()
+        gaps = [gap(back[name], value) for name, value in self.model.state_dict().items()]
+        yield f"{file}: weights, as we read them back", max(gaps), 0
 
-    def brought_back(self) -> Iterator[Row]:
-        self.call(self.args.dp, "convert-backend", "0.pb", "back.dp")
-        back = trainkeel.load(self.folder / "back.dp")
-        found = back.predict(self.frames)
-        for name in OUTPUTS:
-            pair = ([p[name] for p in side] for side in (found, self.ours))
-            yield f"{name}, converted back", gap(*pair), 1e-8
-        yield "smallest distance, converted back", gap(back.closest, self.model.closest), 0
-
-    def lammps(self) -> Iterator[Row]:
+    def simulated(self, models: list[str], limit: float) -> Iterator[Row]:
         elements = self.model.elements
         start = self.folder / "start.data"
         ase.io.write(start, self.atoms[0], "lammps-data", specorder=elements, masses=True)
-        script = LAMMPS.format(models=" ".join(self.graphs), elements=" ".join(elements))
+        script = LAMMPS.format(models=" ".join(models), elements=" ".join(elements))
         (self.folder / "in.lammps").write_text(script)
         self.call(self.args.lmp, "-in", "in.lammps")
         steps, energies = np.loadtxt(self.folder / "energies.txt").T
-        yield "LAMMPS, steps short of 100", 100 - steps[np.isfinite(energies)].max(), 0
-        yield "LAMMPS, first energy", gap(energies[0], self.ours[0]["energy"]), 1e-8
-        types = ",".join(elements)
+        name = f"LAMMPS with {models[0]}"
+        yield f"{name}: steps short of 100", 100 - steps[np.isfinite(energies)].max(), 0
+        yield f"{name}: first energy", gap(energies[0], self.ours[0]["energy"]), limit
+
+    def lammps(self) -> Iterator[Row]:
+        yield from self.simulated(self.graphs, 1e-8)
+        types = ",".join(self.model.elements)
         self.trainkeel("deviation", *self.members, "--data", "md.dump", "--types", types)
         yield "deviation against LAMMPS's, relative", self.tables_differ("lammps_devi.out"), 1e-5
 
@@ -135,7 +141,7 @@ def main() -> None:
             args.keep.mkdir()
         check = Check(args, args.keep or Path(scratch))
         print("| | largest difference | limit | |\n|---|---|---|---|")
-        for part in (check.exported, check.brought_back, check.lammps, check.deviation):
+        for part in (check.exported, check.lammps, check.deviation, check.compressed):
             for name, difference, limit in part():
                 failed |= (over := not difference <= limit)
                 print(f"| {name} | {difference:.1e} | {limit:g} | {'FAILS' * over} |", flush=True)

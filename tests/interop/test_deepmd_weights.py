@@ -135,7 +135,7 @@ def test_python_objects_are_never_loaded(tmp_path):
         load_deepmd(tmp_path / "a.pt")
 
 
-def test_frozen_models_get_the_command_that_converts_them(tmp_path):
+def test_frozen_models_of_another_layout_get_the_command_that_converts_them(tmp_path):
     (tmp_path / "my graph.pb").write_bytes(b"\n\x40\n\x11descrpt_attr/rcut\x12\x05Const")
     with zipfile.ZipFile(tmp_path / "my graph.pth", "w") as archive:
         archive.writestr("frozen/code/__torch__/deepmd/pt/model/model/ener_model.py", "")

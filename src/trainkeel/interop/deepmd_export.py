@@ -7,7 +7,6 @@ from itertools import pairwise
 from typing import Any
 
 import h5py
-import torch
 from torch import Tensor
 
 from trainkeel.atoms.models.deeppot import DeepPot
@@ -88,9 +87,9 @@ def _node(kind: str, version: int, **arrays: Tensor | None) -> dict[str, Any]:
 
 
 def _model(model: DeepPot) -> dict[str, Any]:
-    # `out_bias` is the one place for the offsets that stays float64 whatever the nets are.
-    offsets, section = model.offsets.view(1, -1, 1), _section(model.config)
-    return _node("Model", 2, out_bias=offsets, out_std=torch.ones_like(offsets)) | {
+    # The offsets are not in `out_bias`, which 3.2.0 loses when it reads its own `.pb` back.
+    zeros, section = model.offsets.new_zeros(1, len(model.elements), 1), _section(model.config)
+    return _node("Model", 2, out_bias=zeros, out_std=zeros + 1) | {
         "type": "standard",
         "type_map": model.elements,
         "atom_exclude_types": [],
@@ -122,8 +121,7 @@ def _fitting(model: DeepPot) -> dict[str, Any]:
     width = config.embedding.layers[-1] * config.axis
     head = _node("FittingNetwork", 1) | {"in_dim": width, "out_dim": 1, "bias_out": True}
     unused = ("case_embd", "fparam_avg", "fparam_inv_std", "aparam_avg", "aparam_inv_std")
-    bias = model.offsets.new_zeros(count, 1)
-    return _node("Fitting", 4, bias_atom_e=bias, **dict.fromkeys(unused)) | {
+    return _node("Fitting", 4, bias_atom_e=model.offsets[:, None], **dict.fromkeys(unused)) | {
         "var_name": "energy",
         "type_map": model.elements,
         "ntypes": count,

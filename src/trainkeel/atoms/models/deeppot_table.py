@@ -43,7 +43,8 @@ class Table(SplinePath):
             torch.sub(*values.chunk(2, dim=1))
             for values in (design.T @ coefficients, self.embeddings([centre], s)[0])
         )
-        return float(((ours - net).abs().amax((1, 2)) / net.abs().amax((1, 2))).max())
+        largest = net.abs().amax((1, 2))
+        return float(((ours - net).abs().amax((1, 2)) / largest).where(largest > 0, 0).max())
 
 
 @torch.no_grad()

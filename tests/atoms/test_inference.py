@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+import torch
+from ase.io import read
+from hypothesis import given
+from hypothesis import strategies as st
+
+import trainkeel
+from trainkeel.atoms import Calculator, DeepPot
+from trainkeel.atoms.models.deeppot_table import tabulate
+from trainkeel.atoms.neighbours import find_pairs
+from trainkeel.atoms.readers import read_atoms
+from trainkeel.atoms.skin import SkinList
+from trainkeel.atoms.structures import Frame
+from trainkeel.base.findings import Origin
+
+
+def listed(pairs):
+    return sorted(np.column_stack([pairs.centre, pairs.neighbour, pairs.shift]).tolist())
+
+
+@given(
+    st.integers(0, 1000),
+    st.tuples(*[st.booleans()] * 3),
+    st.sampled_from([0, 0.05, 0.3]),
+    st.sampled_from([0, 0.04]),
+    st.booleans(),
+)
+def test_the_skin_gives_the_pairs_of_a_new_search(seed, pbc, step, strain, atoms_follow):
+    random, skin = np.random.default_rng(seed), SkinList(3.0)
+    cell = (4 * np.eye(3) + random.normal(0, 0.4, (3, 3))) * np.array(pbc)[:, None]
+    positions = random.uniform(-2, 7, (12, 3))
+    for _ in range(12):
+        frame = Frame(Origin(None, 0), np.full(12, "H"), positions, cell, np.array(pbc))
+        found, fresh = skin(frame), find_pairs(frame, 3.0)
+        assert listed(found) == listed(fresh)
+        assert found.closest == pytest.approx(fresh.closest)
+        deformation = np.eye(3) * (1 - strain) + random.normal(0, strain / 2, (3, 3))
+        cell, positions = cell @ deformation, positions @ deformation if atoms_follow else positions
+        positions = positions + random.normal(0, step, (12, 3))
+
+
+def test_a_result_does_not_depend_on_the_steps_before(alloy_run, alloy_file):
+    atoms, model = read(alloy_file, 0), trainkeel.load(alloy_run)
+    atoms.calc = Calculator(model)
+    for step in range(30):
+        atoms.rattle(0.04, seed=step)
+        atoms.set_cell(atoms.cell * 1.001, scale_atoms=True)
+        atoms.get_forces()
+    assert 1 < atoms.calc._neighbours.searches < 5
+    for other in (atoms.copy(), atoms[::-1], atoms[:5]):
+        fresh = Calculator(model)
+        assert np.array_equal(atoms.calc.get_forces(other), fresh.get_forces(other))
+        assert np.array_equal(atoms.calc.get_stress(other), fresh.get_stress(other))
+
+
+def test_the_stated_error_on_water(shared):
+    model = trainkeel.load(shared / "reference/deeppot/model.ckpt.pt")
+    frame, atoms = next(read_atoms(str(shared / "data/water/data/data_3")))
+    plain, fast = model.predict([frame])[0], Calculator(model)
+    assert 1e-12 < abs(fast.get_forces(atoms) - plain["forces"]).max() < 1e-7
+    assert fast.get_potential_energy(atoms) == pytest.approx(plain["energy"], abs=1e-7, rel=0)
+    assert abs(Calculator(model, exact=True).get_forces(atoms) - plain["forces"]).max() < 1e-12
+
+
+@pytest.mark.parametrize(
+    ("net", "has_table", "error"),
+    [({}, True, 1e-8), ({"precision": "float32"}, True, 1e-5), ({"activation": "relu"}, False, 0)],
+)
+def test_other_nets_and_close_pairs(alloy_file, net, has_table, error):
+    torch.manual_seed(0)
+    shape = {"embedding": {"layers": [8, 16]} | net, "fitting": {"layers": [8]}, "one_side": False}
+    model = DeepPot({"elements": ["Au", "Cu"], "sel": [30, 30], "cutoff": 4.0, "axis": 2} | shape)
+    frame, atoms = next(read_atoms(alloy_file))
+    model.fit_statistics([model.graph([frame])])
+    assert bool(tabulate(model)) == has_table
+    fast, exact = Calculator(model), Calculator(model, exact=True)
+    assert abs(fast.get_forces(atoms) - exact.get_forces(atoms)).max() <= error
+    atoms.positions[0] = atoms.positions[1] + 0.2
+    assert np.array_equal(fast.get_forces(atoms), exact.get_forces(atoms))
