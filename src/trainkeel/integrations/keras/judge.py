@@ -11,7 +11,7 @@ from torch import nn
 from trainkeel.guard import policy
 from trainkeel.guard.config import GuardConfig
 from trainkeel.guard.controls import COUNT
-from trainkeel.guard.history import Alarm, History, Reading
+from trainkeel.guard.history import LEVEL, Alarm, History, Reading
 from trainkeel.guard.learner import Learner
 from trainkeel.guard.ledger import Case
 from trainkeel.guard.policy import Evidence
@@ -76,7 +76,7 @@ class Judge:
         warming = scheduled_rate > state.recovery.highest_used and not history.harmed
         if alarm == "collapse" and not warming:
             self._blame_state(Evidence(alarm))
-        elif alarm == "divergence" and history.times(history.level, history.best_level) > 2:
+        elif alarm == "divergence" and _nearly_all_worse(history):
             if state.acts:
                 self._aside = self.variables.copy()
                 state.snapshots.restore(state.snapshots.safe)
@@ -173,3 +173,9 @@ class Judge:
         if case.bundle:
             case.bundle["weights"] = self.variables.state_dict()
         return case
+
+
+def _nearly_all_worse(history: History) -> bool:
+    """Trying the snapshot costs batches, so a lucky first loss or a few hard ones must not do."""
+    low = sorted(history.losses[-LEVEL:])[LEVEL // 8]
+    return history.times(low, history.best_level) > 3
