@@ -105,11 +105,12 @@ def inspect_once(
 ) -> Inspection:
     """The leader checks the data and fills the caches. The others take its findings."""
 
-    def look() -> Inspection:
-        return inspect(fetched(config, with_start=not resumed), tables, resumed)
+    def look(inspector: Callable[..., Inspection]) -> Inspection:
+        return inspector(fetched(config, with_start=not resumed), tables, resumed)
 
-    own = ranks.everywhere(lambda: _accept(look()) if ranks.leads else None)
-    return ranks.everywhere(lambda: own or look())
+    own = ranks.everywhere(lambda: _accept(look(inspect)) if ranks.leads else None)
+    verdict = ranks.lead(lambda: getattr(own, "verdict", None))  # a genome's check is cached
+    return ranks.everywhere(lambda: own or look(verdict.follow if verdict else inspect))
 
 
 def _accept(inspection: Inspection) -> Inspection:

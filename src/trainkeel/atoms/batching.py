@@ -25,8 +25,7 @@ def limited(
     if kind not in ("atoms", "edges"):
         return None
     # A frame with no edge is not free.
-    edges = (max(len(neighbours(frame).centre), 1) for frame in data)
-    costs = data.sizes if kind == "atoms" else np.fromiter(edges, np.int64)
+    costs = data.sizes if kind == "atoms" else np.maximum(neighbours.measure(data)[0], 1)
     if over := int((costs > int(number)).sum()):
         largest = f"{data.origin(int(costs.argmax()))} has {costs.max():,} {kind}"
         log.warning("%d frames exceed the batch size %s, and go alone. %s.", over, rule, largest)

@@ -126,6 +126,8 @@ class DataConfig(Section):
     """The fidelity of every sample (`--fidelity`), for data that has no key for it."""
     trust_pickle: bool = False
     """Open pickled DataFrames (`--trust-pickle`). A pickle can run any code."""
+    cache: str | None = None
+    """Where a large set and its neighbour lists are kept. By default `~/.cache/trainkeel`."""
     by_system: bool = False
     """Each step draws one system (or file) and takes its next batch, as DeePMD-kit does."""
     system_weights: str | list[float] | None = None

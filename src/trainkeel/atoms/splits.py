@@ -49,7 +49,9 @@ def split(
         parts = {"train": np.flatnonzero(~tested), "test": np.flatnonzero(tested)}
     if hold_out and "valid" not in parts:
         train, seed = parts["train"], seed if rules.seed is None else rules.seed
-        held = _held_out(data.composition()[train] > 0, groups[train], config.valid_fraction, seed)
+        held = _held_out(
+            (data.composition() > 0)[train], groups[train], config.valid_fraction, seed
+        )
         parts |= {"train": train[~held], "valid": train[held]}
         if round(config.valid_fraction * len(train)) and not held.any():
             log.warning(
@@ -61,8 +63,11 @@ def split(
 
 def _groups(data: Structures, by_file: bool) -> np.ndarray:
     """(frames,) numbers from 0, in order of appearance. A frame with no group is its own."""
+    if by_file:
+        return data.file_index
+    if (keys := data.groups).count(None) == len(data):
+        return np.arange(len(data))
     numbers: dict[Hashable, int] = {}
-    keys = data.file_index.tolist() if by_file else data.groups
     named = (("frame", i) if key is None else key for i, key in enumerate(keys))
     return np.array([numbers.setdefault(key, len(numbers)) for key in named], dtype=np.int64)
 
@@ -87,8 +92,9 @@ def _held_out(present: np.ndarray, groups: np.ndarray, share: float, seed: int) 
     wanted = round(share * len(groups))
     _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     present = present[:, present.any(axis=0)]
-    carried = np.zeros((len(sizes), present.shape[1]), dtype=np.int64)
-    np.maximum.at(carried, groups, present)
+    carried = np.zeros((len(sizes), present.shape[1]), dtype=bool)
+    frames, elements = np.nonzero(present)
+    carried[groups[frames], elements] = True
     carriers, held, count = carried.sum(axis=0), np.zeros(len(sizes), dtype=bool), 0
     order = stream(seed, SPLIT).permutation(len(sizes))
     # A group that would more than double the share is the last resort.
@@ -181,8 +187,9 @@ def _rows(data: Structures) -> list[str | None]:
     if len(data.files) < 2:
         return list(map(str, rows))
     paths = [Path(file or "").absolute() for file in data.files]
-    files = [path.relative_to(os.path.commonpath([p.parent for p in paths])) for path in paths]
-    return [f"{files[k]}[{row}]" for k, row in zip(data.file_index, rows, strict=True)]
+    common = os.path.commonpath([path.parent for path in paths])
+    names = [str(path.relative_to(common)) for path in paths]
+    return [f"{names[k]}[{row}]" for k, row in zip(data.file_index.tolist(), rows, strict=True)]
 
 
 def _names(data: Structures) -> list[str | None]:
@@ -197,5 +204,5 @@ def _example(data: Structures) -> str:
 def record(data: Structures, parts: Mapping[str, np.ndarray]) -> str:
     """The text of a split file."""
     names = _names(data)
-    lists = {name: [names[i] for i in part] for name, part in parts.items()}
+    lists = {name: [names[i] for i in part.tolist()] for name, part in parts.items()}
     return json.dumps(tensorfile.stamp("split") | lists) + "\n"

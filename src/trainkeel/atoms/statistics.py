@@ -7,6 +7,7 @@ import numpy as np
 
 from trainkeel.atoms.checks import overlaps
 from trainkeel.atoms.checks.targets import far_out
+from trainkeel.atoms.least_squares import row_blocks, solve
 from trainkeel.atoms.models.graph_config import GraphNetConfig
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.structures import Frame, Structures
@@ -31,7 +32,11 @@ def sound_frames(
 
 def composition(data: Structures, elements: Sequence[str]) -> np.ndarray:
     """(frames, elements) atom counts, in the model's order."""
-    return data.composition() @ (data.elements[:, None] == np.array(elements))
+    own = data.composition()
+    counts = np.zeros((len(data), len(elements)), dtype=own.dtype)
+    for ours, theirs in np.argwhere(data.elements[:, None] == np.array(elements)):
+        counts[:, theirs] = own[:, ours]
+    return counts
 
 
 def fit_targets(
@@ -53,31 +58,65 @@ def fit_targets(
             continue
         plain = each[tame].std()
         if config.extensive:
-            offsets[:, k] = np.linalg.lstsq(counts[tame] / atoms[tame, None], each[tame])[0]
+            offsets[:, k] = _fit_shares(counts[tame], atoms[tame], each[tame], np.ones(tame.sum()))
+            totals = np.concatenate([counts[b] @ offsets[:, k] for b in row_blocks(counts)])
             # With few frames the offsets fit them exactly, and leave nothing to measure.
-            plain = max((each - counts @ offsets[:, k] / atoms)[tame].std(), plain / 20)
+            plain = max((each - totals / atoms)[tame].std(), plain / 20)
         else:
             offsets[:, k] = each[tame].mean()
         scale[k] = plain or 1.0
     return offsets, scale
 
 
+def energy_offsets(
+    data: Structures, elements: Sequence[str], rcond: float | None = None
+) -> np.ndarray:
+    """`fit_offsets` on the frames that have an energy."""
+
+    def fit() -> tuple[list[float], int]:
+        labelled = data.has["energy"]
+        return _fit_offsets(composition(data, elements)[labelled], data.energy[labelled], rcond)
+
+    return _told(*data.remember(["offsets", list(elements), rcond], fit))
+
+
 def fit_offsets(counts: np.ndarray, energies: np.ndarray, rcond: float | None = None) -> np.ndarray:
     """The smallest least-squares solution of counts @ offsets = energies, less wild frames."""
+    return _told(*_fit_offsets(counts, energies, rcond))
+
+
+def _told(offsets: list[float], left_out: int) -> np.ndarray:
+    if left_out:
+        log.info("The energy offsets are fitted without %d frames of wild energy.", left_out)
+    return np.array(offsets)
+
+
+def _fit_offsets(
+    counts: np.ndarray, energies: np.ndarray, rcond: float | None
+) -> tuple[list[float], int]:
     usable = np.abs(energies) < 1e30  # false for NaN too
-    counts, energies = counts[usable].astype(float), energies[usable]
+    counts, energies = counts[usable], energies[usable]
     if not len(energies):
-        return np.zeros(counts.shape[1])
+        return [0.0] * counts.shape[1], 0
     # Least absolute deviations first, from the median: one wild energy would drag a plain fit
     # so far that every frame looked wild.
     atoms = counts.sum(axis=1)
-    shares, per_atom = counts / atoms[:, None], energies / atoms
+    per_atom = energies / atoms
     misses = np.abs(per_atom - np.median(per_atom))
     for _ in range(20):
-        weights = 1 / np.sqrt(np.maximum(misses, 0.1))
-        fit = np.linalg.lstsq(shares * weights[:, None], per_atom * weights)[0]
-        misses = np.abs(per_atom - shares @ fit)
+        fit = _fit_shares(counts, atoms, per_atom, 1 / np.sqrt(np.maximum(misses, 0.1)))
+        fitted = [counts[block] / atoms[block, None] @ fit for block in row_blocks(counts)]
+        misses = np.abs(per_atom - np.concatenate(fitted))
     tame = misses <= max(_WILD, 20 * np.median(misses))
-    if left_out := int((~usable).sum() + (~tame).sum()):
-        log.info("The energy offsets are fitted without %d frames of wild energy.", left_out)
-    return np.linalg.lstsq(counts[tame], energies[tame], rcond=rcond)[0]
+    counts = counts[tame]
+    offsets = solve(counts, lambda block: counts[block].astype(float), energies[tame], rcond)
+    return offsets.tolist(), len(usable) - len(counts)
+
+
+def _fit_shares(
+    counts: np.ndarray, atoms: np.ndarray, values: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    def rows(block: slice) -> np.ndarray:
+        return counts[block] / atoms[block, None] * weights[block, None]
+
+    return solve(counts, rows, values * weights)

@@ -1,16 +1,21 @@
 """Structures and their labels, in eV and Å. Cell vectors are rows; virial = -volume x stress."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from ase import Atoms
 
+from trainkeel.atoms.columns import LABELS, PER_ATOM, Columns, blocks_of, offsets_of, widened
 from trainkeel.base.findings import Origin
 
-#: What a potential learns. A property model learns `targets`.
-LABELS = ("energy", "forces", "virial")
+__all__ = ["LABELS", "Frame", "Structures"]
+
+#: An array of more bytes than this goes to the cache's disk, if the frames are there.
+_LARGE = 2**25
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,107 +52,181 @@ class Frame:
         )
 
 
-class Structures(Sequence[Frame]):
-    """A data set as flat arrays with offsets. Indexing gives a `Frame` of views into them.
+def _column(name: str) -> "cached_property[np.ndarray]":
+    return cached_property(lambda data: data._gather(name))
 
-    Where `has[label]` is false the label's array holds zeros, which mean nothing. `targets` and
-    `state` have no columns if no frame has any.
+
+class Structures(Sequence[Frame]):
+    """A data set as flat arrays with offsets. Indexing gives a `Frame` of views.
+
+    A subset copies nothing, and an array is put together only when it is first asked for. Where
+    `has[label]` is false the label's array holds zeros, which mean nothing. `targets` and `state`
+    have no columns if no frame has any.
     """
 
-    def __init__(self, frames: Iterable[Frame]) -> None:
-        frames = list(frames)
-        files: dict[str | None, int] = {}
-        self.file_index = np.array([files.setdefault(f.origin.file, len(files)) for f in frames])
-        self.files = list(files)
-        self.index_in_file = np.array([f.origin.index for f in frames], dtype=np.int64)
-        self.sizes = np.array([len(f) for f in frames], dtype=np.int64)
-        self.offsets = np.concatenate([[0], np.cumsum(self.sizes)])
-        symbols = np.concatenate([np.array([], dtype=str), *(f.symbols for f in frames)])
-        self.elements, species = np.unique(symbols, return_inverse=True)
-        self.species = species.astype(np.int16)
-        self.positions = np.concatenate([np.empty((0, 3)), *(f.positions for f in frames)])
-        self.cell = np.array([f.cell for f in frames], dtype=float).reshape(-1, 3, 3)
-        self.pbc = np.array([f.pbc for f in frames], dtype=bool).reshape(-1, 3)
-        self.has = {
-            label: np.array([getattr(f, label) is not None for f in frames], dtype=bool)
-            for label in LABELS
-        }
-        self.energy = np.array([0.0 if f.energy is None else f.energy for f in frames], dtype=float)
-        self.forces = np.zeros_like(self.positions)
-        self.virial = np.zeros_like(self.cell)
-        for i, frame in enumerate(frames):
-            if frame.forces is not None:
-                self.forces[self.offsets[i] : self.offsets[i + 1]] = frame.forces
-            if frame.virial is not None:
-                self.virial[i] = frame.virial
-        self.targets = _table([f.targets for f in frames])
-        self.state = _table([f.state for f in frames])
-        self.weight = np.array([f.weight for f in frames], dtype=float)
-        self.ids = [f.id for f in frames]
-        self.groups = [f.group for f in frames]
+    sizes, index_in_file, weight = _column("sizes"), _column("index_in_file"), _column("weight")
+    positions, cell, pbc = _column("positions"), _column("cell"), _column("pbc")
+    energy, forces, virial = _column("energy"), _column("forces"), _column("virial")
+
+    def __init__(self, frames: Iterable[Frame] | Columns) -> None:
+        columns = frames if isinstance(frames, Columns) else Columns.of(frames)
+        #: The frames are these rows of these columns, one piece after the other.
+        self.pieces = [(columns, np.arange(len(columns.arrays["sizes"])))]
+
+    @classmethod
+    def _of(cls, pieces: list[tuple[Columns, np.ndarray]]) -> "Structures":
+        data = cls.__new__(cls)
+        data.pieces = [piece for piece in pieces if len(piece[1])] or cls(()).pieces
+        return data
+
+    def __add__(self, other: "Structures") -> "Structures":
+        return self._of(self.pieces + other.pieces)
+
+    def subset(self, indices: Iterable[int]) -> "Structures":
+        chosen = indices if isinstance(indices, np.ndarray) else np.fromiter(indices, np.int64)
+        starts = offsets_of(np.array([len(rows) for _, rows in self.pieces]))
+        piece = np.searchsorted(starts, chosen, "right") - 1
+        cuts = np.flatnonzero(np.diff(piece, prepend=-1))
+        runs = zip(piece[cuts], np.split(chosen, cuts[1:]), strict=False)
+        return self._of([(self.pieces[k][0], self.pieces[k][1][i - starts[k]]) for k, i in runs])
 
     def __len__(self) -> int:
-        return len(self.sizes)
+        return sum(len(rows) for _, rows in self.pieces)
 
     def __iter__(self) -> Iterator[Frame]:
-        return (self[i] for i in range(len(self)))
+        return (_frame(columns, row) for columns, rows in self.pieces for row in rows.tolist())
 
     def __getitem__(self, i: int) -> Frame:  # type: ignore[override]
-        i = range(len(self))[i]
-        atoms = slice(self.offsets[i], self.offsets[i + 1])
-        return Frame(
-            origin=self.origin(i),
-            symbols=self.elements[self.species[atoms]],
-            positions=self.positions[atoms],
-            cell=self.cell[i],
-            pbc=self.pbc[i],
-            energy=float(self.energy[i]) if self.has["energy"][i] else None,
-            forces=self.forces[atoms] if self.has["forces"][i] else None,
-            virial=self.virial[i] if self.has["virial"][i] else None,
-            targets=self.targets[i] if self.targets.size else None,
-            weight=float(self.weight[i]),
-            state=self.state[i] if self.state.size else None,
-            id=self.ids[i],
-            group=self.groups[i],
-        )
+        i, pieces = range(len(self))[i], iter(self.pieces)
+        while i >= len((piece := next(pieces))[1]):
+            i -= len(piece[1])
+        return _frame(piece[0], piece[1][i])
+
+    def origin(self, i: int) -> Origin:
+        return Origin(self.files[self.file_index[i]], int(self.index_in_file[i]))
+
+    offsets = cached_property(lambda self: offsets_of(self.sizes))
+    has = cached_property(lambda self: dict(zip(LABELS, self._gather("has").T, strict=True)))
+    targets = cached_property(lambda self: self._table("targets"))
+    state = cached_property(lambda self: self._table("state"))
+    ids = cached_property(lambda self: self._names("id"))
+    groups = cached_property(lambda self: self._names("group"))
+    #: In the order of appearance, and each frame's place among them.
+    files = property(lambda self: self._files[0])
+    file_index = property(lambda self: self._files[1])
+    #: Sorted, and each atom's place among them.
+    elements = property(lambda self: self._elements[0])
+    species = property(lambda self: self._elements[1])
 
     @property
     def labelled(self) -> np.ndarray:
         """(frames,) of bool: whether a frame has any label or target."""
         return np.any(list(self.has.values()), axis=0) | ~np.isnan(self.targets).all(axis=1)
 
-    def origin(self, i: int) -> Origin:
-        return Origin(self.files[self.file_index[i]], int(self.index_in_file[i]))
-
-    def subset(self, indices: Iterable[int]) -> "Structures":
-        return Structures(self[i] for i in indices)
-
     def by_file(self) -> dict[str | None, np.ndarray]:
         """The indices of each file's frames. A DeePMD-kit system counts as one file."""
         order = np.argsort(self.file_index, kind="stable")
-        ends = np.cumsum(np.bincount(self.file_index.astype(int)))
+        ends = np.cumsum(np.bincount(self.file_index))
         return dict(zip(self.files, np.split(order, ends), strict=False))
 
     def composition(self) -> np.ndarray:
         """(frames, elements): how many atoms of each of `elements` a frame has."""
-        counts = np.zeros((len(self), len(self.elements)), dtype=np.int64)
-        np.add.at(counts, (np.repeat(np.arange(len(self)), self.sizes), self.species), 1)
+        width = len(self.elements)
+        kind = np.int16 if self.sizes.max(initial=0) < 2**12 else np.int32
+        counts = np.zeros((len(self), width), dtype=kind)
+        for block in blocks_of(self.sizes):
+            own = counts[block]
+            slots = np.repeat(np.arange(len(own)) * width, self.sizes[block])
+            slots += self.species[self.offsets[block.start] : self.offsets[block.stop]]
+            own[:] = np.bincount(slots, minlength=own.size).reshape(own.shape)
         return counts
 
     def digest(self, indices: Iterable[int]) -> str:
         """A hash of the content of some frames, whatever their files are called."""
         digest = hashlib.sha256()
-        for frame in map(self.__getitem__, indices):
-            digest.update(" ".join(frame.symbols).encode())
-            for name in ("positions", "cell", "pbc", *LABELS, "targets", "weight", "state"):
-                value = getattr(frame, name)
-                digest.update(b"-" if value is None else np.ascontiguousarray(value).tobytes())
+        for f in self.subset(indices):
+            energy = None if f.energy is None else np.float64(f.energy)
+            values = f.positions, f.cell, f.pbc, energy, f.forces, f.virial, f.targets
+            parts = (*values, np.float64(f.weight), f.state)
+            digest.update(" ".join(f.symbols.tolist()).encode())
+            digest.update(b"".join([b"-" if part is None else part.tobytes() for part in parts]))
         return digest.hexdigest()
 
+    @cached_property
+    def identity(self) -> list[tuple[str, str]]:
+        """The same only for the same frames from the same places."""
+        return [(c.identity, hashlib.sha256(rows.tobytes()).hexdigest()) for c, rows in self.pieces]
 
-def _table(rows: Sequence[np.ndarray | None]) -> np.ndarray:
-    table = np.full((len(rows), max((len(r) for r in rows if r is not None), default=0)), np.nan)
-    for i, row in enumerate(rows):
-        if row is not None:
-            table[i] = row
-    return table
+    def remember(self, key: object, compute: Callable[[], Any]) -> Any:
+        """A result that depends only on these frames and `key`. Both are as JSON holds them."""
+        if not (cache := next((c.cache for c, _ in self.pieces if c.cache), None)):
+            return compute()
+        if (value := cache.recall([self.identity, key])) is None:
+            cache.note([self.identity, key], value := compute())
+        return value
+
+    def _gather(self, name: str) -> np.ndarray:
+        (first, rows), *others = self.pieces
+        whole = first.arrays[name]
+        if not others and np.array_equal(rows, np.arange(len(first.offsets) - 1)):
+            return whole
+        shape = (int(self.offsets[-1]) if name in PER_ATOM else len(self), *whole.shape[1:])
+        cache = first.cache if np.prod(shape) * whole.itemsize > _LARGE else None
+        array, end = (cache.scratch if cache else np.empty)(shape, whole.dtype), 0
+        for columns, rows in self.pieces:
+            for block in columns.gather(name, rows):
+                array[end : end + len(block)] = block
+                end += len(block)
+        return array
+
+    def _table(self, name: str) -> np.ndarray:
+        parts = [columns.arrays[name][rows] for columns, rows in self.pieces]
+        return np.concatenate([widened(part, max(p.shape[1] for p in parts)) for part in parts])
+
+    def _names(self, key: str) -> list[str | None]:
+        names: list[str | None] = []
+        for columns, rows in self.pieces:
+            given = columns.notes.get(key)
+            names += [given[row] for row in rows.tolist()] if given else [None] * len(rows)
+        return names
+
+    @cached_property
+    def _files(self) -> tuple[list[str | None], np.ndarray]:
+        files: dict[str | None, int] = {}
+        parts = []
+        for columns, rows in self.pieces:
+            own, names = columns.arrays["file_index"][rows], columns.notes["files"]
+            place = np.zeros(len(names), dtype=np.int64)
+            for k in dict.fromkeys(own[np.diff(own, prepend=-1) != 0].tolist()):
+                place[k] = files.setdefault(names[k], len(files))
+            parts.append(place[own])
+        return list(files), np.concatenate(parts)
+
+    @cached_property
+    def _elements(self) -> tuple[np.ndarray, np.ndarray]:
+        blocks = [(c.elements, own) for c, rows in self.pieces for own in c.gather("species", rows)]
+        present = (names[np.flatnonzero(np.bincount(own))] for names, own in blocks)
+        elements = np.unique(np.concatenate([np.array([], dtype=str), *present]))
+        species = (np.searchsorted(elements, names).astype(np.int16)[own] for names, own in blocks)
+        return elements, np.concatenate([np.array([], dtype=np.int16), *species])
+
+
+def _frame(columns: Columns, i: int) -> Frame:
+    arrays, notes = columns.arrays, columns.notes
+    atoms = slice(columns.offsets[i], columns.offsets[i + 1])
+    energy, forces, virial = arrays["has"][i].tolist()
+    return Frame(
+        origin=Origin(notes["files"][arrays["file_index"][i]], int(arrays["index_in_file"][i])),
+        symbols=columns.elements.take(arrays["species"][atoms]),
+        positions=arrays["positions"][atoms],
+        cell=arrays["cell"][i],
+        pbc=arrays["pbc"][i],
+        energy=float(arrays["energy"][i]) if energy else None,
+        forces=arrays["forces"][atoms] if forces else None,
+        virial=arrays["virial"][i] if virial else None,
+        targets=arrays["targets"][i] if arrays["targets"].size else None,
+        weight=float(arrays["weight"][i]),
+        state=arrays["state"][i] if arrays["state"].size else None,
+        id=notes["id"][i] if "id" in notes else None,
+        group=notes["group"][i] if "group" in notes else None,
+    )

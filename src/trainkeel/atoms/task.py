@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -160,9 +161,9 @@ class AtomsTask(Task):
 
     def fingerprint(self) -> dict[str, str]:
         return {
-            f"{file} ({name})": f"{len(own)} frames with hash {split.frames.digest(own)[:16]}"
+            f"{file} ({name})": text
             for name, split in self._splits.items()
-            for file, own in split.frames.by_file().items()
+            for file, text in split.frames.remember("fingerprint", partial(_hashes, split.frames))
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -171,3 +172,10 @@ class AtomsTask(Task):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self._tuner:
             self._tuner.load_state_dict(state)
+
+
+def _hashes(frames: Structures) -> list[tuple[str | None, str]]:
+    return [
+        (file, f"{len(own)} frames with hash {frames.digest(own)[:16]}")
+        for file, own in frames.by_file().items()
+    ]

@@ -1,9 +1,12 @@
 """From a config to checked structures, and to a model that is ready for step 1."""
 
 import logging
+import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
+
+import numpy as np
 
 from trainkeel.api.atoms.finetune import Start, starting_model
 from trainkeel.api.atoms.labels import read_labelled, resolve_loss, resolve_state
@@ -12,10 +15,12 @@ from trainkeel.api.models import build
 from trainkeel.api.requests import Inspection, faulty_samples
 from trainkeel.api.sections import Config
 from trainkeel.atoms import checks, splits
+from trainkeel.atoms.neighbour_store import store_lists
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.readers import Reading
 from trainkeel.atoms.structures import Structures
 from trainkeel.atoms.task import AtomsTask, Split
+from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding, Origin
 from trainkeel.base.settings import parse
 from trainkeel.engine.run_folder import PARTS
@@ -30,6 +35,8 @@ class AtomsInspection(Inspection):
     neighbours: NeighbourCache
     start: Start | None
     files: dict[str, str]
+    #: What the leader sends to the other ranks.
+    verdict: "Verdict"
 
     def task(self) -> AtomsTask:
         config, frames = self.config, self.train.frames
@@ -44,14 +51,48 @@ class AtomsInspection(Inspection):
         return task
 
 
+@dataclass(frozen=True)
+class Verdict:
+    """Lets another rank do without the check. It names no file, as their places may differ."""
+
+    model: Any
+    loss: Any
+    #: For training and validation: which reading, and the rows of it that are used.
+    rows: list[tuple[int, np.ndarray] | None]
+    checksums: list[int]
+
+    def follow(self, config: Config, tables: Mapping[str, Any], resumed: Any) -> AtomsInspection:
+        """It has no findings to tell, which only the leader does."""
+        origin, config = starting_model(config, resumed)
+        readings, neighbours = _read(config, tables)
+        if _checksums(readings) != self.checksums:
+            raise InputError(
+                "the data differs from that of rank 0. Give every node the same files."
+            )
+        train, valid = (
+            _rows_of(readings[part[0]], part[1]) if part else None for part in self.rows
+        )
+        assert train
+        seed = config.train.seed
+        start = Start(origin, self.model, train.frames, neighbours, seed) if origin else None
+        return AtomsInspection(
+            config.model_copy(update={"model": self.model, "loss": self.loss}),
+            findings=[],
+            summary=[],
+            total=sum(reading.total for reading in readings),
+            exhausted=False,
+            train=train,
+            valid=valid,
+            neighbours=neighbours,
+            start=start,
+            files={},
+            verdict=self,
+        )
+
+
 def inspect(config: Config, tables: Mapping[str, Any], resumed: Any) -> AtomsInspection:
     origin, config = starting_model(config, resumed)
-    model, neighbours = config.model, NeighbourCache(config.model.reach)
-    readings = [
-        read_labelled([tables.get(name, name) for name in names], config)
-        for names in (config.data.train, config.data.valid)
-        if names
-    ]
+    model, (readings, neighbours) = config.model, _read(config, tables)
     findings = [finding for reading in readings for finding in reading.findings]
     train, valid, files = _split(readings, config, findings)
     summary = [
@@ -85,6 +126,7 @@ def inspect(config: Config, tables: Mapping[str, Any], resumed: Any) -> AtomsIns
         if origin:
             start = Start(origin, model, train.frames, neighbours, config.train.seed)
             findings += start.findings() if config.check.enabled else []
+    rows = [(0, train.frames.pieces[0][1]), (-1, valid.frames.pieces[0][1]) if valid else None]
     return AtomsInspection(
         config.model_copy(update={"model": model, "loss": loss}),
         findings,
@@ -92,7 +134,29 @@ def inspect(config: Config, tables: Mapping[str, Any], resumed: Any) -> AtomsIns
         sum(reading.total for reading in readings),
         not train.frames or bool(valid and not valid.frames),
         *(train, valid, neighbours, start, files),
+        Verdict(model, loss, rows, _checksums(readings)),
     )
+
+
+def _read(config: Config, tables: Mapping[str, Any]) -> tuple[list[Reading], NeighbourCache]:
+    readings = [
+        read_labelled([tables.get(name, name) for name in names], config)
+        for names in (config.data.train, config.data.valid)
+        if names
+    ]
+    neighbours = NeighbourCache(config.model.reach)
+    for reading in readings:
+        store_lists(reading.structures, neighbours)
+    return readings, neighbours
+
+
+def _checksums(readings: Sequence[Reading]) -> list[int]:
+    sets = [reading.structures for reading in readings]
+    return [zlib.crc32(array.tobytes()) for s in sets for array in (s.sizes, s.energy, s.targets)]
+
+
+def _rows_of(reading: Reading, rows: np.ndarray) -> Split:
+    return Split(Structures(reading.structures.pieces[0][0]).subset(rows), reading.files)
 
 
 def _split(
@@ -118,11 +182,23 @@ def _split(
 def _check(
     train: Structures, valid: Structures | None, config: Config, neighbours: NeighbourCache
 ) -> list[Finding]:
+    both = train + valid if valid else train
+    kinds = {key: getattr(config.model, key, None) for key in ("targets", "classify", "extensive")}
+    found = both.remember(
+        ["findings", len(train), config.check.enabled, neighbours.cutoff, kinds],
+        lambda: list(map(astuple, _findings(train, valid, config, neighbours))),
+    )
+    return [Finding(*values) for values in found]
+
+
+def _findings(
+    train: Structures, valid: Structures | None, config: Config, neighbours: NeighbourCache
+) -> list[Finding]:
     if not config.check.enabled:
         return _unfit_to_validate(valid, neighbours) if valid else []
     findings = checks.check_structures(train, valid, neighbours)
     if targets := getattr(config.model, "targets", None):
-        both = Structures([*train, *valid]) if valid else train
+        both = train + valid if valid else train
         findings += checks.check_targets(both, targets, config.model.classify)
         if not config.model.classify:
             findings += checks.mistaken_kinds(both, targets, config.model.extensive)
@@ -133,8 +209,10 @@ def _without(split: Split, findings: Sequence[Finding]) -> Split:
     faulty, frames = faulty_samples(findings), split.frames
     if not faulty:
         return split
-    sound = (i for i in range(len(frames)) if frames.origin(i) not in faulty)
-    return Split(frames.subset(sound), split.systems)
+    sound = np.ones(len(frames), dtype=bool)
+    suspects = np.isin(frames.index_in_file, [origin.index for origin in faulty])
+    sound[suspects] = [frames.origin(i) not in faulty for i in np.flatnonzero(suspects).tolist()]
+    return Split(frames.subset(np.flatnonzero(sound)), split.systems)
 
 
 def _unfit_to_validate(frames: Structures, neighbours: NeighbourCache) -> list[Finding]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from itertools import chain
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from trainkeel.atoms.config import LossConfig
 from trainkeel.atoms.losses import TERMS
 from trainkeel.atoms.models.megnet import MEGNet
 from trainkeel.atoms.models.model import AtomicModel
-from trainkeel.atoms.readers import Reading, read
+from trainkeel.atoms.neighbour_limit import MAX_PAIRS, overfull
+from trainkeel.atoms.readers import Reading, read_cached
 from trainkeel.atoms.structures import Structures
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding
@@ -25,9 +26,12 @@ _MOST_FIDELITIES = 1000
 
 def read_labelled(sources: Sequence[Any], config: Config) -> Reading:
     refuse_unused_state(config)
-    reading = read(sources, config.data, config.model.elements)
-    frames, fidelity = reading.structures, config.data.fidelity
-    targets = config.data.keys.targets
+    reading = read_cached(sources, config.data, config.model.elements)
+    targets, fidelity = config.data.keys.targets, config.data.fidelity
+    if fidelity is not None:
+        [(columns, _)] = reading.structures.pieces
+        reading.structures = Structures(columns.with_state(np.array([float(fidelity)])))
+    _drop_overfull(reading, config.model.reach)
     if config.model.name != "megnet":
         if len(targets) == 1 and any("force" in key.lower() for key in reading.present):
             message = (
@@ -38,12 +42,24 @@ def read_labelled(sources: Sequence[Any], config: Config) -> Reading:
         return reading
     if not targets:
         raise InputError(f"MEGNet needs a property to learn. {target_advice(reading)}")
-    if fidelity is not None:
-        frames.state = np.full((len(frames), 1), float(fidelity))
-    elif "state" in reading.present and not _state_settings(config):
+    if "state" in reading.present and not _state_settings(config):
         message = "The key 'state' is not read. Name it in data.keys.state or data.keys.fidelity."
         reading.findings.append(Finding("unused-data", "warning", message))
     return reading
+
+
+def _drop_overfull(reading: Reading, cutoff: float) -> None:
+    frames = reading.structures
+    if not (found := frames.remember(["overfull", cutoff], lambda: list(overfull(frames, cutoff)))):
+        return
+    for i, pairs in found:
+        message = (
+            f"The frame has about {float(f'{pairs:.2g}'):,.0f} pairs of atoms within {cutoff:.3g} "
+            f"Å, and the limit is {MAX_PAIRS:,}. Cut it up, or check the cutoff and the units."
+        )
+        origin = frames.origin(i)
+        reading.findings.append(Finding("frame-too-large", "error", message, *astuple(origin)))
+    reading.structures = frames.subset(np.delete(np.arange(len(frames)), [i for i, _ in found]))
 
 
 def with_targets(config: Config, targets: Sequence[str]) -> Config:
@@ -96,8 +112,10 @@ def resolve_state(model: Any, config: Config, sets: Sequence[Structures]) -> Any
         model = model.model_copy(update={"fidelities": int(states.max()) + 1})
     if data.keys.state and not config.train.init:
         model = model.model_copy(update={"state_features": states.shape[1]})
-    for frame in chain(*sets):
-        model.state_of(frame)  # refuses one that does not fit
+    for frames in filter(None, sets):
+        grades = frames.state[:, 0] if model.fidelities and frames.state.size else [0]
+        for i in np.sort(np.unique(grades, return_index=True)[1]):
+            model.state_of(frames[i])  # refuses one that does not fit
     return model
 
 

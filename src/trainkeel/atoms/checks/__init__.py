@@ -41,7 +41,8 @@ def check_structures(
     train: Structures, valid: Structures | None, neighbours: NeighbourCache
 ) -> list[Finding]:
     """Every finding that needs no model. Each error names a sample, which is to be left out."""
-    data = Structures([*train, *valid]) if valid else train
+    # A view of its own, so that the arrays that it puts together are let go with it.
+    data = train + (valid or Structures(()))
     if not data:
         return []
     # NaN, Inf and overflow are what is looked for here. The order matters: each step judges

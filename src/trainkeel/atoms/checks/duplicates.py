@@ -3,11 +3,16 @@
 from collections.abc import Iterator
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
 
 from trainkeel.atoms.checks.codes import finding
 from trainkeel.atoms.checks.survey import Survey
 from trainkeel.atoms.checks.targets import usual_distance
-from trainkeel.atoms.structures import Frame
+from trainkeel.atoms.columns import blocks_of
+from trainkeel.atoms.neighbour_limit import completed
+from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.findings import Finding
 
 _SAME = 1e-4  # Å
@@ -15,6 +20,7 @@ _ENERGY_AGREES = 0.005  # eV/atom
 _FORCES_AGREE = 0.1  # eV/Å
 _TARGETS_AGREE = 0.05  # of the targets' spread
 _LOOK_BACK = 16
+_CROWD = 1000  # frames, among which values run into each other by chance
 _SPAN = 7.3  # Å: the wavelength of the fingerprint along an open direction
 
 
@@ -47,21 +53,18 @@ def check_duplicates(survey: Survey, first_valid: int) -> Iterator[Finding]:
 def _copies(survey: Survey) -> Iterator[tuple[int, int, float]]:
     """Each later copy of a structure: the first, the copy, and how far their forces differ."""
     data = survey.data
-    basis = _basis(data.cell, data.pbc)
-    inverse = np.linalg.inv(basis)
-    scaled = sum(data.positions[:, k, None] * inverse[survey.owner, k] for k in range(3))
-    # Irregular phases and weights, so that no symmetry of a crystal cancels in the sums.
-    waves = np.sin(2 * np.pi * scaled + np.array([0.4, 1.3, 2.9]) + data.species[:, None])
-    marks = np.exp(waves @ np.array([0.53, 0.71, 0.89]))
-    prints = survey.total(np.column_stack([marks, waves])) / data.sizes[:, None]
-    prints[:, 0] += np.log(np.abs(np.linalg.det(basis))) + data.sizes
-    prints = np.column_stack([prints, np.minimum(survey.closest, 100)])
+    marks, prints = np.zeros(data.offsets[-1]), np.zeros((len(data), 5))
+    for block in blocks_of(data.sizes):
+        atoms = slice(data.offsets[block.start], data.offsets[block.stop])
+        marks[atoms], prints[block, :4] = _prints(data, block, atoms)
+    prints[:, 4] = np.minimum(survey.closest, 100)
     for group in _alike(prints, np.flatnonzero(survey.sound)):
         seen: list[tuple[int, Frame, np.ndarray]] = []
-        for i in group.tolist():
+        bases = completed(data.cell[group], data.pbc[group], _SPAN)
+        for i, basis, inverse in zip(group.tolist(), bases, np.linalg.inv(bases), strict=True):
             frame, order = data[i], np.argsort(marks[data.offsets[i] : data.offsets[i + 1]])
             for first, original, its_order in seen[-_LOOK_BACK:]:
-                gap = _compare(original, its_order, frame, order, basis[i], inverse[i])
+                gap = _compare(original, its_order, frame, order, basis, inverse)
                 if gap is not None:
                     yield first, i, gap
                     break
@@ -69,27 +72,52 @@ def _copies(survey: Survey) -> Iterator[tuple[int, int, float]]:
                 seen.append((i, frame, order))
 
 
-def _basis(cell: np.ndarray, pbc: np.ndarray) -> np.ndarray:
-    """(frames, 3, 3): the periodic vectors, completed by open directions normal to them."""
-    basis = cell * pbc[:, :, None]
-    basis[~pbc.any(axis=1)] = _SPAN * np.eye(3)
-    for i in np.flatnonzero(pbc.any(axis=1) & ~pbc.all(axis=1)):
-        basis[i, ~pbc[i]] = _SPAN * np.linalg.svd(basis[i])[2][pbc[i].sum() :]
-    basis[~(np.abs(np.linalg.det(basis)) > 0)] = np.eye(3)  # only in a frame that has an error
-    return basis
+def _prints(data: Structures, block: slice, atoms: slice) -> tuple[np.ndarray, np.ndarray]:
+    """A mark for each atom of a block, and four numbers for each frame that its copies share."""
+    sizes, basis = data.sizes[block], completed(data.cell[block], data.pbc[block], _SPAN)
+    inverse, owner = np.linalg.inv(basis), np.repeat(np.arange(len(sizes)), sizes)
+    scaled = sum(data.positions[atoms, k, None] * inverse[owner, k] for k in range(3))
+    # Irregular phases and weights, so that no symmetry of a crystal cancels in the sums.
+    waves = np.sin(2 * np.pi * scaled + np.array([0.4, 1.3, 2.9]) + data.species[atoms, None])
+    marks = np.exp(waves @ np.array([0.53, 0.71, 0.89]))
+    prints = np.column_stack([np.bincount(owner, v, len(sizes)) / sizes for v in (marks, *waves.T)])
+    prints[:, 0] += np.log(np.abs(np.linalg.det(basis))) + sizes
+    return marks, prints
 
 
 def _alike(prints: np.ndarray, frames: np.ndarray) -> list[np.ndarray]:
     """Groups of two or more frames that no column of `prints` tells apart."""
     group = np.zeros(len(frames), dtype=np.int64)
     for column in prints.T:
-        order = np.lexsort((column[frames], group))
-        frames, group = frames[order], group[order]
-        new = (np.diff(column[frames]) > _SAME) | (np.diff(group) != 0)
-        group = np.concatenate([[0], np.cumsum(new)])[: len(frames)]
-        shared = np.bincount(group)[group] > 1
-        frames, group = frames[shared], group[shared]
+        frames, group = _refined(frames, group, column[frames])
+    if len(frames) > _CROWD:
+        frames, group = _refined(frames, group, _islands(prints[frames]))
     return [np.sort(part) for part in np.split(frames, np.flatnonzero(np.diff(group)) + 1)]
+
+
+def _refined(
+    frames: np.ndarray, group: np.ndarray, values: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Cuts the groups at each gap in the values, and drops the frames that are then alone."""
+    order = np.lexsort((values, group))
+    new = (np.diff(values[order]) > _SAME) | (np.diff(group[order]) != 0)
+    group = np.concatenate([[0], np.cumsum(new)])[: len(frames)]
+    shared = np.bincount(group)[group] > 1
+    return frames[order][shared], group[shared]
+
+
+def _islands(prints: np.ndarray) -> np.ndarray:
+    """A number for each row, the same for rows that are near in all columns at once."""
+    # On a grid, so that a thousand copies are one point and not a million pairs.
+    grid = np.floor(prints / _SAME)
+    order = np.lexsort(grid.T)
+    new = np.concatenate([[True], np.diff(grid[order], axis=0).any(axis=1)])
+    points = grid[order[new]]
+    ends = KDTree(points).query_pairs(1.5, p=np.inf, output_type="ndarray").T
+    links = coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(len(points), len(points)))
+    islands = np.zeros(len(prints))
+    islands[order] = connected_components(links, directed=False)[1][np.cumsum(new) - 1]
+    return islands
 
 
 def _compare(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from trainkeel.atoms.checks.codes import finding
-from trainkeel.atoms.checks.geometry import overlaps
+from trainkeel.atoms.checks.geometry import overlapping
 from trainkeel.atoms.checks.survey import listing
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.structures import Structures
@@ -47,17 +47,12 @@ def neighbour_counts(
 
     Frames with other elements or overlapping atoms are passed over, as training leaves them out.
     """
-    column = {name: k for k, name in enumerate(elements)}
-    types = np.array([column.get(name, -1) for name in data.elements], dtype=np.int64)[data.species]
-    most = np.zeros(len(elements), dtype=np.int64)
-    for i, frame in enumerate(data):
-        own = types[data.offsets[i] : data.offsets[i + 1]]
-        if own.min() < 0 or overlaps(frame, pairs := neighbours(frame)):
-            continue
-        slots = own.take(pairs.neighbour) * len(frame) + pairs.centre
-        counts = np.bincount(slots, minlength=len(most) * len(frame))
-        np.maximum(most, counts.reshape(len(most), len(frame)).max(axis=1), out=most)
-    return most.tolist()
+    strangers = data.composition()[:, ~np.isin(data.elements, list(elements))].sum(axis=1)
+    faulty = [i for i, _ in overlapping(data, neighbours.measure(data)[1], neighbours)]
+    most = neighbours.most_neighbours(
+        data.subset(np.setdiff1d(np.flatnonzero(strangers == 0), faulty))
+    )
+    return [most.get(name, 0) for name in elements]
 
 
 def small_sel(sel: Sequence[int], needed: Sequence[int], elements: Sequence[str]) -> list[Finding]:

@@ -8,6 +8,7 @@ from trainkeel.atoms.checks.baselines import BEYOND_CHEMISTRY, OTHER_PHASE, ener
 from trainkeel.atoms.checks.codes import finding
 from trainkeel.atoms.checks.geometry import STRONGEST_BOND, force_limits
 from trainkeel.atoms.checks.survey import Survey, typical
+from trainkeel.atoms.least_squares import row_blocks
 from trainkeel.base.findings import Finding
 
 _COARSE = 4e-4  # eV: a float32 step that costs meV differences
@@ -21,10 +22,10 @@ def check_energies(survey: Survey, excused: np.ndarray) -> Iterator[Finding]:
     yield from _rounded(survey, frames)
     if len(frames) < 2:
         return
-    fractions = survey.composition[frames] / data.sizes[frames, None]
+    counts = survey.composition[frames]
     total = np.clip(data.energy[frames], -1e100, 1e100)  # so that no square overflows
-    fit = _robust_fit(fractions, total / data.sizes[frames])
-    if _given_per_atom(fractions, total, data.sizes[frames]):
+    fit = _robust_fit(counts, total / data.sizes[frames])
+    if _given_per_atom(counts, total, data.sizes[frames]):
         yield finding(
             "energy-per-atom",
             "the energies do not grow with the number of atoms, so they look like energies per "
@@ -72,35 +73,42 @@ def _rounded(survey: Survey, frames: np.ndarray) -> Iterator[Finding]:
 def _formula(counts: np.ndarray) -> np.ndarray:
     """One number for each row of (frames, elements), equal where the proportions are."""
     weights = np.sqrt(np.pi + np.e * np.arange(counts.shape[1]))
-    return (counts @ weights / counts.sum(axis=1)).round(10)
+    sums = np.concatenate([counts[block] @ weights for block in row_blocks(counts)])
+    return (sums / counts.sum(axis=1)).round(10)
 
 
-def _robust_fit(fractions: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _robust_fit(counts: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Least absolute deviations, by reweighting, through the median of each composition."""
-    _, first, kind, count = np.unique(_formula(fractions), True, True, True)
+    _, first, kind, count = np.unique(_formula(counts), True, True, True)
     median = values[np.lexsort((values, kind))[np.cumsum(count) - count + (count - 1) // 2]]
-    rows, weight = fractions[first], count.astype(float)
+    counts, weight = counts[first], count.astype(float)
+    atoms, blocks = counts.sum(axis=1, keepdims=True), row_blocks(counts)
     # Clipping keeps one absurd value from drowning the first, unweighted, pass.
     bound = 1e3 * (1 + typical(np.abs(values)))
     median = np.clip(median, -bound, bound)
     for _ in range(25):
-        weighted = rows.T * weight
-        fit = rows @ np.linalg.lstsq(weighted @ rows, weighted @ median, rcond=1e-13)[0]
+        matrix, vector = np.zeros(2 * counts.shape[1:]), np.zeros(counts.shape[1])
+        for block in blocks:
+            rows = counts[block] / atoms[block]
+            weighted = rows.T * weight[block]
+            matrix, vector = matrix + weighted @ rows, vector + weighted @ median[block]
+        solution = np.linalg.lstsq(matrix, vector, rcond=1e-13)[0]
+        fit = np.concatenate([counts[block] / atoms[block] @ solution for block in blocks])
         weight = count / np.maximum(np.abs(median - fit), 1e-3)
     return fit[kind]
 
 
-def _given_per_atom(fractions: np.ndarray, total: np.ndarray, sizes: np.ndarray) -> bool:
+def _given_per_atom(counts: np.ndarray, total: np.ndarray, sizes: np.ndarray) -> bool:
     """Whether the composition explains the energies far better undivided."""
-    if sizes.max() < 1.25 * sizes.min() or len(total) < 3 + fractions.shape[1]:
+    if sizes.max() < 1.25 * sizes.min() or len(total) < 3 + counts.shape[1]:
         return False
-    divided, undivided = (_misfit(fractions, values, sizes) for values in (total / sizes, total))
+    divided, undivided = (_misfit(counts, values, sizes) for values in (total / sizes, total))
     return divided > 0.1 and undivided < min(0.15, divided / 3)
 
 
-def _misfit(fractions: np.ndarray, values: np.ndarray, sizes: np.ndarray) -> float:
+def _misfit(counts: np.ndarray, values: np.ndarray, sizes: np.ndarray) -> float:
     """The relative error of the fit, with each frame size counted alike."""
-    fit = _robust_fit(fractions, values)
+    fit = _robust_fit(counts, values)
     error = np.minimum(np.abs(values / fit - 1), 1)
     _, kind, count = np.unique(sizes, return_inverse=True, return_counts=True)
     return float(np.mean(np.bincount(kind, error) / count))

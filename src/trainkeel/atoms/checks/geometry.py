@@ -1,12 +1,13 @@
 """What the positions alone allow: how close two atoms may be, and how hard they can push."""
 
+from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
 from ase.data import atomic_numbers, covalent_radii
 
-from trainkeel.atoms.neighbours import Pairs
-from trainkeel.atoms.structures import Frame
+from trainkeel.atoms.neighbours import NeighbourCache, Pairs
+from trainkeel.atoms.structures import Frame, Structures
 
 Fault = tuple[list[int], str]  # the atoms at fault, and a phrase
 
@@ -67,6 +68,16 @@ def overlap(frame: Frame, pairs: Pairs) -> Fault | None:
 def overlaps(frame: Frame, pairs: Pairs) -> bool:
     """Whether two atoms lie on top of each other, periodic images included."""
     return overlap(frame, pairs) is not None
+
+
+def overlapping(
+    data: Structures, closest: np.ndarray, neighbours: NeighbourCache
+) -> Iterator[tuple[int, Fault]]:
+    """Each frame with an `overlap`. `closest` is every frame's smallest distance."""
+    for i in np.flatnonzero(closest < _largest_limit(frozenset(data.elements.tolist()))).tolist():
+        frame = data[i]
+        if fault := overlap(frame, neighbours(frame)):
+            yield i, fault
 
 
 def force_limits(frame: Frame, pairs: Pairs) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from trainkeel.atoms.checks.survey import listing
+from trainkeel.atoms.columns import blocks_of
 from trainkeel.atoms.structures import LABELS, Structures
 
 
@@ -12,6 +13,10 @@ def summarise(name: str, data: Structures, keys: Mapping[str, Sequence[str]]) ->
     """`keys` gives the keys that each label was read from."""
     if not len(data):
         return f"{name}: no frames"
+    return data.remember(["summary", name, keys], lambda: _summary(name, data, keys))
+
+
+def _summary(name: str, data: Structures, keys: Mapping[str, Sequence[str]]) -> str:
     low, high = data.sizes.min(), data.sizes.max()
     atoms = _count(high, "atom") if low == high else f"{low:,} to {high:,} atoms"
     lines = [
@@ -32,16 +37,17 @@ def summarise(name: str, data: Structures, keys: Mapping[str, Sequence[str]]) ->
 
 
 def _range(data: Structures, label: str) -> str:
-    has = data.has[label]
-    if label == "forces":
-        values, unit = data.forces[np.repeat(has, data.sizes)], "eV/Å"
-    else:
-        values, unit = getattr(data, label)[has].T / data.sizes[has], "eV/atom"
-    values = values[np.isfinite(values)]
-    if not values.size:
+    has, unit = data.has[label], "eV/Å" if label == "forces" else "eV/atom"
+    ends = []
+    for block in blocks_of(data.sizes):
+        part = data.subset(block.start + np.flatnonzero(has[block]))
+        values = part.forces if label == "forces" else getattr(part, label).T / part.sizes
+        if (values := values[np.isfinite(values)]).size:
+            ends += [values.min(), values.max()]
+    if not ends:
         return "no finite value"
     digits = 7 if label == "energy" else 3
-    return f"{values.min():.{digits}g} to {values.max():.{digits}g} {unit}"
+    return f"{min(ends):.{digits}g} to {max(ends):.{digits}g} {unit}"
 
 
 def _count(number: int, noun: str) -> str:

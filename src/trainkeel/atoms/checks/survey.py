@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from trainkeel.atoms.checks.codes import finding
-from trainkeel.atoms.checks.geometry import lengths, overlap
+from trainkeel.atoms.checks.geometry import lengths, overlapping
 from trainkeel.atoms.neighbours import NeighbourCache, Pairs
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.findings import Finding
@@ -27,10 +27,11 @@ class Survey:
         self.volume = np.abs(np.linalg.det(data.cell))
         self.force = lengths(data.forces)  # (atoms,)
         self.median_force, self.peak_force = self._median_and_peak(self.force)
-        self.closest = np.full(len(data), np.inf)
-        self.coordination = np.zeros(len(data))  # neighbours an atom, within the cutoff
+        pairs, self.closest = neighbours.measure(data)
+        self.coordination = pairs / data.sizes  # neighbours an atom, within the cutoff
         self._neighbours = neighbours
-        self._measure_geometry()
+        for i, (_, fault) in overlapping(data, self.closest, neighbours):
+            self.reject(i, "atoms-overlap", f"{fault}; correct or remove the frame")
         self.parts = self._parts()
 
     def reject(self, i: int, code: str, message: str) -> None:
@@ -70,14 +71,6 @@ class Survey:
             rows = np.sort(values[data.offsets[frames, None] + np.arange(size)], axis=1)
             median[frames], peak[frames] = rows[:, (size - 1) // 2], rows[:, -1]
         return median, peak
-
-    def _measure_geometry(self) -> None:
-        for i, frame in enumerate(self.data):
-            pairs = self._neighbours(frame)
-            self.closest[i] = pairs.closest
-            self.coordination[i] = len(pairs.centre) / len(frame)
-            if fault := overlap(frame, pairs):
-                self.reject(i, "atoms-overlap", f"{fault[1]}; correct or remove the frame")
 
     def _parts(self) -> list[tuple[str | None, np.ndarray]]:
         """Conventions belong to a file. Files that are tiny, or very many, are judged together."""

@@ -1,10 +1,12 @@
 """From DeepPot-SE's settings and the data to a model that is ready for step 1."""
 
+from functools import partial
+
 from trainkeel.atoms import checks
 from trainkeel.atoms.models.deeppot import DeepPot
 from trainkeel.atoms.models.deeppot_config import DeepPotConfig
 from trainkeel.atoms.neighbours import NeighbourCache
-from trainkeel.atoms.statistics import composition, fit_offsets, sound_frames
+from trainkeel.atoms.statistics import energy_offsets, sound_frames
 from trainkeel.atoms.structures import Structures
 from trainkeel.base.findings import Finding
 
@@ -14,7 +16,8 @@ def resolve(
 ) -> tuple[DeepPotConfig, list[Finding]]:
     """Count `sel` where it is `auto`, and else compare it with the data."""
     assert config.elements is not None
-    needed = checks.neighbour_counts(train, neighbours, config.elements)
+    count = partial(checks.neighbour_counts, train, neighbours, config.elements)
+    needed = train.remember(["neighbour counts", neighbours.cutoff, config.elements], count)
     if isinstance(config.sel, list):
         return config, checks.small_sel(config.sel, needed, config.elements)
     ratio = float(config.sel.partition(":")[2] or 1.1)
@@ -27,7 +30,5 @@ def fit(model: DeepPot, train: Structures, neighbours: NeighbourCache, seed: int
     """The input statistics and the energy offsets."""
     frames = sound_frames(train, neighbours, model.config.statistics_frames, seed)
     model.fit_statistics(model.graph([frame], neighbours) for frame in frames)
-    labelled = train.has["energy"]
-    counts = composition(train, model.elements)[labelled]
-    offsets = fit_offsets(counts, train.energy[labelled], model.config.offset_rcond)
+    offsets = energy_offsets(train, model.elements, model.config.offset_rcond)
     model.offsets[:] = model.offsets.new_tensor(offsets)

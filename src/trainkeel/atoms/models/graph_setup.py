@@ -10,7 +10,7 @@ from trainkeel.atoms.models.megnet import MEGNet
 from trainkeel.atoms.models.model import AtomicModel
 from trainkeel.atoms.models.property import PropertyModel
 from trainkeel.atoms.neighbours import NeighbourCache
-from trainkeel.atoms.statistics import composition, fit_offsets, fit_targets
+from trainkeel.atoms.statistics import energy_offsets, fit_targets
 from trainkeel.atoms.structures import Structures
 from trainkeel.base.findings import Finding
 from trainkeel.base.settings import parse
@@ -37,9 +37,7 @@ def fit(model: AtomicModel, train: Structures, neighbours: NeighbourCache, seed:
 
 def fit_outputs(model: AtomicModel, train: Structures) -> None:
     if not isinstance(model, PropertyModel):
-        labelled = train.has["energy"]
-        offsets = fit_offsets(composition(train, model.elements)[labelled], train.energy[labelled])
-        model.offsets[:] = model.offsets.new_tensor(offsets)
+        model.offsets[:] = model.offsets.new_tensor(energy_offsets(train, model.elements))
     elif model.config.scale_targets:
         offsets, scale = fit_targets(train, model.elements, model.config, train.targets)
         model.offsets[:], model.scale[:] = map(model.scale.new_tensor, (offsets, scale))

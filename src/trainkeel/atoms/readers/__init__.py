@@ -1,5 +1,6 @@
 """Files to structures: DeePMD-kit systems, tables, and whatever ASE reads."""
 
+from trainkeel.atoms.readers.cached import read_cached
 from trainkeel.atoms.readers.csv_files import read_rows
 from trainkeel.atoms.readers.geometry import geometry_fault
 from trainkeel.atoms.readers.labels import is_energy_key
@@ -16,6 +17,7 @@ __all__ = [
     "is_table_json",
     "read",
     "read_atoms",
+    "read_cached",
     "read_rows",
     "table_format",
 ]

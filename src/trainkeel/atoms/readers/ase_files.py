@@ -30,6 +30,7 @@ from trainkeel.atoms.readers.vasp import outcar_steps, vasprun_steps
 from trainkeel.atoms.structures import Frame
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Origin
+from trainkeel.base.retries import may_pass
 
 _VASP = {"vasp-out": outcar_steps, "vasp-xml": vasprun_steps}
 _SUFFIXES = {".xyz": "extxyz", ".extxyz": "extxyz", ".cif": "cif", ".poscar": "vasp"}
@@ -93,7 +94,9 @@ def _guarded(path: Path, kind: str, ledger: Ledger) -> Iterator[Atoms | Fault]:
 def _from_text(path: Path, kind: str, ledger: Ledger) -> Iterator[Atoms | Fault]:
     try:
         # A POSCAR without element names is read from disk, where ASE finds them in the POTCAR.
-        if kind == "vasp" and any(path.with_name(n).exists() for n in ("POTCAR", "OUTCAR")):
+        beside = [path.with_name(name) for name in ("POTCAR", "OUTCAR") if kind == "vasp"]
+        ledger.others.update(map(str, beside))
+        if any(other.exists() for other in beside):
             yield from _frames(path.absolute(), kind, ledger)
         else:
             yield from parse_text(text_of(path), ledger, _TEXTS[kind])
@@ -139,6 +142,8 @@ def _trajectory(path: Path) -> Iterator[Atoms | Fault]:
             try:
                 yield trajectory[i]
             except Exception as error:
+                if may_pass(error):
+                    raise
                 message = f"The frame cannot be parsed ({brief(error)}). Copy the file again."
                 yield Fault("broken-frame", message)
 

@@ -12,6 +12,7 @@ from trainkeel.atoms.readers.ledger import Fault, Ledger
 from trainkeel.atoms.structures import Frame
 from trainkeel.base.findings import Origin
 
+MAX_ATOMS = 1_000_000
 _FACTORS = {
     "eV": 1.0,
     "meV": 1e-3,
@@ -27,6 +28,12 @@ _FACTORS = {
     "kbar": 1e3 * ase_units.bar,
     "bar": ase_units.bar,
 }
+
+
+def require_few_atoms(count: int) -> None:
+    if count > MAX_ATOMS:
+        message = f"The frame has {count:,} atoms, and the limit is {MAX_ATOMS:,}."
+        raise Fault("frame-too-large", f"{message} Cut it up, or remove it.")
 
 
 class Assembler:
@@ -52,6 +59,7 @@ class Assembler:
         labels: Mapping[str, np.ndarray],
     ) -> Frame:
         """Labels are flat float64 arrays of the right size. An unusable frame raises `Fault`."""
+        require_few_atoms(len(symbols))
         positions, cell = _scaled(positions, self._length), _scaled(cell, self._length)
         bare = Frame(origin, symbols, positions, cell, pbc)
         if finding := geometry_fault(bare):

@@ -88,6 +88,10 @@ CODES: dict[str, tuple[str, str]] = {
         "A periodic cell is under 0.1 Å thick, or has under 0.1 Å³ an atom.",
         "Correct the cell, or declare `data.units.length`.",
     ),
+    "frame-too-large": (
+        "A frame has over 1,000,000 atoms, or about 20,000,000 pairs within the cutoff.",
+        "Cut it up or remove it, or check `model.cutoff` and `data.units.length`.",
+    ),
     # Warnings
     "unnamed-types": (
         "A system has no `type_map.raw`, and the model names no elements.",

@@ -14,6 +14,7 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.io.extxyz import key_val_str_to_dict, read_xyz
 
+from trainkeel.atoms.readers.assembly import require_few_atoms
 from trainkeel.atoms.readers.ledger import Fault, Ledger, brief
 from trainkeel.atoms.readers.text import plain_exponents
 
@@ -86,6 +87,7 @@ def _parse(block: _Block, unread: list[str]) -> Atoms:
     rows = block.rows[: len(block.rows) - len(vectors)]
     if len(rows) == block.count + 1 and len(rows[-1].split()) < 4:
         unread.append(f"the text '{brief(rows.pop())}' after the frame at line {block.line}")
+    require_few_atoms(len(rows))
     widths = [len(row.split()) for row in rows]
     if block.last and (len(rows) < block.count or _ends_early(rows, block.open_ended)):
         message = f"{where} has {block.count} atoms, but the file ends in row {len(rows)} of them."

@@ -1,9 +1,12 @@
 """The account that a reader keeps of one file or system."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Literal
 
+from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding, Origin
+from trainkeel.base.retries import may_pass
 
 
 class Fault(Exception):
@@ -21,12 +24,15 @@ class Ledger:
     count: int = 0  # frames met, left-out ones included
     keys: dict[tuple[str, str], None] = field(default_factory=dict)  # (label, key), in order
     label: str | None = None  # a table's own name for the row being read
+    others: set[str] = field(default_factory=set)  # paths that the frames also depend on
 
     def next_origin(self) -> Origin:
         self.count += 1
         return Origin(self.file, self.count - 1)
 
     def error(self, fault: Fault, origin: Origin | None = None) -> None:
+        if may_pass(fault) or may_pass(sys.exception()):  # the disk's fault, so all is read again
+            raise InputError(f"{self.file}: {fault}") from (fault.__context__ or sys.exception())
         self._add(fault.code, "error", str(fault), origin)
 
     def warn(self, code: str, message: str, origin: Origin | None = None) -> None:

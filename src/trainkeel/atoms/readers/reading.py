@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from ase import Atoms
@@ -19,10 +20,11 @@ from trainkeel.atoms.readers.samples import SampleFinder
 from trainkeel.atoms.readers.search import sources
 from trainkeel.atoms.readers.table_files import load_table, table_format
 from trainkeel.atoms.readers.tables import rows_of, structure_column
-from trainkeel.atoms.readers.trees import File
+from trainkeel.atoms.readers.trees import File, Tree
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding, render
+from trainkeel.base.retries import with_retries
 
 _DEFAULT = DataConfig()
 
@@ -56,19 +58,12 @@ def read(
     `type_names` names the types of DeePMD-kit systems that have no `type_map.raw`. A path that is
     missing, unreadable or without any structure raises `InputError`. Label values are not judged.
     """
-    ledgers: list[Ledger] = []
-    findings: list[Finding] = []
-    samples = SampleFinder(config.keys, labels, findings)
-    frames = _frames(paths, config, type_names, labels, samples, ledgers, findings)
-    structures = Structures(frame for frame, _ in frames)
-    keys: dict[str, list[str]] = {}
-    for label, key in dict.fromkeys(pair for ledger in ledgers for pair in ledger.keys):
-        keys.setdefault("virial" if label == "stress" else label, []).append(key)
-    total = sum(ledger.count for ledger in ledgers)
-    files = [ledger.file for ledger in ledgers]
-    return Reading(
-        structures, _once(findings), total, files, keys, samples.numeric, samples.present
-    )
+
+    def attempt() -> Reading:
+        reader = Reader(paths, config, type_names, labels)
+        return Reading(Structures(frame for frame, _ in reader.frames()), **reader.account())
+
+    return with_retries(attempt)
 
 
 def read_atoms(
@@ -78,10 +73,9 @@ def read_atoms(
 
     Raises `InputError` at the first frame that cannot be used, so that none is ever skipped.
     """
-    findings: list[Finding] = []
-    judged = 0
-    samples = SampleFinder(config.keys, False, findings)
-    for frame, atoms in _frames([path], config, type_names, False, samples, [], findings):
+    reader = Reader([path], config, type_names, labels=False)
+    findings, judged = reader.findings, 0
+    for frame, atoms in reader.frames():
         _refuse_errors(findings[judged:])
         judged = len(findings)
         if atoms is None:
@@ -96,40 +90,71 @@ def read_atoms(
         logging.getLogger("trainkeel").warning(render(_once(findings)))
 
 
-def _frames(
-    paths: Sequence[str | Table],
-    config: DataConfig,
-    type_names: Sequence[str] | None,
-    labels: bool,
-    samples: SampleFinder,
-    ledgers: list[Ledger],
-    findings: list[Finding],
-) -> Iterator[tuple[Frame, Atoms | None]]:
-    if not paths:
-        raise InputError("No data was given. Name a file, or a folder of DeePMD-kit systems.")
-    seen: set[Hashable] = set()
-    for given in paths:
-        try:
-            found = sources(str(given), config.patterns, findings)
-            for source in [given] if isinstance(given, Table) else found:
-                ledgers.append(ledger := Ledger(source.name, findings))
-                identity = source if isinstance(source, Table) else source.identity
-                if identity in seen:
-                    ledger.warn("repeated-path", "It is named again, so its frames count again.")
-                seen.add(identity)
-                if isinstance(source, File | Table):
-                    yield from _file(source, config, ledger, samples, labels)
-                elif needed := samples.needed:
-                    setting, key = needed[0]
-                    message = f"A DeePMD-kit system cannot hold '{key}' (data.keys.{setting})."
-                    ledger.error(Fault("missing-key", f"{message} Give extxyz or a table."))
-                else:
-                    for frame in read_system(source, config.units, type_names, ledger, labels):
-                        yield frame, None
-        except OSError as error:
-            reason = brief(error.strerror or error)
-            raise InputError(f"{error.filename or given} cannot be read: {reason}.") from None
-    samples.close()
+class Reader:
+    """One pass over some paths. Its account is whole once `frames` is used up."""
+
+    def __init__(
+        self,
+        paths: Sequence[str | Table],
+        config: DataConfig,
+        type_names: Sequence[str] | None,
+        labels: bool,
+    ) -> None:
+        if not paths:
+            raise InputError("No data was given. Name a file, or a folder of DeePMD-kit systems.")
+        self._paths, self._config, self._names, self._labels = paths, config, type_names, labels
+        self.findings: list[Finding] = []
+        self._ledgers: list[Ledger] = []
+        self._samples = SampleFinder(config.keys, labels, self.findings)
+
+    def frames(self) -> Iterator[tuple[Frame, Atoms | None]]:
+        seen: set[Hashable] = set()
+        for given in self._paths:
+            try:
+                found = sources(str(given), self._config.patterns, self.findings)
+                for source in [given] if isinstance(given, Table) else found:
+                    self._ledgers.append(ledger := Ledger(source.name, self.findings))
+                    identity = source if isinstance(source, Table) else source.identity
+                    if identity in seen:
+                        message = "It is named again, so its frames count again."
+                        ledger.warn("repeated-path", message)
+                    seen.add(identity)
+                    yield from self._source(source, ledger)
+            except OSError as error:
+                reason = brief(error.strerror or error)
+                raise InputError(f"{error.filename or given} cannot be read: {reason}.") from None
+        self._samples.close()
+
+    def account(self) -> dict[str, Any]:
+        """The fields of a `Reading` beside the structures."""
+        keys: dict[str, list[str]] = {}
+        for label, key in dict.fromkeys(pair for ledger in self._ledgers for pair in ledger.keys):
+            keys.setdefault("virial" if label == "stress" else label, []).append(key)
+        return {
+            "findings": _once(self.findings),
+            "total": sum(ledger.count for ledger in self._ledgers),
+            "files": [ledger.file for ledger in self._ledgers],
+            "keys": keys,
+            "numeric": self._samples.numeric,
+            "present": self._samples.present,
+        }
+
+    def named_files(self) -> list[str]:
+        """What the frames depend on beside the paths, such as the files that a table names."""
+        return sorted({path for ledger in self._ledgers for path in ledger.others})
+
+    def _source(
+        self, source: File | Table | Tree, ledger: Ledger
+    ) -> Iterator[tuple[Frame, Atoms | None]]:
+        if isinstance(source, File | Table):
+            yield from _file(source, self._config, ledger, self._samples, self._labels)
+        elif needed := self._samples.needed:
+            setting, key = needed[0]
+            message = f"A DeePMD-kit system cannot hold '{key}' (data.keys.{setting})."
+            ledger.error(Fault("missing-key", f"{message} Give extxyz or a table."))
+        else:
+            for frame in read_system(source, self._config.units, self._names, ledger, self._labels):
+                yield frame, None
 
 
 def _file(

@@ -15,6 +15,7 @@ from trainkeel.atoms.readers.trees import File, Folder, Group, Tree
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding
 
+_MAX_DEPTH = 64
 _STRUCTURE_FILES = (
     "*.extxyz",
     "*.xyz",
@@ -139,6 +140,11 @@ def _walk(root: Tree) -> Iterator[tuple[Tree, tuple[str, ...]]]:
         if (identity := tree.identity) in visited:
             continue
         visited.add(identity)
+        if len(parts) > _MAX_DEPTH:
+            raise InputError(
+                f"{root.name} is nested more than {_MAX_DEPTH} deep, below {parts[0]}. Give the "
+                "systems themselves, or a folder nearer to them."
+            )
         yield tree, parts
         system = "type.raw" in tree.entries
         for entry in reversed(tree.entries):

@@ -20,7 +20,7 @@ class StructureFiles:
         self._search = folder is not None  # a table in memory has no folder of its own
 
     def matches(self, name: str) -> list[Path]:
-        name = name.strip().replace("\\", "/")  # a table made on Windows
+        name = _plain(name)
         path = self._folder / name
         # Unlike Path's, these take a name that is too long or holds a null byte as no file.
         if os.path.isfile(path):  # noqa: PTH113
@@ -40,6 +40,14 @@ class StructureFiles:
             raise Fault("missing-file", message)
         return found[0]
 
+    def places(self, name: str) -> list[Path]:
+        """Where a change could give the name another meaning."""
+        return [self._folder, self._folder / _plain(name), *self.matches(name)]
+
+    def reachable(self) -> list[Path]:
+        """Every file that can be found by its name alone."""
+        return sorted({path for index in self._index for paths in index.values() for path in paths})
+
     @cached_property
     def _index(self) -> tuple[dict[str, list[Path]], dict[str, list[Path]]]:
         near: dict[str, list[Path]] = {}
@@ -58,6 +66,10 @@ class StructureFiles:
 
 def structure_files(folder: Path) -> list[Path]:
     return [path for path in _entries(folder) if is_file_name(path.name) and path.is_file()]
+
+
+def _plain(name: str) -> str:
+    return name.strip().replace("\\", "/")  # a table made on Windows
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -16,6 +16,7 @@ from trainkeel.atoms.readers.ledger import Fault, brief
 from trainkeel.atoms.readers.text import text_of
 from trainkeel.base.documents import MAX_BYTES
 from trainkeel.base.errors import InputError
+from trainkeel.base.retries import may_pass
 
 _JSON = re.compile(r'\s*(\{\s*["}]|\[\s*([\[\]{"]|null))')
 _ASE_JSON = re.compile(r'\s*\{\s*"(\d+|ids|nextid)"\s*:.*?"(ctime|unique_id|numbers)"\s*:', re.S)
@@ -60,7 +61,9 @@ def _head(path: Path, size: int) -> bytes:
     try:
         with open_with_compression(str(path), "rb") as file:
             return file.read(size)
-    except Exception:  # whoever goes on to read the file says what is wrong with it
+    except Exception as error:  # whoever goes on to read the file says what is wrong with it
+        if may_pass(error):
+            raise
         return b""
 
 

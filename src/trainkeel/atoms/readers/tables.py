@@ -131,6 +131,7 @@ def _name(cell: Any) -> str | None:
 
 
 def _from_file(name: str, files: StructureFiles, ledger: Ledger) -> Atoms:
+    ledger.others.update(map(str, files.places(name)))
     path = files.find(name)
     try:
         return _only(parse_text(text_of(path), ledger))

@@ -66,8 +66,12 @@ class Group:
         self._group, self.name = group, name
 
     @property
+    def file(self) -> Path:
+        return Path(self._group.file.filename)
+
+    @property
     def identity(self) -> Hashable:
-        return Path(self._group.file.filename).resolve(), h5py.h5o.get_info(self._group.id).addr
+        return self.file.resolve(), h5py.h5o.get_info(self._group.id).addr
 
     @cached_property
     def entries(self) -> list[str]:

@@ -1,0 +1,29 @@
+"""Fits to a table of atom counts that would be too large as floats."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+_NUMBERS = 2**23  # in one block
+
+
+def row_blocks(table: np.ndarray) -> list[slice]:
+    step = max(1, _NUMBERS // max(1, table.shape[1]))
+    return [slice(start, start + step) for start in range(0, max(1, len(table)), step)]
+
+
+def solve(
+    table: np.ndarray,
+    rows: Callable[[slice], np.ndarray],
+    values: np.ndarray,
+    rcond: float | None = None,
+) -> np.ndarray:
+    """NumPy's `lstsq` of a matrix shaped like `table`, which `rows` gives a block at a time."""
+    blocks = row_blocks(table)
+    if len(blocks) == 1:
+        return np.linalg.lstsq(rows(blocks[0]), values, rcond)[0]
+    # A block's triangle has the same sums of products as the block.
+    triangles = [np.linalg.qr(np.column_stack([rows(b), values[b]]), mode="r") for b in blocks]
+    stacked = np.concatenate(triangles)
+    rcond = float(np.finfo(float).eps) * len(table) if rcond is None else rcond
+    return np.linalg.lstsq(stacked[:, :-1], stacked[:, -1], rcond)[0]

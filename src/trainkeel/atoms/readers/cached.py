@@ -1,0 +1,120 @@
+"""Reading by way of the cache. A large set is read once, and a small one never touches the disk.
+
+The files are known by their size, inode and times of change. No program can set the last of these
+back, and looking at them takes no time, where a hash would read all the data at every start.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import astuple
+from itertools import chain
+from pathlib import Path
+from stat import S_ISDIR
+from typing import Any
+
+from trainkeel.atoms.cache import Add, Cache, Entry
+from trainkeel.atoms.columns import Columns, take_atoms, write_columns
+from trainkeel.atoms.config import DataConfig
+from trainkeel.atoms.progress import counting
+from trainkeel.atoms.readers.layouts import Table
+from trainkeel.atoms.readers.reading import Reader, Reading, read
+from trainkeel.atoms.readers.search import sources
+from trainkeel.atoms.readers.structure_files import StructureFiles
+from trainkeel.atoms.readers.trees import Folder, Group
+from trainkeel.atoms.structures import Frame, Structures
+from trainkeel.base.errors import InputError
+from trainkeel.base.findings import Finding
+from trainkeel.base.retries import with_retries
+from trainkeel.base.storage import digest
+
+SMALL = 200_000  # atoms in all
+_CLOCK_TICK = 2.0  # seconds, on the coarsest file systems
+_SETTINGS = {"keys", "units", "patterns", "trust_pickle"}
+
+
+def read_cached(
+    paths: Sequence[str | Table], config: DataConfig, type_names: Sequence[str] | None
+) -> Reading:
+    """What `read` gives."""
+    names = [path for path in paths if isinstance(path, str)]
+    if len(names) < len(paths):
+        return read(paths, config, type_names)
+    return with_retries(lambda: _read(names, config, type_names))
+
+
+def _read(paths: list[str], config: DataConfig, type_names: Sequence[str] | None) -> Reading:
+    cache, began = Cache(config.cache), time.time()
+    try:
+        listing, files = _listing(paths, config)
+    except (InputError, OSError):  # which the reader puts into words, in their order
+        return read(paths, config, type_names)
+    key = [listing, _stamps(files), config.model_dump(mode="json", include=_SETTINGS), type_names]
+    # An entry that has gone stale stays, as a job on another node may have it mapped.
+    while entry := cache.find(key):
+        if (named := entry.notes[2]) is not None and named == _stamps(file for file, *_ in named):
+            return _reading(entry, cache)
+        key.append("again")
+    reader = Reader(paths, config, type_names, labels=True)
+    frames = (frame for frame, _ in reader.frames())
+    head = take_atoms(frames, SMALL)
+    if sum(map(len, head)) < SMALL:
+        return Reading(Structures(head), **reader.account())
+
+    def fill(add: Add) -> Any:
+        with counting("Read into the cache") as advance:
+            columns = write_columns(_counted(chain(head, frames), advance), add)
+        account = reader.account()
+        findings = list(map(astuple, account["findings"]))
+        named = _stamps(reader.named_files())
+        # A second change within one tick of the clock would leave a file's stamp as it is.
+        settled = all(stamp[-1] / 1e9 < began - _CLOCK_TICK for stamp in _stamps(files) + named)
+        lasting = settled and all(code != "unreadable-file" for code, *_ in findings)
+        return [columns, account | {"findings": findings}, named if lasting else None]
+
+    entry = cache.build(key, fill)
+    return _reading(entry, cache) if entry else read(paths, config, type_names)
+
+
+def _counted(frames: Iterable[Frame], advance: Callable[[int], None]) -> Iterator[Frame]:
+    for frame in frames:
+        advance(1)
+        yield frame
+
+
+def _reading(entry: Entry, cache: Cache) -> Reading:
+    columns, account, _ = entry.notes
+    findings = [Finding(*values) for values in account["findings"]]
+    structures = Structures(Columns(entry._replace(notes=columns), cache))
+    return Reading(structures, **account | {"findings": findings})
+
+
+def _listing(paths: list[str], config: DataConfig) -> tuple[list[Any], list[str]]:
+    """What the paths come to now, and the files that hold it."""
+    findings: list[Finding] = []
+    names, files = [], list[Path]()
+    for source in (s for path in paths for s in sources(path, config.patterns, findings)):
+        names.append(source.name)
+        if isinstance(source, Folder):
+            sets = [source.child(entry) for entry in source.entries if entry.startswith("set.")]
+            folders = filter(None, [source, *sets])
+            inside = (folder.path / entry for folder in folders for entry in folder.entries)
+            files += [path for path in inside if not path.is_dir()]
+        else:
+            files.append(source.file if isinstance(source, Group) else source.path)
+    listing = [names, list(map(astuple, findings))]
+    return listing, list(dict.fromkeys(str(path.absolute()) for path in files))
+
+
+def _stamps(files: Iterable[str]) -> list[list[Any]]:
+    """Each ends with the time of the last change."""
+    return [[file, *_stamp(Path(file))] for file in files]
+
+
+def _stamp(path: Path) -> list[Any]:
+    try:
+        if S_ISDIR((status := path.stat()).st_mode):  # a table's, where a job's log may appear too
+            found = StructureFiles(path).reachable()
+            return [digest(repr(found)), max((f.stat().st_ctime_ns for f in found), default=0)]
+    except (OSError, ValueError):
+        return [0]
+    return [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]

@@ -1,0 +1,270 @@
+"""The cache of structures, with its threshold lowered so that a few frames count as many."""
+
+import errno
+import logging
+import os
+import pickle
+import resource
+import shutil
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple
+from pathlib import Path
+
+import ase.io
+import numpy as np
+import pytest
+import torch
+from ase.build import bulk
+from safetensors.torch import load
+
+import trainkeel
+from trainkeel.api.atoms import inspection
+from trainkeel.api.checking import inspect
+from trainkeel.api.config import assemble
+from trainkeel.atoms import columns, neighbour_store, neighbours, structures
+from trainkeel.atoms.cache import Cache
+from trainkeel.atoms.config import DataConfig
+from trainkeel.atoms.readers import cached, read, read_cached, text
+from trainkeel.base.errors import InputError
+
+TINY = {"model.name": "deeppot", "model.cutoff": 4.0, "data.valid_fraction": 0.2}
+
+
+@pytest.fixture(autouse=True)
+def _all_is_large(monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(cached, "SMALL", 1)
+    monkeypatch.setattr(cached, "_CLOCK_TICK", -1)
+    monkeypatch.setattr(columns, "_BLOCK", 20)
+    monkeypatch.setattr(neighbour_store, "_BLOCK", 20)
+    monkeypatch.setattr(structures, "_LARGE", 0)
+    caplog.set_level(logging.INFO, "trainkeel")
+
+
+def write(path, count=30, seed=0):
+    rng, frames = np.random.default_rng(seed), []
+    for k in range(count):
+        atoms = bulk("Cu", cubic=True) * (1, 1, 1 + k % 2)
+        atoms.symbols[: k % 3] = "Au"
+        atoms.positions += (moves := rng.normal(0, 0.05, (len(atoms), 3)))
+        atoms.info = {"energy": (moves**2).sum() - 3 * len(atoms), "name": f"n{k}"}
+        atoms.arrays["forces"] = -2 * (moves - moves.mean(axis=0))
+        frames.append(atoms)
+    frames[3].positions[1] = frames[3].positions[0] + 0.01
+    frames[4].positions[0] += 300 * frames[4].cell[0]  # its shifts need two bytes
+    frames[5].pbc = False
+    frames[7].arrays["forces"] += 1
+    frames[6].positions[0, 0] = np.nan
+    ase.io.write(path, frames)
+    return str(path)
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write(tmp_path / "data.extxyz")
+
+
+def config_for(data, **settings):
+    return assemble(None, TINY | {"data.train": data} | settings)
+
+
+def outcome(found):
+    """All that a run takes from its data."""
+    task = found.task()
+    frames = [*task.train, *task.valid]
+    lists = [[np.asarray(v).tobytes() for v in astuple(found.neighbours(f))] for f in frames]
+    weights = {name: value.tolist() for name, value in task.model.state_dict().items()}
+    names = [(f.origin, f.id) for f in frames]
+    return task.fingerprint(), lists, weights, names, found.config.model
+
+
+def told(found):
+    return outcome(found), found.findings, found.summary, found.files, found.total
+
+
+def forbid(monkeypatch, *places):
+    for owner, name in places:
+        monkeypatch.setattr(owner, name, lambda *_, n=name, **__: pytest.fail(f"{n} is called"))
+
+
+@pytest.mark.parametrize("own_validation", [False, True])
+def test_a_second_start_repeats_no_work_and_all_agree(data, tmp_path, monkeypatch, own_validation):
+    valid = {"data.valid": write(tmp_path / "valid.extxyz", 9, 1)} if own_validation else {}
+    config = config_for(data, **valid)
+    with monkeypatch.context() as patch:
+        patch.setattr(cached, "SMALL", 10**6)
+        plain = told(inspect(config))
+    assert not (tmp_path / "cache").exists()
+    assert {"atoms-overlap", "bad-coordinates"} <= {finding.code for finding in plain[1]}
+    assert told(inspect(config)) == plain
+    forbid(monkeypatch, (cached, "Reader"), (inspection, "_findings"), (neighbours, "find_pairs"))
+    forbid(monkeypatch, (neighbour_store, "_fill"), (structures.Structures, "digest"))
+    assert told(inspect(config)) == plain
+
+
+def test_training_from_the_cache_gives_the_same_model(data, tmp_path, monkeypatch):
+    def weights(name):
+        settings = {
+            "check.max_left_out": 0.5,
+            "model.cutoff": 4.0,
+            "data.cache": str(tmp_path / "c"),
+        }
+        options = {"model": "m3gnet", "steps": 2, "batch_size": "edges:500", "settings": settings}
+        trainkeel.train(data=data, out=tmp_path / name, **options)
+        return (tmp_path / name / "best.safetensors").read_bytes()
+
+    mapped = load(weights("mapped"))
+    assert any((tmp_path / "c").rglob("lists"))
+    monkeypatch.setattr(cached, "SMALL", 10**6)
+    assert all(torch.equal(value, mapped[name]) for name, value in load(weights("plain")).items())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model.cutoff": 3.0},
+        {"data.units.energy": "meV"},
+        {"train.seed": 5},
+        {"check.enabled": False},
+    ],
+)
+def test_a_changed_setting_is_never_answered_from_the_cache(data, monkeypatch, change):
+    before, after = told(inspect(config_for(data))), told(inspect(config_for(data, **change)))
+    monkeypatch.setattr(cached, "SMALL", 10**6)
+    assert before != after == told(inspect(config_for(data, **change)))
+
+
+def test_a_change_that_keeps_the_size_and_the_date_is_seen(data):
+    path, before = Path(data), read_cached([data], DataConfig(), None).structures
+    status = path.stat()
+    time.sleep(0.02)  # a tick of this clock
+    path.write_text(path.read_text().replace("Au", "Ag"))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    after = read_cached([data], DataConfig(), None).structures
+    assert (before.elements.tolist(), after.elements.tolist()) == (["Au", "Cu"], ["Ag", "Cu"])
+
+
+def test_a_file_that_has_only_just_changed_is_read_again(data, monkeypatch, caplog):
+    monkeypatch.setattr(cached, "_CLOCK_TICK", 3600)
+    for _ in range(2):
+        read_cached([data], DataConfig(), None)
+    assert caplog.text.count("Read into the cache") == 2
+
+
+def test_the_files_that_a_table_names_are_watched(tmp_path, caplog):
+    (folder := tmp_path / "set").mkdir()
+    (folder / "gaps.csv").write_text("file,gap\na.cif,1\nb,2\n")
+    config = DataConfig(keys={"targets": ["gap"]})
+
+    def elements():
+        time.sleep(0.02)
+        return read_cached([str(folder / "gaps.csv")], config, None).structures.elements.tolist()
+
+    bulk("Cu").write(folder / "a.cif")
+    assert elements() == ["Cu"]
+    bulk("Al").write(folder / "b.cif")
+    assert elements() == ["Al", "Cu"]
+    bulk("Ni").write(folder / "a.cif")
+    assert elements() == ["Al", "Ni"]
+    (folder / "slurm-1.out").touch()
+    assert elements() == ["Al", "Ni"]
+    assert caplog.text.count("Read into the cache") == 3
+
+
+@pytest.mark.parametrize(
+    ("pattern", "harm"),
+    [
+        ("positions", lambda path: path.write_bytes(path.read_bytes()[::-1])),
+        ("lists", lambda path: os.truncate(path, 100)),
+        ("energy", Path.unlink),
+        ("*.json", lambda path: path.write_bytes(path.read_bytes().replace(b"1", b"2"))),
+    ],
+)
+def test_a_damaged_entry_is_built_again_aloud(data, tmp_path, caplog, pattern, harm):
+    sound = told(inspect(config_for(data)))
+    for path in (tmp_path / "cache").rglob(pattern):
+        harm(path)
+    assert told(inspect(config_for(data))) == sound
+    assert "is damaged" in caplog.text
+    caplog.clear()
+    for path in (tmp_path / "cache").rglob("*"):
+        os.utime(path, (1, 1))  # which harms nothing
+    assert told(inspect(config_for(data))) == sound
+    assert "damaged" not in caplog.text
+
+
+def test_without_a_disk_the_run_goes_on_from_memory(data, tmp_path, caplog):
+    sound = told(inspect(config_for(data)))
+    assert told(inspect(config_for(data, **{"data.cache": f"{data}/below"}))) == sound
+    shutil.rmtree(tmp_path / "cache")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8000, limits[1]))  # the lists do not fit
+    try:
+        found = inspect(config_for(data))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert told(found) == sound
+    assert caplog.text.count("goes on from memory") == 2
+    assert not list((tmp_path / "cache").rglob("*.partial"))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_after_a_kill_one_of_two_jobs_builds_the_entry(tmp_path):
+    built = []
+
+    def fill(add):
+        add("x", np.arange(5))
+        built.append(time.sleep(0.1))
+
+    if not (child := os.fork()):
+        Cache().build("key", lambda add: (add("x", np.ones(9)), signal.raise_signal(9)))
+    assert os.waitpid(child, 0)[1] == signal.SIGKILL
+    assert list((tmp_path / "cache").rglob("*.partial"))
+    assert Cache().find("key") is None
+    with ThreadPoolExecutor(2) as pool:
+        entries = list(pool.map(lambda _: Cache().build("key", fill), range(2)))
+    assert [entry.arrays["x"].tolist() for entry in entries] == [[0, 1, 2, 3, 4]] * 2
+    assert len(built) == 1
+    assert not list((tmp_path / "cache").rglob("*.partial"))
+
+
+def test_another_rank_takes_the_verdict_with_its_own_disk(data, tmp_path, monkeypatch):
+    leader = inspect(config := config_for(data))
+    verdict = pickle.loads(pickle.dumps(leader.verdict))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
+    forbid(monkeypatch, (inspection, "_check"), (inspection.checks, "neighbour_counts"))
+    assert outcome(verdict.follow(config, {}, None)) == outcome(leader)
+    write(data, seed=1)
+    with pytest.raises(InputError, match="differs from that of rank 0"):
+        verdict.follow(config, {}, None)
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.ESTALE])
+def test_a_read_that_fails_once_is_tried_again(data, tmp_path, monkeypatch, code):
+    def failing_once(real):
+        failures = [OSError(code, os.strerror(code))]
+
+        def call(*args, **kwargs):
+            if failures:
+                raise failures.pop()
+            return real(*args, **kwargs)
+
+        return call
+
+    (system := tmp_path / "system" / "set.000").mkdir(parents=True)
+    for name, content in {"type.raw": "0", "type_map.raw": "H", "nopbc": ""}.items():
+        (system.parent / name).write_text(content)
+    np.save(system / "coord.npy", np.zeros((2, 3)))
+    sound = read(paths := [data, str(system.parent)])
+    real = text.decoded_lines
+    late = failing_once(str)  # in the middle of the file
+
+    def lines(file):
+        return (late(line) if n == 50 else line for n, line in enumerate(real(file)))
+
+    monkeypatch.setattr(text, "decoded_lines", lines)
+    monkeypatch.setattr(np.lib.format, "read_array", failing_once(np.lib.format.read_array))
+    again = read_cached(paths, DataConfig(), None)
+    assert (again.findings, len(again.structures)) == (sound.findings, len(sound.structures))
