@@ -177,5 +177,5 @@ class Judge:
 
 def _nearly_all_worse(history: History) -> bool:
     """Trying the snapshot costs batches, so a lucky first loss or a few hard ones must not do."""
-    low = sorted(history.losses[-LEVEL:])[LEVEL // 8]
+    low = sorted(history.losses[-LEVEL // 2 :])[1]  # as many as it takes to move the level
     return history.times(low, history.best_level) > 3
