@@ -35,6 +35,7 @@ class Calculator(calculator.Calculator):
             raise InputError(f"{name} is no potential, so it has no forces. Use trainkeel.predict.")
         self._evaluate = Evaluator(self.model, exact)
         self._neighbours = SkinList(self.model.config.reach)
+        self._origin: Origin | None = None
 
     def calculate(
         self,
@@ -44,7 +45,9 @@ class Calculator(calculator.Calculator):
     ) -> None:
         super().calculate(atoms, properties, system_changes)
         assert self.atoms is not None
-        frame = Frame.from_atoms(self.atoms, Origin(None, self.atoms.get_chemical_formula()))
+        if self._origin is None or "numbers" in system_changes:  # a formula is slow to write
+            self._origin = Origin(None, self.atoms.get_chemical_formula())
+        frame = Frame.from_atoms(self.atoms, self._origin)
         if fault := geometry_fault(frame):
             raise InputError(f"{frame.origin}: {fault.message}")
         self.results = ase_results(frame, self._evaluate(frame, self._neighbours))

@@ -42,7 +42,8 @@ def read_graph(path: Path) -> Stored:
     return Stored(
         config,
         dict(_layers(nodes, config)),
-        *(_tensor(nodes[f"descrpt_attr/t_{name}"]) for name in ("avg", "std")),
+        _tensor(nodes["descrpt_attr/t_avg"]),
+        _tensor(nodes["descrpt_attr/t_std"]),
         number("fitting_attr/t_bias_atom_e", 0),
         number("model_attr/t_out_bias", 0),
         number("train_attr/min_nbor_dist", 0).flatten()[0],

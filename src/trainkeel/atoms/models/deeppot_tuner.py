@@ -42,11 +42,10 @@ class SplineTuner:
 
     def _note_closest(self) -> None:
         """The model keeps the range that any later table must cover, ours or DeePMD-kit's."""
-        closest = float(self.model.closest) or math.inf
-        for frame in self.data:
-            if (distance := self.neighbours(frame).closest) < closest and self._is_sound(frame):
-                closest = distance
-        self.model.closest.fill_(closest if closest < math.inf else 0)
+        _, distances = self.neighbours.measure(self.data)
+        sound = (distances[i] for i in distances.argsort().tolist() if self._is_sound(self.data[i]))
+        known = filter(None, (float(self.model.closest), next(sound, 0)))
+        self.model.closest.fill_(min(known, default=0))
 
     def plan(self, config: TrainConfig, samples: float) -> None:
         """The spline pays from the first step."""
