@@ -73,10 +73,11 @@ def rows(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
         text = " ".join(field.description.split())
         if get_origin(field.annotation) is Literal and get_args(field.annotation)[1:]:
             text += " One of " + ", ".join(f"`{c}`" for c in get_args(field.annotation)) + "."
+        default = field.default
         if field.is_required():
             default = "required"
         else:
-            default = f"`{field.default if isinstance(field.default, str) else json.dumps(field.default)}`"
+            default = f"`{default if isinstance(default, str) else json.dumps(default)}`"
         yield f"| `{prefix}{name}` | {default} | {text} |"
 
 

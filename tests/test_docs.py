@@ -1,13 +1,18 @@
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import typer
 from support import TINY, cli, flags
 
 import trainkeel
 from trainkeel.api.config import assemble
+from trainkeel.cli import app
+from trainkeel.guard.incidents import read_incidents
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,12 +46,43 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [title.lower().replace(" ", "-") for title in headings]
 
 
-@pytest.mark.parametrize("name", ["guard.md", "python.md"])
-def test_examples_run(name, tmp_path, monkeypatch):
+def test_the_manual_builds_in_strict_mode(tmp_path):
+    line = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    built = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+
+
+def test_help_loads_nothing_heavy_and_describes_every_option():
+    code = "import sys, trainkeel.cli; assert not {'torch', 'numpy', 'ase'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    for command in typer.main.get_command(app).commands.values():
+        assert command.help
+        assert all(parameter.help for parameter in command.params), command.name
+
+
+@pytest.mark.parametrize("name", ["guard.md", "tutorial-properties.md", "tutorial-genomics.md"])
+def test_a_page_works_in_an_empty_folder(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (example,) = blocks(name, "python")
-    assert "assert " in example
-    exec(example, {})
+    assert "assert " in text(name)
+    names = {}
+    for language, code in re.findall(r"```(python|sh)\n(.*?)```", text(name), re.DOTALL):
+        if language == "python":
+            exec(code, names)
+        for line in code.splitlines() if language == "sh" else ():
+            assert not app(shlex.split(line)[1:], standalone_mode=False), line
+
+
+def test_the_example_of_your_own_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,), names = blocks("own-model.md", "python"), {}
+    assert example == (ROOT / "examples/own_model.py").read_text()
+    assert example.count("\n") < 60
+    with pytest.raises(SystemExit, match="0"):
+        exec(example, names)
+    ((_, incident),) = read_incidents(names["outcome"].out)
+    assert [sample.index for sample in incident.samples] == [7]
+    assert names["outcome"].metrics["loss"] < 0.1
+    assert (names["outcome"].out / "report.html").exists()
 
 
 def test_getting_started_works_in_an_empty_folder(tmp_path, monkeypatch):

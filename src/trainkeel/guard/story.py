@@ -17,18 +17,18 @@ def headline(incident: Incident) -> str:
         "bad_state": "No sample is to blame",
         "bad_sample": f"The cause is {_culprits(incident)}",
     }[incident.verdict]
-    return f"Step {incident.step}: {_event(incident)} {cause}. {_action(incident)}"
+    return f"Step {incident.step}: {event_of(incident)} {cause}. {action_of(incident)}"
 
 
 def tell(incident: Incident) -> str:
-    evidence = _evidence(incident)
+    evidence = evidence_of(incident)
     if incident.operation:
         evidence += f" Operation: {incident.operation}."
     lines = [
-        f"Step {incident.step}: {_event(incident)}",
+        f"Step {incident.step}: {event_of(incident)}",
         f"  Evidence: {evidence}",
-        f"  Done:     {_action(incident)}",
-        f"  Advice:   {_advice(incident)}",
+        f"  Done:     {action_of(incident)}",
+        f"  Advice:   {advice_of(incident)}",
     ]
     if reason := incident.details.get("no_bundle"):
         lines.append(f"  There is no bundle to replay: {reason}.")
@@ -54,7 +54,7 @@ def _culprits(incident: Incident) -> str:
     return _some(incident.samples) + place + (f" ({_some(faults)})" if faults else "")
 
 
-def _event(incident: Incident) -> str:
+def event_of(incident: Incident) -> str:
     details = incident.details
     loss, norm, level = (_number(details.get(key)) for key in ("loss", "grad_norm", "level"))
     if incident.alarm == "out_of_memory":
@@ -71,7 +71,7 @@ def _event(incident: Incident) -> str:
     return f"the loss was {loss}{gradient}{usual}{spoilt}."
 
 
-def _evidence(incident: Incident) -> str:
+def evidence_of(incident: Incident) -> str:
     details = incident.details
     controls = _number(details.get("control_loss"))
     match incident.verdict:
@@ -104,7 +104,7 @@ def _evidence(incident: Incident) -> str:
     return "All samples fare alike, so the weights are at fault."
 
 
-def _action(incident: Incident) -> str:
+def action_of(incident: Incident) -> str:
     details = incident.details
     them = "them" if incident.samples[1:] else "it"
     back = details.get("rolled_back_to")
@@ -134,7 +134,7 @@ def _action(incident: Incident) -> str:
     return "Nothing was changed: the guard only watches."
 
 
-def _advice(incident: Incident) -> str:
+def advice_of(incident: Incident) -> str:
     details = incident.details
     match incident.verdict:
         case "too_large":

@@ -89,13 +89,13 @@ def incidents(run: Run) -> list[Any]:
 
 def _card(run: Run, name: str, incident: Incident) -> Markup:
     told = {
-        "Evidence": story._evidence(incident),
+        "Evidence": story.evidence_of(incident),
         "Operation": incident.operation and tag("code", incident.operation),
-        "Done": story._action(incident),
-        "Advice": story._advice(incident),
+        "Done": story.action_of(incident),
+        "Advice": story.advice_of(incident),
     }
     heading = tag("h3", tag("span.count", int(name)), _VERDICTS[incident.verdict])
-    text = [heading, tag("p", f"At step {incident.step:,}, {story._event(incident)}")]
+    text = [heading, tag("p", f"At step {incident.step:,}, {story.event_of(incident)}")]
     text.append(tag("dl.story", ([tag("dt", k), tag("dd", v)] for k, v in told.items() if v)))
     drawing, path = None, run.path / "incidents" / name / BUNDLE
     with run.noting(f"the bundle of incident {int(name)}"):
