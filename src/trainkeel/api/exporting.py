@@ -41,7 +41,7 @@ def export(source: str, kind: str, out: Path) -> list[str]:
         log.warning("%s, so do not convert this file to %s.", reason, _FROZEN[name])
     if not model.closest:
         log.warning(
-            "%s does not record the smallest distance in its training data, so `dp compress` "
+            "%s does not record the smallest distance in its training data, so compressing it "
             "will need --training-script.",
             source,
         )
