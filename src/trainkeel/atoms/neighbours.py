@@ -57,12 +57,14 @@ def content_key(positions: np.ndarray, cell: np.ndarray, pbc: np.ndarray) -> byt
 def crowding(data: Structures, block: slice, lists: Sequence[Pairs]) -> np.ndarray:
     """(frames, elements) for a block: the most neighbours of each element that an atom has."""
     offsets, width = data.offsets[block.start : block.stop + 1], len(data.elements)
-    species, starts = data.species[offsets[0] : offsets[-1]], offsets[:-1] - offsets[0]
-    first = np.repeat(starts, [len(pairs.centre) for pairs in lists])
-    slots = (first + np.concatenate([pairs.centre for pairs in lists])) * width
-    slots += species.take(first + np.concatenate([pairs.neighbour for pairs in lists]))
-    counts = np.bincount(slots, minlength=len(species) * width).reshape(-1, width)
-    return np.maximum.reduceat(counts, starts).astype(np.int32)
+    sizes, starts = data.sizes[block], offsets - offsets[0]
+    # Where each atom's element starts in its frame's (elements, atoms) table.
+    rows = data.species[offsets[0] : offsets[-1]] * np.repeat(sizes, sizes)
+    most = np.zeros((len(lists), width), dtype=np.int32)
+    for own, pairs, start, size in zip(most, lists, starts.tolist(), sizes.tolist(), strict=False):
+        slots = rows[start : start + size].take(pairs.neighbour) + pairs.centre
+        np.bincount(slots, minlength=width * size).reshape(width, size).max(axis=1, out=own)
+    return most
 
 
 class NeighbourCache:

@@ -1,6 +1,7 @@
 """Energies, judged by what is left of each after a robust fit to the composition."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -83,17 +84,18 @@ def _robust_fit(counts: np.ndarray, values: np.ndarray) -> np.ndarray:
     median = values[np.lexsort((values, kind))[np.cumsum(count) - count + (count - 1) // 2]]
     counts, weight = counts[first], count.astype(float)
     atoms, blocks = counts.sum(axis=1, keepdims=True), row_blocks(counts)
+    shares = lru_cache(maxsize=1)(lambda k: counts[blocks[k]] / atoms[blocks[k]])
     # Clipping keeps one absurd value from drowning the first, unweighted, pass.
     bound = 1e3 * (1 + typical(np.abs(values)))
     median = np.clip(median, -bound, bound)
     for _ in range(25):
         matrix, vector = np.zeros(2 * counts.shape[1:]), np.zeros(counts.shape[1])
-        for block in blocks:
-            rows = counts[block] / atoms[block]
+        for k, block in enumerate(blocks):
+            rows = shares(k)
             weighted = rows.T * weight[block]
             matrix, vector = matrix + weighted @ rows, vector + weighted @ median[block]
         solution = np.linalg.lstsq(matrix, vector, rcond=1e-13)[0]
-        fit = np.concatenate([counts[block] / atoms[block] @ solution for block in blocks])
+        fit = np.concatenate([shares(k) @ solution for k in range(len(blocks))])
         weight = count / np.maximum(np.abs(median - fit), 1e-3)
     return fit[kind]
 
