@@ -71,6 +71,7 @@ class Check:
         self.call(self.args.dp, "convert-backend", "0.dp", "0.pth")
         self.call(self.args.dp, "--pt", "compress", "-i", "0.pth", "-o", "compressed.pth")
         yield from self.evaluated({"0.pth": 1e-8, "compressed.pth": 1e-6})
+        yield from self.simulated(["compressed.pth"], 1e-6)
 
     def evaluated(self, limits: dict[str, float]) -> Iterator[Row]:
         positions, cells = zip(*((f.positions, f.cell) for f in self.frames), strict=True)
@@ -85,17 +86,21 @@ class Check:
         gaps = [gap(back[name], value) for name, value in self.model.state_dict().items()]
         yield f"{file}: weights, as we read them back", max(gaps), 0
 
-    def lammps(self) -> Iterator[Row]:
+    def simulated(self, models: list[str], limit: float) -> Iterator[Row]:
         elements = self.model.elements
         start = self.folder / "start.data"
         ase.io.write(start, self.atoms[0], "lammps-data", specorder=elements, masses=True)
-        script = LAMMPS.format(models=" ".join(self.graphs), elements=" ".join(elements))
+        script = LAMMPS.format(models=" ".join(models), elements=" ".join(elements))
         (self.folder / "in.lammps").write_text(script)
         self.call(self.args.lmp, "-in", "in.lammps")
         steps, energies = np.loadtxt(self.folder / "energies.txt").T
-        yield "LAMMPS: steps short of 100", 100 - steps[np.isfinite(energies)].max(), 0
-        yield "LAMMPS: first energy", gap(energies[0], self.ours[0]["energy"]), 1e-8
-        types = ",".join(elements)
+        name = f"LAMMPS with {models[0]}"
+        yield f"{name}: steps short of 100", 100 - steps[np.isfinite(energies)].max(), 0
+        yield f"{name}: first energy", gap(energies[0], self.ours[0]["energy"]), limit
+
+    def lammps(self) -> Iterator[Row]:
+        yield from self.simulated(self.graphs, 1e-8)
+        types = ",".join(self.model.elements)
         self.trainkeel("deviation", *self.members, "--data", "md.dump", "--types", types)
         yield "deviation against LAMMPS's, relative", self.tables_differ("lammps_devi.out"), 1e-5
 
