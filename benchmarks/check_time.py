@@ -31,7 +31,8 @@ def budget(path: str) -> None:
 
 
 def check(path: str) -> None:
-    survey(None, path, None, {"model.cutoff": CUTOFF})
+    with tempfile.TemporaryDirectory() as cache:  # empty, or a repeat would only look things up
+        survey(None, path, None, {"model.cutoff": CUTOFF, "data.cache": cache})
 
 
 def seconds(job: Callable[[str], None], path: str) -> float:

@@ -5,13 +5,14 @@ import shutil
 from pathlib import Path
 
 import pytest
-from fixtures.write_run import write_run
+from fixtures.write_run import outputs, write_run
 
 import trainkeel
 from trainkeel.api.replaying import replay
 from trainkeel.api.scoring import score
 from trainkeel.base import tensorfile
 from trainkeel.guard.incidents import read_incidents
+from trainkeel.report.page import write_report
 
 STORED = sorted((Path(__file__).parent / "fixtures").glob("v*"), key=lambda p: int(p.name[1:]))
 
@@ -26,6 +27,16 @@ def test_its_model_gives_the_same_numbers(run):
     expected = json.loads(Path("scores.json").read_text())
     found = score(str(run), ["data.extxyz"], {})
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-9)
+
+
+def test_the_other_kinds_of_model_predict_the_same(run):
+    for name, expected in json.loads(Path("outputs.json").read_text()).items():
+        found = outputs(trainkeel.load(f"{name}.safetensors"))
+        assert found == pytest.approx(expected, rel=1e-4, abs=1e-8), name
+
+
+def test_its_report_can_be_written(run):
+    assert write_report([run], Path("report.html")) == []  # no note of a file that it cannot read
 
 
 def test_it_resumes(run):

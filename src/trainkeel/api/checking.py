@@ -6,6 +6,7 @@ from typing import Any
 
 from trainkeel.api.config import ConfigSource, assemble
 from trainkeel.api.domains import domain
+from trainkeel.api.paths import fetched
 from trainkeel.api.requests import Data, Inspection, data_settings
 from trainkeel.api.sections import Config
 from trainkeel.atoms.readers import table_format
@@ -32,7 +33,7 @@ def survey(
     source: ConfigSource, data: Data, valid: Data, settings: Mapping[str, Any]
 ) -> Inspection:
     names, tables = data_settings(data, valid)
-    config = assemble(source, {**settings, "check.enabled": True, **names})
+    config = fetched(assemble(source, {**settings, "check.enabled": True, **names}))
     if source or config.model.name == "seqnn":
         return inspect(config, tables)
     whole = config.data.model_copy(update={"valid_fraction": 0})  # there is no run to validate

@@ -103,7 +103,7 @@ def _find(model: ModelPath) -> tuple[Path, str | None]:
         if file.read(9)[8:] != b"{":  # how safetensors files begin
             raise InputError(
                 f"{path} is not a model. Give a run folder, a .safetensors file from one, "
-                "DeePMD-kit's .pt or .dp, MEGNet's .hdf5, M3GNet's folder, or Baskerville's .h5."
+                "or a peer's weights: .pt, .pth, .pb, .dp, .hdf5, .h5, or M3GNet's folder."
             )
     return path, None
 

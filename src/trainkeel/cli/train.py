@@ -98,7 +98,7 @@ def _stoppable() -> Iterator[None]:
 
     def stop(number: int, _: object) -> None:
         options.complain(
-            f"Stopped by {signal.Signals(number).name} before training. Nothing is lost."
+            f"Stopped by {signal.Signals(number).name} outside of training. Nothing is lost."
         )
         # Not an exception, which an import in progress could swallow.
         os._exit(options.STOPPED)
@@ -114,6 +114,8 @@ def _stoppable() -> Iterator[None]:
 
 def report(outcome: "Outcome") -> None:
     options.say(f"{outcome.reason} The run is in {outcome.out}.")
+    if (page := outcome.out / "report.html").exists():
+        options.say(f"Its report is {page}.")
     if outcome.incidents:
         command = f"trainkeel explain {shlex.quote(str(outcome.out))}"
         options.say(f"Incidents: {outcome.incidents}. `{command}` tells them.")

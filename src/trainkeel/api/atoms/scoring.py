@@ -36,7 +36,7 @@ log = logging.getLogger("trainkeel")
 BATCH_ATOMS = 256
 READING_KEYS = (
     *("data.keys", "data.units", "data.patterns", "data.fidelity", "data.trust_pickle"),
-    *("data.split.file", "train.device"),
+    *("data.split.file", "data.cache", "train.device"),
 )
 
 
