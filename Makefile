@@ -12,6 +12,7 @@ test: $(VENV)/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m compileall -q src  # once, and not in each process that a test starts
 	$(BIN)/pytest -n 2 --dist worksteal
 
 docs: $(VENV)/.ready

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import typer
-from support import TINY, cli, flags
+from support import TINY, flags
 
 import trainkeel
 from trainkeel.api.config import assemble
@@ -42,7 +42,8 @@ def test_every_public_name_is_documented():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text("utf-8")):
-        headings = re.findall(r"^#+ (.*)", (page.parent / file).read_text("utf-8"), re.MULTILINE)
+        target = (page.parent / file).read_text("utf-8", errors="replace")
+        headings = re.findall(r"^#+ (.*)", target, re.MULTILINE)
         assert not anchor or anchor in [title.lower().replace(" ", "-") for title in headings]
 
 
@@ -85,12 +86,12 @@ def test_the_example_of_your_own_model(tmp_path, monkeypatch):
     assert (names["outcome"].out / "report.html").exists()
 
 
-def test_getting_started_works_in_an_empty_folder(tmp_path, monkeypatch):
+def test_getting_started_works_in_an_empty_folder(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     quicker = {"demo": ["--set", "train.steps=100"], "train": flags(TINY)}
     for line in "".join(blocks("getting-started.md", "sh")).splitlines()[1:]:
         _, *words = shlex.split(line)
-        result = cli(*words, *quicker.get(words[0], []))
-        assert result.returncode == (2 if words[0] == "check" else 0), result.stderr
-    assert "Reproduced" in result.stdout
+        status = app([*words, *quicker.get(words[0], [])], standalone_mode=False)
+        assert status == (2 if words[0] == "check" else None), line
+    assert "Reproduced" in capsys.readouterr().out
     exec(blocks("getting-started.md", "python")[0], {})

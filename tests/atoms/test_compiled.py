@@ -1,6 +1,8 @@
 """Compiled force training, against the plain path."""
 
+import os
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -33,7 +35,10 @@ def test_the_trace_keeps_the_force_loss_tied_to_the_weights_at_any_size(alloy_fi
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_one_compilation_serves_other_sizes_and_other_weights(alloy_file):
+def test_one_compilation_serves_other_sizes_and_other_weights(alloy_file, monkeypatch):
+    # Generating C++ takes minutes, so it is left out unless asked for. A run checks its own.
+    backend = os.environ.get("TEST_COMPILER", "aot_eager")
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     torch.manual_seed(0)
     model, frames = M3GNet(SMALL), frames_of(alloy_file)
     compiler = Compiler(model, frames, NeighbourCache(model.config.reach))

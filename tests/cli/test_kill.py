@@ -8,7 +8,9 @@ import subprocess
 import time
 
 import numpy as np
-from support import TINY, cli, command, flags, records, write_alloys
+from support import TINY, cli, command, flags, records, wait_until, write_alloys
+
+from trainkeel.guard.incidents import read_incidents
 
 
 def arguments(data, out, steps, settings):
@@ -18,14 +20,6 @@ def arguments(data, out, steps, settings):
 def start(*words, **options):
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     return subprocess.Popen(command(*words), **quiet | options)
-
-
-def wait_until(condition, process):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert process.poll() is None, "the run ended too soon"
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 def lines(run):
@@ -83,8 +77,8 @@ def test_kill_9_in_the_middle_of_recoveries(tmp_path):
             process.kill()
     assert cli(*broken).returncode == 0
     assert_same_run(tmp_path / "a", tmp_path / "b")
-    told = [json.loads(cli("explain", tmp_path / name, "--json").stdout) for name in "ab"]
-    assert told[0]["incidents"] == told[1]["incidents"]
+    told = [[incident for _, incident in read_incidents(tmp_path / name)] for name in "ab"]
+    assert told[0] == told[1]
 
 
 def test_a_second_run_is_refused_and_sigterm_saves_even_with_nobody_listening(alloy_file, tmp_path):
@@ -106,7 +100,8 @@ def test_a_second_run_is_refused_and_sigterm_saves_even_with_nobody_listening(al
 
 def test_a_signal_before_training_exits_with_75_too(tmp_path):
     os.mkfifo(tmp_path / "config.yaml")
-    with start("train", tmp_path / "config.yaml") as process, (tmp_path / "config.yaml").open("w"):
-        process.send_signal(signal.SIGUSR1)  # it is now waiting for the config's first line
+    with start("train", tmp_path / "config.yaml") as process:
+        with (tmp_path / "config.yaml").open("w"):
+            process.send_signal(signal.SIGUSR1)  # it is now waiting for the config's first line
         process.wait(60)
     assert process.returncode == 75

@@ -18,6 +18,7 @@ from trainkeel.base.ranks import ALONE, Ranks
 from trainkeel.guard.history import Reading
 from trainkeel.guard.trace import Trace
 from trainkeel.guard.work import Work
+from trainkeel.optim.clipping import Clipping
 
 
 class Pass(NamedTuple):
@@ -145,9 +146,9 @@ class Learner:
         for norm in self._norms:  # a rank's own count depends on its pieces
             norm.num_batches_tracked.copy_(counts.pop(0))
 
-    def apply(self, cap: float | None) -> float:
+    def apply(self, cap: float | None, norm: float = math.inf) -> float:
         """Clip and step, at no more than the rate `cap`. Returns the rate used."""
-        if self.clip:
+        if self.clip and not (isinstance(self.clip, Clipping) and self.clip._spares(norm)):
             if self.scaler:
                 self.scaler.unscale_(self.optimizer)
             self.clip(self.parameters)
@@ -221,11 +222,18 @@ class Learner:
 
 def _norm(gradients: list[Tensor], like: Tensor) -> Tensor:
     squares = [like.new_zeros(())]
+    small = []  # for which the calls would cost more than the sums
     for gradient in gradients:
+        if gradient.dtype is torch.float32 and not gradient.is_sparse and gradient.numel() <= 2**14:
+            small.append(gradient)
+            continue
         values = gradient.coalesce().values() if gradient.is_sparse else gradient
         values = (torch.view_as_real(values) if values.is_complex() else values).reshape(-1)
         values = values.float() if values.element_size() < 4 else values
         squares.append(values.dot(values).to(like))  # several times faster than `norm` on a CPU
+    if small:
+        norms = [norm.to(like.device) for norm in torch._foreach_norm(small)]
+        squares.append(torch.stack(norms).to(like).square().sum())
     return torch.stack(squares).sum().sqrt()
 
 

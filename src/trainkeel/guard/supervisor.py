@@ -220,7 +220,7 @@ class Supervisor:
 
     def apply(self, work: Work, result: Pass) -> float:
         state = self.state
-        rate = self.learner.apply(state.recovery.cap)
+        rate = self.learner.apply(state.recovery.cap, result.reading.norm)
         if result.reading.finite:
             keep = 5 * self.config.collapse_steps
             state.history(work.head).add(result.reading, len(work), work.constant_loss(), keep)

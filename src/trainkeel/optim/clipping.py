@@ -40,6 +40,11 @@ class Clipping:
         convert(self, **{name: positive for name in limits if getattr(self, name) is not None})
         check_choice("Clipping: units", self.units, get_args(Units))
 
+    def _spares(self, norm: float) -> bool:
+        """Whether a gradient of this norm is certain to stay as it is."""
+        limits = filter(None, (self.tensor_norm, self.global_norm))
+        return self.adaptive is None and all(norm < 0.99 * limit for limit in limits)
+
     @torch.no_grad()
     def __call__(self, parameters: Iterable[Tensor]) -> None:
         # Tied weights may be listed twice, and must count once.

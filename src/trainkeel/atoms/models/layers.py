@@ -52,7 +52,7 @@ class Stack(nn.ModuleList):
         self.activation, self.last = activation, last or activation
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self._after_first(self[0](inputs))
+        return self._after_first(next(iter(self))(inputs))
 
     def on_bonds(
         self, atoms: Tensor, centre: Tensor, neighbour: Tensor, bonds: Tensor, state: Tensor | None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,23 @@ def shifted_softplus(x: Tensor) -> Tensor:
     return nn.functional.softplus(x).sub_(math.log(2))
 
 
+class Means(NamedTuple):
+    """Each row's share in a mean, as a column. An atom or frame with no bond has a mean of zero."""
+
+    bond_in_atom: Tensor
+    bonds_in_frame: Tensor  # of all of an atom's bonds
+    atom_in_frame: Tensor
+
+    @classmethod
+    def of(cls, graph: Bonds, dtype: torch.dtype) -> "Means":
+        bonds, frame = graph.bond_copies.to(dtype), graph.frame
+        degrees = sum_by(bonds, graph.centre, len(frame))
+        totals = sum_by(degrees, frame, len(graph.sizes)).clamp(min=1)
+        atoms = graph.atom_copies.to(dtype) / graph.sizes[frame]
+        shares = bonds / degrees[graph.centre], degrees / totals[frame], atoms
+        return cls(*(share[:, None] for share in shares))
+
+
 class Block(nn.Module):
     """The first block's input nets are the model's own, and lie outside of its skip."""
 
@@ -40,58 +57,59 @@ class Block(nn.Module):
         )
 
     def forward(
-        self, atoms: Tensor, bonds: Tensor, state: Tensor, graph: Bonds, shortcuts: bool
+        self, atoms: Tensor, bonds: Tensor, state: Tensor, graph: Bonds, means: Means, fast: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         """What to add to the atoms, the bonds and the state."""
-        atoms, bonds, state = (
-            self.atom_input(atoms),
-            self.bond_input(bonds),
-            self.state_input(state),
-        )
-        centre, neighbour, shared = (
-            graph.centre,
-            graph.neighbour,
-            state.index_select(0, graph.frame),
-        )
-        if shortcuts:
-            bonds = self.bond_update.on_bonds(atoms, centre, neighbour, bonds, shared)
+        atoms, bonds = self.atom_input(atoms), self.bond_input(bonds)
+        state, centre, frame = self.state_input(state), graph.centre, graph.frame
+        shared = state.index_select(0, frame)
+        if fast:
+            bonds = self.bond_update.on_bonds(atoms, centre, graph.neighbour, bonds, shared)
         else:
-            parts = [atoms[centre], atoms[neighbour], bonds, shared[centre]]
+            parts = [atoms[centre], atoms[graph.neighbour], bonds, shared[centre]]
             bonds = self.bond_update(torch.cat(parts, dim=1))
-        around = mean_by(bonds, graph.bond_copies, centre, len(atoms))
+        around = sum_by(bonds * means.bond_in_atom, centre, len(atoms))
         atoms = self.atom_update(torch.cat([around, atoms, shared], dim=1))
-        degrees = sum_by(graph.bond_copies, centre, len(atoms))
-        means = [
-            mean_by(around, degrees, graph.frame, len(state)),
-            mean_by(atoms, graph.atom_copies, graph.frame, len(state)),
-        ]
-        return atoms, bonds, self.state_update(torch.cat([*means, state], dim=1))
+        shares = torch.cat([around * means.bonds_in_frame, atoms * means.atom_in_frame], dim=1)
+        whole = sum_by(shares, frame, len(state))
+        return atoms, bonds, self.state_update(torch.cat([whole, state], dim=1))
 
 
 class Set2Set(nn.Module):
-    """Pooling by attention. The original's LSTM never carries its cell, and so forgets nothing."""
+    """The weights for pooling by attention."""
 
-    def __init__(self, width: int, hidden: int, steps: int) -> None:
+    def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
-        self.steps = steps
         self.memory = dense(width, hidden)
         self.gates = dense(2 * hidden, 4 * hidden)
         nn.init.orthogonal_(self.gates.weight)
 
-    def forward(self, rows: Tensor, copies: Tensor, frame: Tensor, frames: int) -> Tensor:
-        memory = self.memory(rows)
-        query = memory.new_zeros(frames, self.gates.in_features)
-        for _ in range(self.steps):
-            entry, _, candidate, output = self.gates(query).chunk(4, dim=1)
-            hidden = _hard_sigmoid(output) * (_hard_sigmoid(entry) * candidate.tanh()).tanh()
-            scores = (memory * hidden.index_select(0, frame)).sum(dim=1)
-            with torch.no_grad():
-                peak = scores.new_full((frames,), -math.inf).scatter_reduce(
-                    0, frame, scores, "amax"
-                )
-            weights = (scores - peak[frame]).exp()[:, None] * copies
-            query = torch.cat([hidden, mean_by(memory, weights, frame, frames)], dim=1)
-        return query
+
+def _pool(
+    pools: Sequence[Set2Set],
+    rows: Sequence[Tensor],
+    copies: Tensor,
+    group: Tensor,
+    frames: int,
+    steps: int,
+) -> Tensor:
+    """(pools, frames, features). The pools go side by side, each frame as a group in each.
+
+    The original's LSTM never carries its cell, and so forgets nothing.
+    """
+    memory = torch.cat([pool.memory(own) for pool, own in zip(pools, rows, strict=True)])
+    kernel = torch.stack([pool.gates.weight for pool in pools]).mT
+    bias = torch.stack([pool.gates.bias for pool in pools])[:, None]
+    query, groups = memory.new_zeros(len(pools), frames, kernel.shape[1]), len(pools) * frames
+    for _ in range(steps):
+        entry, _, candidate, output = bias.baddbmm(query, kernel).flatten(0, 1).chunk(4, dim=1)
+        hidden = _hard_sigmoid(output) * (_hard_sigmoid(entry) * candidate.tanh()).tanh()
+        scores = (memory * hidden.index_select(0, group)).sum(dim=1)
+        with torch.no_grad():
+            peak = scores.new_full((groups,), -math.inf).scatter_reduce(0, group, scores, "amax")
+        weights = (scores - peak.index_select(0, group)).exp()[:, None] * copies
+        query = torch.cat([hidden, mean_by(memory, weights, group, groups)], dim=1).view_as(query)
+    return query
 
 
 def _hard_sigmoid(x: Tensor) -> Tensor:
@@ -120,9 +138,7 @@ class MEGNet(PropertyModel):
             for inputs in (config.embedding, config.centres, state)
         )
         self.blocks = nn.ModuleList(Block(config, first=not i) for i in range(config.blocks))
-        self.atom_pool, self.bond_pool = (
-            Set2Set(width, narrow, config.set2set_steps) for _ in range(2)
-        )
+        self.atom_pool, self.bond_pool = (Set2Set(width, narrow) for _ in range(2))
         widths = [4 * narrow + width, width, narrow, len(self.targets)]
         self.readout = Stack(widths, shifted_softplus, linear)
         for part in self.children():
@@ -152,23 +168,18 @@ class MEGNet(PropertyModel):
             state = self.state_input(((graph.state - self.state_mean) / self.state_scale).to(dtype))
         else:
             state = self.state_input(self.fidelity_table(graph.state[:, 0].long()))
-        graph = graph._replace(
-            atom_copies=graph.atom_copies[:, None].to(dtype),
-            bond_copies=graph.bond_copies[:, None].to(dtype),
-        )
+        means = Means.of(graph, dtype)
         for block in self.blocks:
-            updates = block(atoms, bonds, state, graph, self.shortcuts)
+            updates = block(atoms, bonds, state, graph, means, self.shortcuts)
             atoms, bonds, state = (
                 old + self._drop(new)
                 for old, new in zip((atoms, bonds, state), updates, strict=True)
             )
+        pools, rows = (self.atom_pool, self.bond_pool), (atoms.to(dtype), bonds.to(dtype))
+        copies = torch.cat([graph.atom_copies, graph.bond_copies])[:, None].to(dtype)
+        group = torch.cat([graph.frame, frames + graph.frame[graph.centre]])
         with full_precision(atoms):
-            pooled = [
-                self.atom_pool(atoms.to(dtype), graph.atom_copies, graph.frame, frames),
-                self.bond_pool(
-                    bonds.to(dtype), graph.bond_copies, graph.frame[graph.centre], frames
-                ),
-            ]
+            pooled = _pool(pools, rows, copies, group, frames, self.config.set2set_steps)
             return self.readout(self._drop(torch.cat([*pooled, state], dim=1)))
 
     def _gaussians(self, lengths: Tensor) -> Tensor:
@@ -178,4 +189,5 @@ class MEGNet(PropertyModel):
         return torch.threshold_(values, 1e-12, 0)
 
     def _drop(self, values: Tensor) -> Tensor:
-        return nn.functional.dropout(values, self.config.dropout, self.training)
+        rate = self.config.dropout
+        return nn.functional.dropout(values, rate, self.training) if rate else values

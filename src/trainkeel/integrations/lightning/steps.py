@@ -25,7 +25,7 @@ class LightningLearner(Learner):
     #: Lightning's own unscaling, hooks, clipping and step.
     update: Any = None
 
-    def apply(self, cap: float | None) -> float:
+    def apply(self, cap: float | None, norm: float = math.inf) -> float:
         with self._capped(cap):
             self.update()
             return self.rate
