@@ -53,6 +53,7 @@ def test_one_compilation_serves_other_sizes_and_other_weights(alloy_file, monkey
     with torch.compiler.set_stance("fail_on_recompile"):
         for count in (1, 3):
             graph = model.graph([frames[i] for i in range(count)])
+            compiler.path.function(*_inputs(model, graph))
             assert compiler.path(graph) is not None
             torch.testing.assert_close(
                 forces_and_gradients(model, graph, compiler.path),

@@ -34,13 +34,17 @@ class CompiledPath:
     def __init__(self, model: Potential, example: Graph) -> None:
         self.model = model
         self.function = torch.compile(_trace(model, example), dynamic=True, fullgraph=True)
+        self.function(*_inputs(model, example))
 
     def __call__(self, graph: Graph) -> tuple[Tensor, Tensor] | None:
         # Sizes of 0 and 1 would each be compiled anew, and the guard's trace must see the modules.
         tiny = any(len(getattr(graph, name)) < 2 for name in _FIELDS)
         if tiny or not torch.is_grad_enabled() or compiling.is_watched():
             return None
-        return self.function(*_inputs(self.model, graph))
+        # A CPU's code holds on one side of 4,096 pairs. The odd piece on the other is not worth
+        # minutes of compiling, and runs as it was traced.
+        with torch.compiler.set_stance("eager_on_recompile"):
+            return self.function(*_inputs(self.model, graph))
 
 
 def _inputs(model: Potential, graph: Graph) -> list[Tensor]:
@@ -101,7 +105,9 @@ class Compiler:
         frames = (self.data[i] for i in spread(range(len(self.data)), 16))
         sound = [frame for frame in frames if not overlaps(frame, self.neighbours(frame))]
         sound.sort(key=lambda frame: len(self.neighbours(frame).centre))
-        example = self.model.graph(2 * sound[len(sound) // 2 :][:1])
+        usual = sound[len(sound) // 2]
+        copies = (self.model.pairs_in_cache or 1) / max(len(self.neighbours(usual).centre), 1)
+        example = self.model.graph([usual] * max(1, round(copies)))  # as large as a usual piece
         example = map_tensors(lambda tensor: tensor.to(self.model.offsets.device), example)
         path = CompiledPath(self.model, example)
         for fast, plain in zip(self._probe(example, path), self._probe(example, None), strict=True):

@@ -24,6 +24,8 @@ from trainkeel.base.settings import parse
 #: The bond basis is near 0.05. Left so, the geometry is lost beside the elements' features, and
 #: the net starts on a long plateau.
 _RADIAL_GAIN = 5
+#: What a frame costs however small it is, in pairs.
+_FRAME_COST = 300
 
 
 class Gated(nn.Module):
@@ -205,7 +207,7 @@ class M3GNet(Potential):
 
     def cost(self, frame: Frame, pairs: Pairs) -> float:
         kinds = translations(frame, pairs)
-        return len(kinds.pairs if kinds else pairs.centre)
+        return _FRAME_COST + len(kinds.pairs if kinds else pairs.centre)
 
     def atomic_energies(self, graph: Graph) -> Tensor:
         atoms = self.trunk(graph, self.shortcuts)
