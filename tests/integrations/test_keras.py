@@ -236,3 +236,11 @@ def test_a_cyclical_rate_trains_logs_saves_and_reloads(policy, gamma, tmp_path):
     assert twin.optimizer.get_config()["learning_rate"]["config"]["policy"] == policy
     assert fit(twin, epochs=1) == fit(model, epochs=1)
     assert same(twin, model)
+
+
+def test_later_callbacks_get_plain_numbers_after_a_step_is_undone():
+    seen = []
+    later = keras.callbacks.LambdaCallback(on_batch_end=lambda _, logs: seen.append(logs["loss"]))
+    fit(net(keras.optimizers.Adam(0.01)), guard := GuardCallback(), later, y=spoilt(np.nan))
+    assert guard.incidents
+    assert {type(loss) for loss in seen} == {float}

@@ -78,7 +78,10 @@ class Meter:
         self.model.reset_metrics()  # the first step may have made some of them
         put_back(self._before)
         results = self.model.get_metrics_result()
-        logs.update({name: results[name] for name in logs if name in results})
+        for name in logs.keys() & results.keys():
+            # Plain numbers, as Keras has made them by now. Its progress bar fails on a tensor.
+            value = ops.convert_to_numpy(results[name])
+            logs[name] = value if value.ndim else float(value)
 
 
 def put_back(copy: Copy) -> None:
