@@ -27,14 +27,22 @@ _READING = {"keys", "units"}
 
 
 class Tuner(Protocol):
-    """Owns a model's fast path, and keeps it true to the plain one."""
+    """Owns a model's fast path, and keeps it true to the plain one. Subclass it."""
 
-    @property
-    def path(self) -> Any: ...
-    def plan(self, config: TrainConfig, samples: float) -> None: ...
-    def tune(self, done: int) -> None: ...
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+    #: None while there is no fast path.
+    path: Any
+
+    def plan(self, config: TrainConfig, samples: float) -> None:
+        """Told before the first step, and on a resume, how many samples the whole run meets."""
+
+    def tune(self, done: int) -> None:
+        """Called before each step, after `done` others."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        pass
 
 
 @dataclass(frozen=True)
