@@ -18,7 +18,7 @@ from trainkeel.api.genome.demo import demo as planted
 from trainkeel.atoms.potential_task import PotentialTask
 from trainkeel.base.tensorfile import cpu_copy
 from trainkeel.cli import app
-from trainkeel.engine import keeper
+from trainkeel.engine import ending
 from trainkeel.report.page import write_report
 
 MARKUP = "<img src=x onerror=alert(1)>&amp;\"'"
@@ -147,7 +147,7 @@ def test_any_damaged_file_leaves_a_note(runs, family, tmp_path, page_of):
 
 
 def test_a_review_leaves_the_model_as_it_was(alloy_file, tmp_path, monkeypatch):
-    around, real = [], keeper.review_text
+    around, real = [], ending.review_text
 
     def watched(task, best, *rest):
         best["weights"] = {
@@ -159,7 +159,7 @@ def test_a_review_leaves_the_model_as_it_was(alloy_file, tmp_path, monkeypatch):
         assert task.model.training
         return text
 
-    monkeypatch.setattr(keeper, "review_text", watched)
+    monkeypatch.setattr(ending, "review_text", watched)
     trainkeel.train(data=alloy_file, steps=2, settings=TINY, out=tmp_path)
     assert same(*around)
     assert same(around[0], weights(tmp_path))

@@ -18,7 +18,7 @@ from trainkeel.base.findings import render
 from trainkeel.base.ranks import Ranks, joined
 from trainkeel.base.settings import lookup
 from trainkeel.engine import process
-from trainkeel.engine.keeper import folder_of
+from trainkeel.engine.mirror import local_folder, pulled
 from trainkeel.engine.review import findings_text
 from trainkeel.engine.run_folder import FINDINGS, RunFolder
 from trainkeel.engine.trainer import Outcome, Trainer
@@ -79,10 +79,10 @@ def train_run(
     with joined() as ranks, speaking(ranks.leads):
         if out is None and isinstance(config, str | os.PathLike):
             out = Path("runs", Path(config).stem)
-        so_far = ranks.lead(lambda: {} if out is None else folder_of(out).settings_so_far())
+        so_far = ranks.lead(lambda: {} if out is None else RunFolder(pulled(out)).settings_so_far())
         chosen = ranks.everywhere(lambda: assemble(config, overrides, so_far.get("model")))
         out = Path("runs", chosen.model.name) if out is None else out
-        so_far = ranks.lead(lambda: _claim(folder_of(out, chosen.log.lcurve)))
+        so_far = ranks.lead(lambda: _claim(RunFolder(local_folder(out), chosen.log.lcurve)))
         chosen = chosen.for_ranks(lookup(so_far, "train.batches_joined", ranks.size))
         device = ranks.everywhere(lambda: process.choose_device(chosen.train.device))
         with process.torch_settings(chosen.train, device):

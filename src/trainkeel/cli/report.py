@@ -19,13 +19,13 @@ def report(
     ] = None,
 ) -> None:
     """Write a run's report as one HTML file, at any time. Several runs are compared."""
-    from trainkeel.engine.keeper import folder_of
+    from trainkeel.engine.mirror import pulled
     from trainkeel.engine.run_folder import REPORT
     from trainkeel.report.page import write_report
 
     if out and out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out is {out}. Give the name of a file that ends in .html.")
-    folders = [folder_of(run).path for run in runs]
+    folders = list(map(pulled, runs))
     out = out or (Path("comparison.html") if runs[1:] else folders[0] / REPORT)
     try:
         notes = write_report(folders, out)

@@ -1,33 +1,33 @@
-"""A run's files while it lives: the lock, checkpoints, models, logs, status and report.
+"""A run's files while it lives: the lock, checkpoints, models, logs and status.
 
 Only the leading rank touches them, so the ranks need share no disk.
 """
 
-import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
-from trainkeel.base import tensorfile
-from trainkeel.base.errors import GaveUp, InputError
+from torch import Tensor, nn
+
+from trainkeel.base.errors import InputError
 from trainkeel.base.ranks import Ranks
 from trainkeel.base.remote import is_url
 from trainkeel.engine import process
 from trainkeel.engine.checkpoints import Checkpoints
 from trainkeel.engine.config import EngineConfig
 from trainkeel.engine.mirror import Mirror, local_folder
-from trainkeel.engine.review import review_text, versions_text
-from trainkeel.engine.run_folder import BEST, LAST, REPORT, VERSIONS, RunFolder
+from trainkeel.engine.review import versions_text
+from trainkeel.engine.run_folder import BEST, LAST, VERSIONS, RunFolder
 from trainkeel.engine.state import State
-from trainkeel.engine.task import Task
+from trainkeel.guard.supervisor import StepResult
 from trainkeel.tracking.tracker import Tracker
 
-log = logging.getLogger("trainkeel")
-
+Stage = Literal["running", "done", "stopped", "gave_up", "failed"]
+#: Endings after which the process may soon be killed.
+HURRIED = ("stopped", "failed")
 #: Seconds to wait for the last upload. torchrun kills its workers 30 s after a signal.
 _UPLOAD_PATIENCE, _HURRIED_PATIENCE = 600.0, 15.0
 
@@ -36,7 +36,7 @@ _UPLOAD_PATIENCE, _HURRIED_PATIENCE = 600.0, 15.0
 class Outcome:
     """How a run ended. `status.json` holds the same."""
 
-    state: Literal["running", "done", "stopped", "gave_up", "failed"]
+    state: Stage
     reason: str
     step: int
     best_step: int | None
@@ -46,23 +46,12 @@ class Outcome:
     out: Path
 
 
-def folder_of(out: str | os.PathLike[str], lcurve: str | None = None) -> RunFolder:
-    """The local folder of a run, brought up to date if the run is in remote storage."""
-    if is_url(os.fspath(out)):
-        Mirror(_local(out), os.fspath(out)).pull()
-    return RunFolder(_local(out), lcurve)
-
-
-def _local(out: str | os.PathLike[str]) -> Path:
-    return local_folder(os.fspath(out)) if is_url(os.fspath(out)) else Path(out)
-
-
 class Keeper:
     state: State
 
     def __init__(self, out: str | os.PathLike[str], config: EngineConfig, ranks: Ranks) -> None:
         self.config, self.ranks = config, ranks
-        self.folder = RunFolder(_local(out), config.log.lcurve, writes=ranks.leads)
+        self.folder = RunFolder(local_folder(out), config.log.lcurve, writes=ranks.leads)
         self.checkpoints = Checkpoints(self.folder.path / "checkpoints", config.checkpoint)
         #: None on the other ranks.
         self.tracker: Tracker | None = None
@@ -86,20 +75,6 @@ class Keeper:
         self._held.enter_context(self.folder.locked())
         if self._mirror:
             self._held.enter_context(self._mirror)
-
-    def earlier_ending(self) -> Outcome | None:
-        """torchrun takes any exit but 0 for a crash. A run that ended on purpose stays ended."""
-        status, launch = self.ranks.lead(lambda: (self.folder.status(), process.launch()))
-        before = status.get("launch") or {}
-        if not launch or before.get("agent") != launch["agent"]:
-            return None
-        meant = status["state"] in ("stopped", "gave_up")
-        if not (meant and before["restarts"] < launch["restarts"]):
-            return None
-        if status["state"] == "gave_up":
-            raise GaveUp(status["reason"])
-        status["out"] = self.folder.path
-        return Outcome(**{key: status[key] for key in Outcome.__dataclass_fields__})
 
     def newest(self) -> dict[str, Any] | None:
         """The checkpoint to resume from."""
@@ -149,11 +124,21 @@ class Keeper:
         if self.tracker:
             self.tracker.record(self.state.step, split, values)
 
+    def log_step(self, result: StepResult, last: bool) -> None:
+        state, logs = self.state, self.config.log
+        if state.step % logs.every == 0 or state.step == 1 or last:
+            latest = {"lr": result.lr, "grad_norm": result.grad_norm, "samples": state.samples}
+            self.record("train", state.take_recent() | latest)
+        if self.tracker:
+            if logs.histograms_every and (state.step % logs.histograms_every == 0 or last):
+                self.tracker.histograms(state.step, _weights_and_gradients(state.task.model))
+            self.tracker.advance(state.step)
+
     def save(self) -> bool:
         state = self.state
         if self.checkpoints.last == state.step:
             return True
-        if state.step and state.guard._state.snapshots.poisoned():
+        if state.is_poisoned():
             return False  # never saved; the guard meets it in the next step
         contents = state.state_dict()
         if saved := self.ranks.lead(lambda: self._write(contents)):
@@ -171,10 +156,10 @@ class Keeper:
             self.status("running", "")
         return saved
 
-    def status(self, word: Any, reason: str) -> Outcome:
+    def status(self, stage: Stage, reason: str) -> Outcome:
         state, best = self.state, self.state.best.model
         outcome = Outcome(
-            word,
+            stage,
             reason,
             state.step,
             best.get("step"),
@@ -184,34 +169,14 @@ class Keeper:
         )
         where = {"out": str(outcome.out), "launch": process.launch()}
         self.folder.write_status(asdict(outcome) | where)
-        if word in ("stopped", "failed"):
+        if stage in HURRIED:
             self._patience = _HURRIED_PATIENCE
         if self._mirror and self.tracker:
             self._mirror.poke()
-        if word != "running" and self.ranks.leads:
-            self._report(hurried=word in ("stopped", "failed"))
         return outcome
 
-    def _report(self, hurried: bool) -> None:
-        """The mirror's last upload follows. In a hurry, the model is not run."""
-        state, path = self.state, self.folder.path
-        has_review = type(state.task)._review is not Task._review
-        if has_review and not hurried and (path / BEST).exists():
-            with _harmless("the predictions for the report"):
-                best, aside = (
-                    tensorfile.load("model", path / BEST),
-                    state.guard._state.ledger.quarantine,
-                )
-                self.folder.write_review(review_text(state.task, best, state.samples, aside))
-        with _harmless("the report"):
-            # By name: the report draws atoms and tracks, so it sits above the engine.
-            import_module("trainkeel.report.page").write_report([path], path / REPORT, hurried)
 
-
-@contextmanager
-def _harmless(what: str) -> Iterator[None]:
-    """The run has ended and its status is written. Nothing may change that, not even Ctrl-C."""
-    try:
-        yield
-    except (Exception, KeyboardInterrupt) as error:
-        log.warning("Could not write %s: %s: %s", what, type(error).__name__, error)
+def _weights_and_gradients(model: nn.Module) -> list[tuple[str, Tensor]]:
+    weights = list(model.named_parameters())
+    tensors = [(f"weights/{name}", weight.detach()) for name, weight in weights]
+    return tensors + [(f"gradients/{name}", w.grad) for name, w in weights if w.grad is not None]

@@ -9,7 +9,7 @@ from uuid import uuid4
 
 from trainkeel.base import tensorfile
 from trainkeel.base.errors import InputError
-from trainkeel.base.remote import Entry, shown
+from trainkeel.base.remote import Entry, is_url, shown
 from trainkeel.base.storage import cache_folder, digest, one_at_a_time, with_retries
 from trainkeel.base.uploads import Displaced, Patience, Stamp, Uploader, local_files
 from trainkeel.engine import remote_run
@@ -18,11 +18,20 @@ from trainkeel.engine.config import CheckpointConfig
 from trainkeel.engine.remote_run import LEASE, REWOUND, STATUS, UNSHARED, Record, checkpoints
 
 
-def local_folder(url: str) -> Path:
-    """Where the run at `url` writes on this machine. No run's folder lies in another's."""
+def local_folder(out: str | os.PathLike[str]) -> Path:
+    """Where the run at a path or a URL writes on this machine. No mirror lies in another."""
+    if not is_url(url := os.fspath(out)):
+        return Path(out)
     name = shown(url).rstrip("/")
     readable = re.sub(r"[^\w.]+", "-", name, flags=re.ASCII)[-100:]
     return cache_folder() / "runs" / f"{readable}-{digest(name)[:8]}"
+
+
+def pulled(out: str | os.PathLike[str]) -> Path:
+    """The local folder of a run, brought up to date if the run is in remote storage."""
+    if is_url(url := os.fspath(out)):
+        Mirror(local_folder(url), url).pull()
+    return local_folder(out)
 
 
 class Mirror(Uploader):

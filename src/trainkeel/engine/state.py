@@ -1,11 +1,13 @@
 """Everything that affects the next step, and so everything that a checkpoint holds."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
+from trainkeel.base.errors import GaveUp
 from trainkeel.base.ranks import Ranks
 from trainkeel.base.tensorfile import cpu_copy
 from trainkeel.engine.config import EngineConfig
@@ -15,6 +17,8 @@ from trainkeel.engine.run_folder import BEST, LAST, RunFolder
 from trainkeel.engine.selection import Best, model_file
 from trainkeel.engine.task import Task
 from trainkeel.guard.guard import Guard
+from trainkeel.guard.supervisor import StepResult
+from trainkeel.guard.work import Work
 from trainkeel.optim.build import build_clipping, build_optimizer
 from trainkeel.optim.scheduler import Scheduler
 
@@ -63,6 +67,7 @@ class State:
             **({"scaler": scaler} if scaler else {}),
         }
         self._folder, self._base_lr = folder, config.optimizer.lr
+        self._guarded = config.guard.enabled
 
     @property
     def lr(self) -> float:
@@ -73,6 +78,46 @@ class State:
     def rate(self) -> float:
         """`lr` as a share of the base rate, which the weights of the loss follow."""
         return min(self.lr / self._base_lr, 1.0)
+
+    @property
+    def quarantine(self) -> Iterable[int]:
+        return self.guard._state.ledger.quarantine
+
+    def is_poisoned(self) -> bool:
+        return bool(self.step and self.guard._state.snapshots.poisoned())
+
+    def ready_task(self) -> None:
+        """For the next step. Once the guard has blamed the fast path, that stays off."""
+        if self.guard._state.plain_path:
+            self.task.fast, self.task.autocast = False, None
+        self.task.before_step(self.step)
+
+    def learn(self, work: Work) -> StepResult:
+        """One guarded update. A batch counts as a step even if it is dropped."""
+        result = self.guard._step(work)
+        self.step += 1
+        self.samples += len(work)
+        if not result.applied:
+            return result
+        if not self._guarded and not math.isfinite(result.loss + result.grad_norm):
+            raise GaveUp(
+                f"Step {self.step}: the loss is {result.loss:.3g} and the gradient norm "
+                f"{result.grad_norm:.3g}. The guard is off; with it, the cause would be named."
+            )
+        for sums in result.outputs if isinstance(result.outputs, list) else [result.outputs]:
+            self.recent.add(sums)
+        if self.average:
+            self.average.update()
+        return result
+
+    def take_recent(self) -> dict[str, float]:
+        """The training metrics of all ranks since this was last asked."""
+        parts, self.recent = self._ranks.gather(self.recent.on_cpu()), Totals()
+        return Totals.of(parts).report(self.task, self.rate)
+
+    def finish(self) -> None:
+        self.guard.finish()
+        self.guard._supervisor.judge_result()
 
     def agree(self) -> None:
         """Start from the leader's weights, whatever each rank's script has drawn."""

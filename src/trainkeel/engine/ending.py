@@ -1,0 +1,95 @@
+"""How a run ends: done, stopped, given up or failed. Each leaves a status and a report."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+
+from trainkeel.base import tensorfile
+from trainkeel.base.errors import GaveUp
+from trainkeel.engine import process
+from trainkeel.engine.keeper import HURRIED, Keeper, Outcome, Stage
+from trainkeel.engine.review import review_text
+from trainkeel.engine.run_folder import BEST, REPORT
+from trainkeel.engine.task import Task
+
+log = logging.getLogger("trainkeel")
+
+
+def done(keeper: Keeper, planned_steps: int) -> Outcome:
+    state = keeper.state
+    state.finish()
+    if not (keeper.save() and keeper.ranks.lead(state.write_models)):
+        raise GaveUp(
+            f"The last step is done, but its result could not be saved in {keeper.folder.path}."
+            " Make room, and run the same command again."
+        )
+    if state.step < planned_steps:
+        waited = state.best.validations_since
+        return _end(keeper, "done", f"Stopped early: no new best in {waited} validations.")
+    return _end(keeper, "done", f"Finished {state.step} steps.")
+
+
+def stopped(keeper: Keeper, cause: str) -> Outcome:
+    keeper.save()
+    resumption = f"The same command resumes after step {keeper.checkpoints.last}."
+    return _end(keeper, "stopped", f"Stopped by {cause}. {resumption}")
+
+
+@contextmanager
+def noting_failure(keeper: Keeper) -> Iterator[None]:
+    try:
+        yield
+    except GaveUp as error:
+        keeper.state.keep_proven_model()
+        _end(keeper, "gave_up", str(error))
+        raise
+    except BaseException as error:
+        _end(keeper, "failed", f"{type(error).__name__}: {error}")
+        raise
+
+
+def earlier(keeper: Keeper) -> Outcome | None:
+    """torchrun takes any exit but 0 for a crash. A run that ended on purpose stays ended."""
+    status, launch = keeper.ranks.lead(lambda: (keeper.folder.status(), process.launch()))
+    before = status.get("launch") or {}
+    if not launch or before.get("agent") != launch["agent"]:
+        return None
+    meant = status["state"] in ("stopped", "gave_up")
+    if not (meant and before["restarts"] < launch["restarts"]):
+        return None
+    if status["state"] == "gave_up":
+        raise GaveUp(status["reason"])
+    status["out"] = keeper.folder.path
+    return Outcome(**{key: status[key] for key in Outcome.__dataclass_fields__})
+
+
+def _end(keeper: Keeper, stage: Stage, reason: str) -> Outcome:
+    outcome = keeper.status(stage, reason)
+    if keeper.ranks.leads:
+        _report(keeper, hurried=stage in HURRIED)
+    return outcome
+
+
+def _report(keeper: Keeper, hurried: bool) -> None:
+    """The mirror's last upload follows. In a hurry, the model is not run."""
+    state, path = keeper.state, keeper.folder.path
+    has_review = type(state.task)._review is not Task._review
+    if has_review and not hurried and (path / BEST).exists():
+        with _harmless("the predictions for the report"):
+            best = tensorfile.load("model", path / BEST)
+            keeper.folder.write_review(
+                review_text(state.task, best, state.samples, state.quarantine)
+            )
+    with _harmless("the report"):
+        # By name: the report draws atoms and tracks, so it sits above the engine.
+        import_module("trainkeel.report.page").write_report([path], path / REPORT, hurried)
+
+
+@contextmanager
+def _harmless(what: str) -> Iterator[None]:
+    """The run has ended and its status is written. Nothing may change that, not even Ctrl-C."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        log.warning("Could not write %s: %s: %s", what, type(error).__name__, error)
