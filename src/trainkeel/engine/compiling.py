@@ -1,14 +1,26 @@
 """Compiling a model, which is never a reason for a run to fail."""
 
+import ctypes
+import hashlib
 import logging
 import os
+import platform
+import shlex
 import shutil
+import subprocess
+import sys
+import tempfile
 import time
+import uuid
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 import torch
+
+from trainkeel.base.storage import cache_folder
 
 log = logging.getLogger("trainkeel")
 
@@ -34,6 +46,43 @@ def attempt(compile_and_check: Callable[[], T], device: torch.device) -> T | Non
         return None
     log.info("Compiled in %.0f s.", time.monotonic() - started)
     return compiled
+
+
+def library(source: Path, **macros: int) -> ctypes.CDLL | None:
+    """A C file of ours, built for this very CPU and cached. None if it cannot be built."""
+    command = [*shlex.split(os.environ.get("CC") or "cc"), "-O3", "-ffp-contract=fast", "-fPIC"]
+    command += ["-march=native" if platform.machine() == "x86_64" else "-mcpu=native"]
+    command += ["-fopenmp"] * (sys.platform == "linux")
+    command += [f"-D{name}={value}" for name, value in macros.items()]
+    try:
+        # The compiler's own macros name its version and the CPU, which differ across a cluster.
+        target = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
+        key = hashlib.sha256(repr((command, sorted(target.splitlines()))).encode())
+        key.update(source.read_bytes())
+        kept = cache_folder() / "kernels" / f"{source.stem}-{key.hexdigest()[:24]}.so"
+        with suppress(OSError):
+            return ctypes.CDLL(str(kept))
+        with tempfile.TemporaryDirectory() as scratch:
+            _run([*command, "-shared", str(source), "-o", built := f"{scratch}/{kept.name}"])
+            with suppress(OSError):  # with no cache, each process builds its own
+                kept.parent.mkdir(parents=True, exist_ok=True)
+                Path(shutil.copy(built, kept.with_suffix(f".{uuid.uuid4().hex}"))).replace(kept)
+                return ctypes.CDLL(str(kept))
+            return ctypes.CDLL(built)
+    except OSError as error:
+        log.info(
+            "The fused CPU kernel could not be built (%s), so PyTorch's slower operations are "
+            "used. Install a C compiler, or name one in CC.",
+            error,
+        )
+        return None
+
+
+def _run(command: list[str]) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise OSError(f"{command[0]}: {(done.stderr.strip() or 'failed').splitlines()[0][:200]}")
+    return done.stdout
 
 
 def is_watched() -> bool:

@@ -38,12 +38,15 @@ class TaskWork(Work):
         self.head, self._kin = self.task.head_of(self.ids[0])
         self.has_fast_path = self.task.fast or self.task.autocast is not None
         self.samples = Samples(self.task.train, self.ids, self.ready)
+        self._shares: dict[int, list[list[int]]] = {}
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def shares(self, count: int) -> list[list[int]]:
-        return shares(self.ids, self.task.cost, count)
+        if count not in self._shares:
+            self._shares[count] = shares(self.ids, self.task.cost, count)
+        return self._shares[count]
 
     @cached_property
     def _own(self) -> list[Any]:

@@ -5,8 +5,7 @@ one graph, whose single derivative by the weights is all that training needs.
 """
 
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from trainkeel.atoms.graph import Graph
 from trainkeel.atoms.models.potential import Potential
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.structures import Structures
+from trainkeel.atoms.task import Tuner
 from trainkeel.base.tensorfile import map_tensors
 from trainkeel.engine import compiling
 from trainkeel.engine.config import TrainConfig
@@ -81,7 +81,7 @@ def _trace(model: Potential, example: Graph) -> Callable[..., tuple[Tensor, Tens
     return traced
 
 
-class Compiler:
+class Compiler(Tuner):
     def __init__(self, model: Potential, data: Structures, neighbours: NeighbourCache) -> None:
         self.model, self.data, self.neighbours = model, data, neighbours
         self.path: CompiledPath | None = None
@@ -90,7 +90,8 @@ class Compiler:
     def plan(self, config: TrainConfig, samples: float) -> None:
         probes = spread(range(len(self.data)), 64)
         pairs = sum(len(self.neighbours(self.data[i]).centre) for i in probes) / len(probes)
-        self._wanted = samples * pairs >= WORTHWHILE if config.compile is None else config.compile
+        pays = samples * pairs >= WORTHWHILE and not self.model.is_fused
+        self._wanted = pays if config.compile is None else config.compile
         if self._wanted and config.mixed_precision:
             self._wanted = False
             log.info("With mixed precision the model is not compiled.")
@@ -122,9 +123,3 @@ class Compiler:
         loss = pulls.square().sum() + energies.square().sum()
         gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
         return pulls.detach(), torch.cat([gradient.flatten() for gradient in gradients])
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        pass

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from trainkeel.atoms.folding import translations
 from trainkeel.atoms.graph import Graph, fold, sum_by
+from trainkeel.atoms.models import gated
 from trainkeel.atoms.models import m3gnet_basis as basis
 from trainkeel.atoms.models.graph_config import M3GNetConfig
 from trainkeel.atoms.models.layers import Activation, Stack, dense, full_precision, linear, mean_by
@@ -42,6 +43,18 @@ class Gated(nn.Module):
             return self(torch.cat([atoms[graph.centre], atoms[graph.neighbour], bonds], dim=1))
         inputs = atoms, graph.centre, graph.neighbour, bonds, None
         return self.main.on_bonds(*inputs) * self.gate.on_bonds(*inputs)
+
+    def fused(
+        self, atoms: Tensor, bonds: Tensor, radial: Tensor, scale: Tensor, links: gated.Bonds
+    ) -> Tensor:
+        """`on_bonds`, times the radial basis through the weights `scale`."""
+        (main, main_last), (gate, gate_last) = self.main, self.gate
+        own, other, bond = torch.cat([main.weight, gate.weight]).chunk(3, dim=1)
+        bias = nn.functional.pad(torch.cat([main.bias, gate.bias]), (0, len(other)))
+        ends = nn.functional.linear(atoms, torch.cat([own, other]), bias)
+        weights = [*bond.chunk(2), main_last.weight, gate_last.weight]
+        weights += [main_last.bias[:, None], gate_last.bias[:, None], scale]
+        return gated.two_layers(bonds, ends, radial, links, weights)
 
 
 class Angles(NamedTuple):
@@ -108,6 +121,8 @@ class Block(nn.Module):
                 if fast
                 else angles.sum_over_triplets(gates, self.degrees)
             )
+        if fast and self.fuses:
+            return self._fused(atoms, bonds, graph, radial, angles.bonds, sums)
         bonds = bonds.index_add(0, angles.bonds, self.angle_update(sums).to(bonds))
         update = self.bond_update.on_bonds(atoms, bonds, graph, fast)
         bonds = bonds + update * self.bond_weight(radial)
@@ -115,6 +130,27 @@ class Block(nn.Module):
             self.atom_weight(radial)
         )
         return atoms.index_add(0, graph.centre, update.to(atoms)), bonds
+
+    @property
+    def fuses(self) -> bool:
+        return gated.applies(self.bond_weight.weight)
+
+    def _fused(
+        self,
+        atoms: Tensor,
+        bonds: Tensor,
+        graph: Graph,
+        radial: Tensor,
+        short: Tensor,
+        sums: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """The rest of `forward`, with each gated net as one operation."""
+        bonds = bonds.index_add(0, short, gated.one_layer(sums, *self.angle_update.parameters()))
+        links = gated.Bonds(graph.centre, graph.neighbour, swished=False)
+        bonds = bonds + self.bond_update.fused(atoms, bonds, radial, self.bond_weight.weight, links)
+        links = links._replace(swished=True)
+        update = self.atom_update.fused(atoms, bonds, radial, self.atom_weight.weight, links)
+        return atoms.index_add(0, graph.centre, update), bonds
 
 
 class Trunk(nn.Module):
@@ -187,7 +223,7 @@ class M3GNet(Potential):
     """The potential. `config` is the `model` section, with `elements` given."""
 
     scale: Tensor  # of the atomic energies, in eV
-    pairs_in_cache = 3500
+    pairs_in_cache = 8000
 
     def __init__(self, config: M3GNetConfig | dict[str, Any]) -> None:
         super().__init__(config := _settings(config))
@@ -204,6 +240,10 @@ class M3GNet(Potential):
                 folded=folded._replace(graph=self.trunk.with_short_bonds(folded.graph))
             )
         return self.trunk.with_short_bonds(graph)
+
+    @property
+    def is_fused(self) -> bool:
+        return all(block.fuses for block in self.trunk.blocks)
 
     def cost(self, frame: Frame, pairs: Pairs) -> float:
         kinds = translations(frame, pairs)

@@ -23,6 +23,11 @@ class Potential(AtomicModel):
         super().__init__(config)
         self.register_buffer("offsets", torch.zeros(len(self.elements), dtype=torch.float64))
 
+    @property
+    def is_fused(self) -> bool:
+        """Whether it has kernels of its own here, which a compiler would not better."""
+        return False
+
     def atomic_energies(self, graph: Graph) -> Tensor:
         """(atoms,) in eV, without the offsets."""
         raise NotImplementedError

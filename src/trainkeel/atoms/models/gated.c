@@ -1,0 +1,340 @@
+/* M3GNet's gated nets on bonds, with the two derivatives that training on forces needs.
+ *
+ * Bonds pass through a whole net a tile at a time, so that what lies between the layers stays in
+ * the cache. gated.py has the formulas and owns all memory. It defines WIDTH, a multiple of 16.
+ */
+#include <stdint.h>
+
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+/* A block of 6 x VECTORS sums must fit in the registers. */
+#if (defined(__AVX512F__) || defined(__aarch64__)) && WIDTH % (4 * LANES) == 0
+#define VECTORS 4
+#else
+#define VECTORS (WIDTH % (2 * LANES) ? 1 : 2)
+#endif
+#define TILE 48
+#define INLINE static inline __attribute__((always_inline))
+
+typedef int64_t Int;
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
+
+/* ---- Matrices ---- */
+
+typedef struct { float *start; Int stride; } Rows;
+
+#define AT(rows, i, j) (*(Vector *)((rows).start + (i) * (rows).stride + (j)))
+#define EACH(i, j, count) for (Int i = 0; i < (count); i++) for (Int j = 0; j < WIDTH; j += LANES)
+
+INLINE Rows from(Rows m, Int row, Int column) {
+    return (Rows){m.start + row * m.stride + column, m.stride};
+}
+
+/* While the products keep the core busy, the next tile is fetched from memory. */
+static _Thread_local struct { int count; uintptr_t next[6], end[6]; } ahead;
+
+#define EXPECT(...) expect((Rows[]){__VA_ARGS__}, sizeof((Rows[]){__VA_ARGS__}) / sizeof(Rows))
+
+static void expect(const Rows *present, int count) {
+    ahead.count = count;
+    for (int k = 0; k < count; k++) {
+        uintptr_t size = TILE * present[k].stride * sizeof(float);
+        ahead.next[k] = (uintptr_t)present[k].start + size;
+        ahead.end[k] = ahead.next[k] + size;
+    }
+}
+
+INLINE void fetch_some(void) {
+    if (!ahead.count) return;
+    uintptr_t *next = &ahead.next[ahead.count - 1];
+    for (int line = 0; line < 7 * VECTORS * LANES / 8; line++, *next += 64)
+        __builtin_prefetch((void *)*next, 0, 2);
+    ahead.count -= *next >= ahead.end[ahead.count - 1];
+}
+
+/* `a` moves by a.stride from row to row, and by `step` along the sum. */
+INLINE void block(int height, Rows c, int add, Rows a, Int step, Rows b, Int depth) {
+    Vector sums[6][VECTORS];
+    fetch_some();
+    for (int i = 0; i < height; i++)
+        for (int j = 0; j < VECTORS; j++) sums[i][j] = add ? AT(c, i, j * LANES) : (Vector){0};
+    for (Int k = 0; k < depth; k++)
+        for (int i = 0; i < height; i++)
+            for (int j = 0; j < VECTORS; j++)
+                sums[i][j] += a.start[i * a.stride + k * step] * AT(b, k, j * LANES);
+    for (int i = 0; i < height; i++)
+        for (int j = 0; j < VECTORS; j++) AT(c, i, j * LANES) = sums[i][j];
+}
+
+/* c = a b, or c += a b, where c is count x WIDTH. */
+static void multiply(Rows c, int add, Rows a, Int step, Rows b, Int count, Int depth) {
+    for (Int j = 0; j < WIDTH; j += VECTORS * LANES) {
+        Int i = 0;
+#define BLOCKS(height) \
+    for (; i + height <= count; i += height) \
+        block(height, from(c, i, j), add, from(a, i, 0), step, from(b, 0, j), depth)
+        BLOCKS(6);
+        BLOCKS(4);
+        BLOCKS(3);
+        BLOCKS(1);
+    }
+}
+
+/* c += a' b, where a is count x columns. */
+static void add_outer(Rows c, Rows a, Rows b, Int count, Int columns) {
+    multiply(c, 1, (Rows){a.start, 1}, a.stride, b, columns, count);
+}
+
+/* c = a b', or c += a b', where c has too few columns to fill a vector. */
+static void dots(Rows c, int add, Rows a, Rows b, Int count, Int columns) {
+    for (Int i = 0; i < count; i++)
+        for (Int k = 0; k < columns; k++) {
+            Vector terms = {0};
+            for (Int j = 0; j < WIDTH; j += LANES) terms += AT(a, i, j) * AT(b, k, j);
+            float *out = from(c, i, k).start, sum = add ? *out : 0;
+            for (int lane = 0; lane < LANES; lane++) sum += terms[lane];
+            *out = sum;
+        }
+}
+
+/* ---- Activations, each with its first two derivatives ---- */
+
+typedef struct { Vector value, slope, bend; } Jet;
+
+INLINE Vector zero_where(Bits mask, Vector x) { return (Vector)(~mask & (Bits)x); }
+
+/* Exactly 0 or 1 beyond 40, so that no product is subnormal. A NaN stays one. */
+INLINE Jet sigmoid(Vector x) {
+    Bits low = (Bits)(x < -40), high = (Bits)(x > 40);
+    x = zero_where(low | high, x);
+    /* exp(-x) is 2^n exp(r), and exp(r) is (even + odd) / (even - odd) to within 1e-8 (Pade). */
+    const float rounder = 0x1.8p23f;  /* adding it leaves n in the lowest bits */
+    Vector n = rounder - x * 1.44269504f, r = -x - (n - rounder) * 0.693147181f;
+    Vector even = r * r * 12 + 120, odd = r * (r * r + 60), below = even - odd;
+    Vector power = zero_where(high, (Vector)(((Bits)n + 127) << 23));
+    Vector s = zero_where(low, below / (below + power * (even + odd)));
+    Vector slope = s - s * s;
+    return (Jet){s, slope, slope * (1 - 2 * s)};
+}
+
+INLINE Jet swish(Vector x) {
+    Jet s = sigmoid(x);
+    return (Jet){x * s.value, s.value + x * s.slope, 2 * s.slope + x * s.bend};
+}
+
+INLINE Jet identity(Vector x) { return (Jet){x, (Vector){0} + 1, {0}}; }
+
+/* ---- The net ---- */
+
+/* What a bond keeps, each WIDTH wide: the values before the activations. */
+enum { MAIN, GATE, SCALE, HIDDEN, PLANES = HIDDEN + 2 };
+
+typedef struct { float *bonds, *ends, *radial, *weights; } Inputs;
+
+typedef struct {
+    Int count, atoms, columns, radials, swished, rows, parts;
+    Int *centre, *neighbour;  /* null for a net of one layer */
+    Inputs in;
+    float *transposed, *state;
+} Net;
+
+/* Where each matrix starts among the rows of the weights. */
+#define DEEP (net->centre != 0)
+#define FIRST(half) ((half) * net->columns)
+#define SECOND(half) (2 * net->columns + (half) * WIDTH)
+#define BIAS(half) (SECOND(2) + (half))
+#define RADIAL BIAS(2)
+
+INLINE Rows rows(float *start, Int stride, Int row) {
+    return start ? (Rows){start + row * stride, stride} : (Rows){0};
+}
+INLINE Rows plane(Rows all, Int which) { return from(all, 0, which * WIDTH); }
+INLINE Rows planes(const Net *net, float *start, Int row) {
+    return rows(start, (DEEP ? PLANES : SCALE) * WIDTH, row);
+}
+/* The first layer's input, which is the last layer's too in a net of one. */
+INLINE Rows first_plane(const Net *net, Rows all, Int half) {
+    return plane(all, DEEP ? HIDDEN + half : half);
+}
+
+#define SCRATCH(name, count) \
+    _Alignas(64) float name##_[TILE * (count) * WIDTH]; \
+    Rows name = {name##_, (count) * WIDTH}
+
+/* Each part of the bonds has a thread and sums of its own, so the result is reproducible. */
+#define BORDER(part) (net->count * (part) / net->parts)
+#define EACH_TILE(part, start, count) \
+    _Pragma("omp parallel for num_threads(net->parts)") \
+    for (Int part = 0; part < net->parts; part++) \
+        for (Int start = BORDER(part), end = BORDER(part + 1), count; \
+             (count = end - start < TILE ? end - start : TILE) > 0; start += TILE)
+
+INLINE void factors(const Net *net, Rows state, Int i, Int j, Jet *a, Jet *b, Jet *c) {
+    *a = swish(AT(plane(state, MAIN), i, j));
+    *b = sigmoid(AT(plane(state, GATE), i, j));
+    *c = identity((Vector){0} + 1);
+    if (DEEP) *c = identity(AT(plane(state, SCALE), i, j));
+    if (net->swished) *c = swish(c->value);
+}
+
+/* All that is linear in the inputs, or in their tangents. */
+static void first_layer(const Net *net, const Inputs *in, Rows out, Int start, Int count) {
+    Rows weights = {net->in.weights, WIDTH}, ends = {in->ends, 4 * WIDTH};
+    for (Int half = 0; half < 2; half++) {
+        Rows sums = first_plane(net, out, half);
+        if (DEEP) EACH(i, j, count)
+            AT(sums, i, j) = AT(plane(ends, half), net->centre[start + i], j)
+                           + AT(plane(ends, 2 + half), net->neighbour[start + i], j);
+        multiply(sums, DEEP, rows(in->bonds, net->columns, start), 1,
+                 from(weights, FIRST(half), 0), count, net->columns);
+    }
+    if (DEEP)
+        multiply(plane(out, SCALE), 0, rows(in->radial, net->radials, start), 1,
+                 from(weights, RADIAL, 0), count, net->radials);
+}
+
+/* The matrices' gradients: each layer's inputs, times the gradient `by` its outputs. */
+static void add_weights(const Net *net, Rows out, const Inputs *in, Rows active, Rows by,
+                        Int start, Int count) {
+    for (Int half = 0; half < 2; half++) {
+        add_outer(from(out, FIRST(half), 0), rows(in->bonds, net->columns, start),
+                  first_plane(net, by, half), count, net->columns);
+        if (DEEP)
+            add_outer(from(out, SECOND(half), 0), plane(active, half), plane(by, half),
+                      count, WIDTH);
+    }
+    if (DEEP)
+        add_outer(from(out, RADIAL, 0), rows(in->radial, net->radials, start), plane(by, SCALE),
+                  count, net->radials);
+}
+
+void forward(const Net *net, float *output) {
+    Rows weights = {net->in.weights, WIDTH};
+    EACH_TILE(part, start, count) {
+        SCRATCH(active, 1);
+        Rows state = planes(net, net->state, start), out = rows(output, WIDTH, start);
+        EXPECT(out, state, rows(net->in.bonds, net->columns, start));
+        first_layer(net, &net->in, state, start, count);
+        for (Int half = 0; DEEP && half < 2; half++) {
+            EACH(i, j, count) {
+                AT(active, i, j) = swish(AT(plane(state, HIDDEN + half), i, j)).value;
+                AT(plane(state, half), i, j) = AT(weights, BIAS(half), j);
+            }
+            multiply(plane(state, half), 1, active, 1, from(weights, SECOND(half), 0),
+                     count, WIDTH);
+        }
+        EACH(i, j, count) {
+            Jet a, b, c;
+            factors(net, state, i, j, &a, &b, &c);
+            AT(out, i, j) = a.value * b.value * c.value;
+        }
+    }
+}
+
+/* From the gradients by the output and the state to those by the inputs.
+ * `by_state`, `by_active` (for `tangent`) and `out->weights` may each be null. */
+void backward(const Net *net, float *by_output, float *by_state, float *by_active,
+              const Inputs *out) {
+    Rows weights = {net->in.weights, WIDTH}, transposed = {net->transposed, net->rows};
+    EACH_TILE(part, start, count) {
+        SCRATCH(own, PLANES);
+        SCRATCH(active, 2);
+        Rows state = planes(net, net->state, start), outer = rows(by_output, WIDTH, start);
+        Rows bonds = rows(out->bonds, net->columns, start), given = planes(net, by_state, start);
+        Rows kept = rows(by_active, 2 * WIDTH, start);
+        Rows inputs = rows(net->in.bonds, net->columns, start);
+        EXPECT(bonds, out->weights ? inputs : kept, given, state, outer);
+#define GIVEN(which) (by_state ? AT(plane(given, which), i, j) : (Vector){0})
+        EACH(i, j, count) {
+            Jet a, b, c;
+            factors(net, state, i, j, &a, &b, &c);
+            Vector y = AT(outer, i, j);
+            AT(plane(own, MAIN), i, j) = GIVEN(MAIN) + y * c.value * a.slope * b.value;
+            AT(plane(own, GATE), i, j) = GIVEN(GATE) + y * c.value * a.value * b.slope;
+            if (DEEP) AT(plane(own, SCALE), i, j) = GIVEN(SCALE) + y * c.slope * a.value * b.value;
+        }
+        for (Int half = 0; half < 2; half++) {
+            if (!DEEP) {
+                dots(bonds, half, plane(own, half), from(weights, FIRST(half), 0),
+                     count, net->columns);
+                continue;
+            }
+            Rows hidden = plane(own, HIDDEN + half);
+            Rows ends = rows(out->ends, 4 * WIDTH, part * net->atoms);
+            Rows after = by_active ? plane(kept, half) : hidden;
+            multiply(after, 0, plane(own, half), 1, from(transposed, 0, SECOND(half)),
+                     count, WIDTH);
+            EACH(i, j, count) {
+                Jet h = swish(AT(plane(state, HIDDEN + half), i, j));
+                Vector gradient = GIVEN(HIDDEN + half) + AT(after, i, j) * h.slope;
+                AT(plane(active, half), i, j) = h.value;
+                AT(hidden, i, j) = gradient;
+                AT(plane(ends, half), net->centre[start + i], j) += gradient;
+                AT(plane(ends, 2 + half), net->neighbour[start + i], j) += gradient;
+            }
+            multiply(bonds, half, hidden, 1, from(transposed, 0, FIRST(half)), count, WIDTH);
+        }
+        if (DEEP)
+            dots(rows(out->radial, net->radials, start), 0, plane(own, SCALE),
+                 from(weights, RADIAL, 0), count, net->radials);
+        if (!out->weights) continue;
+        Rows sums = rows(out->weights, WIDTH, part * net->rows);
+        add_weights(net, sums, &net->in, active, own, start, count);
+        for (Int half = 0; DEEP && half < 2; half++)
+            EACH(i, j, count) AT(sums, BIAS(half), j) += AT(plane(own, half), i, j);
+    }
+}
+
+/* The derivative of `backward`. The gradients by its results move the inputs, as `moves`.
+ * Gives the output's move, and the gradients by the state and by the weights. */
+void tangent(const Net *net, float *by_output, float *by_active, const Inputs *moves,
+             float *output, float *by_state, float *by_weights) {
+    Rows weights = {net->in.weights, WIDTH};
+    EACH_TILE(part, start, count) {
+        SCRATCH(own, PLANES);  /* each plane's move, and then what `backward` had there */
+        SCRATCH(active, 2);
+        Rows state = planes(net, net->state, start), bends = planes(net, by_state, start);
+        Rows outer = rows(by_output, WIDTH, start), out = rows(output, WIDTH, start);
+        Rows kept = rows(by_active, 2 * WIDTH, start);
+        EXPECT(out, bends, outer, kept, state, rows(moves->bonds, net->columns, start));
+        first_layer(net, moves, own, start, count);
+        for (Int half = 0; DEEP && half < 2; half++) {
+            EACH(i, j, count) {
+                Jet h = swish(AT(plane(state, HIDDEN + half), i, j));
+                Vector move = AT(plane(own, HIDDEN + half), i, j), y = AT(plane(kept, half), i, j);
+                AT(plane(active, half), i, j) = h.slope * move;
+                AT(plane(bends, HIDDEN + half), i, j) = y * h.bend * move;
+                AT(plane(own, HIDDEN + half), i, j) = y * h.slope;
+            }
+            multiply(plane(own, half), 0, plane(active, half), 1, from(weights, SECOND(half), 0),
+                     count, WIDTH);
+        }
+        EACH(i, j, count) {
+            Jet a, b, c;
+            factors(net, state, i, j, &a, &b, &c);
+            Vector y = AT(outer, i, j), ab = a.value * b.value;
+            Vector da = AT(plane(own, MAIN), i, j), db = AT(plane(own, GATE), i, j);
+            Vector dc = DEEP ? AT(plane(own, SCALE), i, j) : (Vector){0};
+            Vector moved_a = a.slope * da, moved_b = b.slope * db, moved_c = c.slope * dc;
+            Vector moved_ab = moved_a * b.value + a.value * moved_b;
+            AT(out, i, j) = moved_ab * c.value + ab * moved_c;
+            AT(plane(bends, MAIN), i, j) = y * (a.bend * da * b.value * c.value
+                                              + a.slope * (moved_b * c.value + b.value * moved_c));
+            AT(plane(bends, GATE), i, j) = y * (b.bend * db * a.value * c.value
+                                              + b.slope * (moved_a * c.value + a.value * moved_c));
+            AT(plane(own, MAIN), i, j) = y * c.value * a.slope * b.value;
+            AT(plane(own, GATE), i, j) = y * c.value * a.value * b.slope;
+            if (!DEEP) continue;
+            AT(plane(bends, SCALE), i, j) = y * (c.bend * dc * ab + c.slope * moved_ab);
+            AT(plane(own, SCALE), i, j) = y * c.slope * ab;
+        }
+        Rows sums = rows(by_weights, WIDTH, part * net->rows);
+        add_weights(net, sums, moves, active, own, start, count);
+    }
+}
