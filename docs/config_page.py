@@ -1,7 +1,11 @@
 """Writes config.md from the settings' own declarations: `python docs/config_page.py`."""
 
+import ast
+import inspect
 import json
 from collections.abc import Iterator
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
@@ -63,6 +67,18 @@ This page is written by `python docs/config_page.py` from the declarations in th
 """
 
 
+@cache
+def docstrings(section: type[BaseModel]) -> dict[str, str]:
+    """The text under each field. Pydantic could collect it, but would on every import."""
+    found = {}
+    for kind in reversed(section.__mro__[: section.__mro__.index(BaseModel)]):
+        for pair in pairwise(ast.parse(inspect.getsource(kind)).body[0].body):
+            match pair:
+                case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(text)):
+                    found[name] = text
+    return found
+
+
 def rows(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         if section is GenomeTrainConfig and name not in section.__annotations__:
@@ -70,7 +86,7 @@ def rows(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
         if isinstance(field.default, BaseModel):
             yield from rows(type(field.default), f"{prefix}{name}.")
             continue
-        text = " ".join(field.description.split())
+        text = " ".join(docstrings(section)[name].split())
         if get_origin(field.annotation) is Literal and get_args(field.annotation)[1:]:
             text += " One of " + ", ".join(f"`{c}`" for c in get_args(field.annotation)) + "."
         default = field.default

@@ -1,10 +1,12 @@
 """Small models, data and helpers that many tests share."""
 
 import json
+import re
 import subprocess
 import sys
 import time
 from functools import cache
+from pathlib import Path
 
 import ase.io
 import torch
@@ -61,6 +63,14 @@ def write_alloys(path, count=24, seed=0, spoil=None):
 
 def frames_of(path):
     return read([str(path)]).structures
+
+
+@cache
+def documented_codes():
+    """Each code in docs/check.md, with its severity."""
+    page = (Path(__file__).parents[1] / "docs/check.md").read_text(encoding="utf-8")
+    row = r"^\| `([a-z0-9-]+)` \| (error|warning)[^|]*\|[^|]+\|[^|]+\|$"
+    return dict(re.findall(row, page, re.MULTILINE))
 
 
 def weights(run, name="last"):

@@ -70,7 +70,9 @@ def test_a_page_works_in_an_empty_folder(name, tmp_path, monkeypatch):
         if language == "python":
             exec(code, names)
         for line in code.splitlines() if language == "sh" else ():
-            assert not app(shlex.split(line)[1:], standalone_mode=False), line
+            words = shlex.split(line)[1:]
+            words += ["--set", "train.epochs=1"] * (words[0] == "demo")  # only its data is used
+            assert not app(words, standalone_mode=False), line
 
 
 def test_the_example_of_your_own_model(tmp_path, monkeypatch):

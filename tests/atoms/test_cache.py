@@ -27,6 +27,7 @@ from trainkeel.atoms import columns, neighbour_store, neighbours, structures
 from trainkeel.atoms.cache import Cache
 from trainkeel.atoms.config import DataConfig
 from trainkeel.atoms.readers import cached, read, read_cached, text
+from trainkeel.base import caching
 from trainkeel.base.errors import InputError
 
 TINY = {"model.name": "deeppot", "model.cutoff": 4.0, "data.valid_fraction": 0.2}
@@ -36,7 +37,7 @@ TINY = {"model.name": "deeppot", "model.cutoff": 4.0, "data.valid_fraction": 0.2
 def _all_is_large(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(cached, "SMALL", 1)
-    monkeypatch.setattr(cached, "_CLOCK_TICK", -1)
+    monkeypatch.setattr(caching, "CLOCK_TICK", -1)
     monkeypatch.setattr(columns, "_BLOCK", 20)
     monkeypatch.setattr(neighbour_store, "_BLOCK", 20)
     monkeypatch.setattr(structures, "_LARGE", 0)
@@ -147,7 +148,7 @@ def test_a_change_that_keeps_the_size_and_the_date_is_seen(data):
 
 
 def test_a_file_that_has_only_just_changed_is_read_again(data, monkeypatch, caplog):
-    monkeypatch.setattr(cached, "_CLOCK_TICK", 3600)
+    monkeypatch.setattr(caching, "CLOCK_TICK", 3600)
     for _ in range(2):
         read_cached([data], DataConfig(), None)
     assert caplog.text.count("Read into the cache") == 2

@@ -11,11 +11,11 @@ from ase.build import bulk, molecule
 from ase.calculators.emt import EMT
 from hypothesis import given
 from hypothesis import strategies as st
+from support import documented_codes
 
 from trainkeel.atoms import checks
 from trainkeel.atoms.checks.codes import CODES
 from trainkeel.atoms.neighbours import NeighbourCache
-from trainkeel.atoms.readers import codes as reader
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.findings import Origin
 
@@ -294,8 +294,9 @@ def test_summary_gives_coverage_and_finite_ranges():
     ]
 
 
-def test_the_docs_list_every_code():
-    page = (Path(__file__).parents[2] / "docs" / "check.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| `([a-z0-9-]+)` \| (error|warning)[^|]*\|[^|]+\|[^|]+\|$", page, re.M)
-    assert sorted(code for code, _ in rows) == sorted([*CODES, *reader.CODES])
-    assert CODES.items() <= set(rows)
+def test_the_docs_list_every_code_and_no_other():
+    """The readers' tests hold each of their findings against the same page."""
+    assert CODES.items() <= documented_codes().items()
+    readers = Path(checks.__file__).parents[1].glob("readers/*.py")
+    source = "".join(path.read_text("utf-8") for path in readers)
+    assert [code for code in documented_codes().keys() - CODES if f'"{code}"' not in source] == []

@@ -14,11 +14,11 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.constraints import FixAtoms
 from hypothesis import given
 from hypothesis import strategies as st
+from support import documented_codes
 
 from trainkeel.atoms.config import DataConfig
 from trainkeel.atoms.neighbours import find_pairs
 from trainkeel.atoms.readers import geometry_fault, read, read_atoms
-from trainkeel.atoms.readers.codes import CODES
 from trainkeel.atoms.structures import Frame
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Origin
@@ -46,7 +46,7 @@ def parse(tmp_path_factory):
 
 
 def faults(reading):
-    assert all(f.code in CODES for f in reading.findings)
+    assert all(f.code in documented_codes() for f in reading.findings)
     return [(f.code, f.index) for f in reading.findings]
 
 

@@ -4,10 +4,10 @@ import h5py
 import numpy as np
 import pytest
 from ase import units
+from support import documented_codes
 
 from trainkeel.atoms.config import DataConfig
 from trainkeel.atoms.readers import read, read_atoms
-from trainkeel.atoms.readers.codes import CODES
 from trainkeel.base.errors import InputError
 
 
@@ -43,7 +43,7 @@ def to_hdf5(group):
 
 
 def faults(reading):
-    assert all(f.code in CODES for f in reading.findings)
+    assert all(f.code in documented_codes() for f in reading.findings)
     return [(f.code, f.severity, f.index) for f in reading.findings]
 
 

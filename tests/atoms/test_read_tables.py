@@ -16,6 +16,7 @@ from ase.build import bulk
 from ase.calculators.emt import EMT
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import documented_codes
 
 from trainkeel.atoms.config import DataConfig
 from trainkeel.atoms.readers import (
@@ -26,7 +27,6 @@ from trainkeel.atoms.readers import (
     read_atoms,
     read_rows,
 )
-from trainkeel.atoms.readers.codes import CODES
 from trainkeel.base.documents import parse_value
 from trainkeel.base.errors import InputError
 from trainkeel.base.settings import assign
@@ -60,7 +60,7 @@ def load(data, units=None, **keys):
 
 
 def faults(reading):
-    assert all(f.code in CODES for f in reading.findings)
+    assert all(f.code in documented_codes() for f in reading.findings)
     return [(f.code, f.severity[0], f.index) for f in reading.findings]
 
 

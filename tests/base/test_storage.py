@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 
 from trainkeel.base import retries, storage
 from trainkeel.base.errors import InputError
-from trainkeel.base.remote import Remote, shown
-from trainkeel.base.storage import fetch, is_url, with_retries
+from trainkeel.base.remote import Remote, is_url, shown
+from trainkeel.base.retries import with_retries
+from trainkeel.base.storage import fetch
 
 
 @pytest.fixture(autouse=True)

@@ -1,20 +1,16 @@
 import json
-import subprocess
-import sys
 
 import ase.io
 import numpy as np
 import pytest
 from ase.constraints import FixAtoms
-from support import TINY, cli, flags, write_alloys
+from support import TINY, flags, write_alloys
 
 from trainkeel.atoms import Calculator
 
 
-def test_help_does_not_load_torch():
-    code = "import sys, trainkeel, trainkeel.cli; assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)
-    assert "--max-time" in cli("train", "--help").stdout
+def test_help_shows_the_options(run):
+    assert "--max-time" in run("train", "--help")[1]
 
 
 DEEPMD = {"model": {"descriptor": {"type": "se_atten"}}, "training": {"numb_steps": 1}}

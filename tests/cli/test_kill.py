@@ -43,10 +43,10 @@ OFTEN = {
 }
 
 
-def test_kill_9_at_five_random_moments(alloy_file, tmp_path):
+def test_kill_9_at_five_random_moments(run, alloy_file, tmp_path):
     settings = OFTEN | {"train.ema": 0.9, "log.tensorboard": True}
     whole, broken = (arguments(alloy_file, tmp_path / name, 300, settings) for name in "ab")
-    assert cli(*whole).returncode == 0
+    assert run(*whole)[0] == 0
     draw = random.Random(0)
     for stretch in range(5):
         moment = 50 * stretch + draw.randint(15, 45)
@@ -55,11 +55,13 @@ def test_kill_9_at_five_random_moments(alloy_file, tmp_path):
             time.sleep(draw.uniform(0, 0.03))  # half of such a run's time is spent saving
             process.kill()
         assert process.returncode == -signal.SIGKILL
-    assert "Resuming after step" in cli(*broken).stderr
+    said = cli(*broken, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert "Resuming after step" in said
+    assert ("torch.optim" in said, "torch._dynamo" in said) == (True, False)  # of its imports
     assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
-def test_kill_9_in_the_middle_of_recoveries(tmp_path):
+def test_kill_9_in_the_middle_of_recoveries(run, tmp_path):
     def spoil(frames):
         for frame in frames[5:7]:
             frame.calc.results["forces"][0, 0] = np.nan
@@ -68,14 +70,14 @@ def test_kill_9_in_the_middle_of_recoveries(tmp_path):
     settings = OFTEN | {"optimizer.lr": 30, "check.enabled": False, "data.valid_fraction": 0}
     settings |= {"schedule.final_lr": 1e-3, "guard.collapse_steps": 40, "guard.quarantine": 0.1}
     whole, broken = (arguments(data, tmp_path / name, 250, settings) for name in "ab")
-    assert cli(*whole).returncode == 0
+    assert run(*whole)[0] == 0
     folders = sorted(path.name for path in (tmp_path / "a/incidents").iterdir())
     assert len(folders) >= 3
     for name in folders[:3]:
         with start(*broken) as process:
             wait_until((tmp_path / "b/incidents" / name).exists, process)
             process.kill()
-    assert cli(*broken).returncode == 0
+    assert run(*broken)[0] == 0
     assert_same_run(tmp_path / "a", tmp_path / "b")
     told = [[incident for _, incident in read_incidents(tmp_path / name)] for name in "ab"]
     assert told[0] == told[1]

@@ -24,16 +24,12 @@ def test_it_learns_as_float32_does_and_resumes_bit_for_bit(half, tmp_path):
         full.metrics["loss"], rel=0.2
     )  # overflows skip steps
     assert mixed.incidents == 0
+    if half == "float16":  # so there were overflows, and they were no incidents
+        state = tensorfile.load("checkpoint", max(mixed.out.glob("checkpoints/*/state.*")))
+        assert state["scaler"]["scale"] < 2**16
     for steps in (50, 120):
         run(Regression(), tmp_path / "broken", half, steps)
     assert same(weights(tmp_path / "broken"), weights(mixed.out))
-
-
-def test_the_scalers_overflows_are_no_incidents(tmp_path):
-    outcome = run(Regression(), tmp_path, "float16")
-    state = tensorfile.load("checkpoint", max(tmp_path.glob("checkpoints/*/state.safetensors")))
-    assert state["scaler"]["scale"] < 2**16
-    assert outcome.incidents == 0
 
 
 def test_what_only_half_precision_cannot_hold_sends_the_run_to_float32(tmp_path):

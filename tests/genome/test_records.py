@@ -13,13 +13,13 @@ from genome_files import checked, codes, opened, random_records, write_folder, w
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trainkeel.base import caching
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Origin
 from trainkeel.base.settings import parse
 from trainkeel.base.wire import Malformed
 from trainkeel.genome import planted
 from trainkeel.genome.data_config import GenomeDataConfig, SourceConfig
-from trainkeel.genome.readers import cache as cache_module
 from trainkeel.genome.readers import is_genome_data, tfrecord
 
 
@@ -169,7 +169,7 @@ def test_the_digest_follows_content_and_not_paths(folder, tmp_path, cache):
 
 
 def test_the_cache_is_reused_until_a_file_changes(folder, cache, monkeypatch):
-    monkeypatch.setattr(cache_module, "_CLOCK_TICK", -1)
+    monkeypatch.setattr(caching, "CLOCK_TICK", -1)
     before = opened(folder, cache).split("train")
     with monkeypatch.context() as patch:
         patch.delattr(tfrecord, "read_records")

@@ -237,3 +237,9 @@ def test_without_tensorboard_and_learning_curve(tmp_path):
 def test_bad_names_for_the_learning_curve(name):
     with pytest.raises(InputError, match=r"lcurve: .* such as lcurve\.out"):
         parse(LogConfig, {"lcurve": name}, "log")
+
+
+def test_the_learning_curve_can_take_no_name_that_a_run_uses(alloy_run):
+    for name in ["STOP", *(path.name for path in alloy_run.iterdir())]:
+        with pytest.raises(InputError, match="the run folder needs the name"):
+            parse(LogConfig, {"lcurve": name}, "log")

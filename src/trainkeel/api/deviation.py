@@ -11,7 +11,6 @@ from typing import TextIO
 import ase.io
 import numpy as np
 from ase import Atoms
-from ase.data import atomic_numbers
 
 from trainkeel.api.ensembles import members
 from trainkeel.api.models import open_model
@@ -21,7 +20,7 @@ from trainkeel.atoms.neighbours import find_pairs
 from trainkeel.atoms.readers import read_atoms
 from trainkeel.atoms.structures import Frame
 from trainkeel.base.errors import InputError
-from trainkeel.base.files import PARTIAL
+from trainkeel.base.files import replacing
 from trainkeel.interop.lammps_dump import is_dump, read_dump
 
 log = logging.getLogger("trainkeel")
@@ -44,8 +43,8 @@ def write_deviation(
     low, high = between or (0, np.inf)
     counts, undefined = Counter[str](), []
     with ExitStack() as files:
-        table = files.enter_context(_replacing(out))
-        chosen = files.enter_context(_replacing(picked)) if picked else None
+        table = files.enter_context(_stream(out))
+        chosen = files.enter_context(_stream(picked)) if picked else None
         table.write(f"#{'step':>11}" + "".join(f"{name:>19}" for name in COLUMNS) + "\n")
         file = None
         for step, frame in _frames(sources, types, committee[0].model.elements):
@@ -125,22 +124,13 @@ def _frames(
 
 def _unlabelled(frame: Frame, step: int, force: float) -> Atoms:
     """A trajectory's energies and forces are a model's, and must never pass for labels."""
-    numbers = [atomic_numbers.get(name, 0) for name in frame.symbols]
-    info = {"source": frame.origin.file, "step": step, "max_devi_f": force}
-    atoms = Atoms(numbers, frame.positions, cell=frame.cell, pbc=frame.pbc, info=info)
-    if not all(numbers):
-        atoms.new_array("type_name", frame.symbols)
+    atoms = frame.to_atoms()
+    atoms.info = {"source": frame.origin.file, "step": step, "max_devi_f": force}
     return atoms
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[TextIO]:
+def _stream(path: Path) -> Iterator[TextIO]:
     """A stream that takes the file's place only once it is whole."""
-    unfinished = path.with_name(path.name + PARTIAL)
-    with unfinished.open("w", encoding="utf-8", errors="replace") as file:
-        try:
-            yield file
-            file.flush()
-            unfinished.replace(path)
-        finally:
-            unfinished.unlink(missing_ok=True)
+    with replacing(path) as part, part.open("w", encoding="utf-8", errors="replace") as file:
+        yield file

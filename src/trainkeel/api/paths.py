@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from trainkeel.api.sections import Config
+from trainkeel.base.remote import is_url
 from trainkeel.base.settings import assign, lookup
-from trainkeel.base.storage import fetch, is_url
+from trainkeel.base.storage import fetch
 from trainkeel.genome.data_config import PATH_KEYS
 
 _KEYS = (

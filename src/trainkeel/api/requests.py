@@ -9,7 +9,7 @@ from typing import Any
 from trainkeel.api.sections import Config
 from trainkeel.atoms.readers import as_table
 from trainkeel.base.errors import InputError
-from trainkeel.base.findings import Finding, Origin
+from trainkeel.base.findings import Finding
 from trainkeel.engine.task import Task
 
 #: A path, several paths, or structures in memory.
@@ -67,11 +67,6 @@ class Demo:
     accidents: list[str]
     #: A sentence with places for the test's metrics.
     verdict: str
-
-
-def faulty_samples(findings: Sequence[Finding]) -> set[Origin]:
-    errors = (f for f in findings if f.severity == "error" and f.index is not None)
-    return {Origin(finding.file, finding.index) for finding in errors}
 
 
 def sources_of(data: Data, name: str) -> list[Any]:

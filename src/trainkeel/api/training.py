@@ -10,11 +10,11 @@ from typing import Any
 from trainkeel.api.checking import inspect
 from trainkeel.api.config import ConfigSource, assemble
 from trainkeel.api.paths import fetched, portable
-from trainkeel.api.requests import Data, Inspection, data_settings, faulty_samples
+from trainkeel.api.requests import Data, Inspection, data_settings
 from trainkeel.api.sections import Config
 from trainkeel.base.console import speaking
 from trainkeel.base.errors import InputError
-from trainkeel.base.findings import render
+from trainkeel.base.findings import faulty_samples, render
 from trainkeel.base.ranks import Ranks, joined
 from trainkeel.base.settings import lookup
 from trainkeel.engine import process
@@ -120,7 +120,7 @@ def _accept(inspection: Inspection) -> Inspection:
     left_out, total = len(faulty_samples(findings)), inspection.total
     count = f"{left_out:,} of {total:,} samples have errors"
     reason = None
-    if any(f.severity == "error" and f.index is None for f in findings):
+    if any(f.bars_set for f in findings):
         reason = "the data has errors."
     elif left_out and rules.strict:
         reason = f"{count}, and --strict allows none."

@@ -19,9 +19,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from trainkeel.base.caching import cache_folder, digest, one_at_a_time
 from trainkeel.base.files import PARTIAL, write_whole
 from trainkeel.base.retries import with_retries
-from trainkeel.base.storage import cache_folder, digest, one_at_a_time
 
 log = logging.getLogger("trainkeel")
 
@@ -43,8 +43,7 @@ class Cache:
     """A disk that fails costs time and memory, and never the run."""
 
     def __init__(self, folder: str | None = None) -> None:
-        root = Path(folder).expanduser().absolute() if folder else cache_folder()
-        self.folder, self._writable = root / "structures", True
+        self.folder, self._writable = cache_folder(folder) / "structures", True
 
     def find(self, key: object) -> Entry | None:
         path = self._path(key)

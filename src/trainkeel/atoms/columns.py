@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trainkeel.atoms.cache import Add, Cache, Entry
-from trainkeel.base.storage import digest
+from trainkeel.base.caching import digest
 
 if TYPE_CHECKING:
     from trainkeel.atoms.structures import Frame

@@ -10,8 +10,8 @@ from trainkeel.atoms.models.model import AtomicModel
 from trainkeel.atoms.models.property import PropertyModel
 from trainkeel.atoms.property_metrics import property_metrics
 from trainkeel.atoms.structures import Frame, Structures
-from trainkeel.engine.review import Review, bars, parity, spread, worst
-from trainkeel.engine.sampler import packed
+from trainkeel.engine.review import Review, bars, parity, worst
+from trainkeel.engine.sampler import packed, spread
 
 _MOST_ATOMS, _BATCH_ATOMS, _MOST_TARGETS = 30_000, 128, 9
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from ase import Atoms
+from ase.data import atomic_numbers
 
 from trainkeel.atoms.columns import LABELS, PER_ATOM, Columns, blocks_of, offsets_of, widened
 from trainkeel.base.findings import Origin
@@ -50,6 +51,14 @@ class Frame:
         return cls(
             origin, symbols, atoms.get_positions(), atoms.cell.array.copy(), atoms.pbc.copy()
         )
+
+    def to_atoms(self) -> Atoms:
+        """The geometry alone. Types that are no element become X, and go into `type_name`."""
+        numbers = [atomic_numbers.get(name, 0) for name in self.symbols]
+        atoms = Atoms(numbers, self.positions, cell=self.cell, pbc=self.pbc)
+        if not atomic_numbers.keys() >= set(self.symbols):
+            atoms.new_array("type_name", self.symbols)
+        return atoms
 
 
 def _column(name: str) -> "cached_property[np.ndarray]":

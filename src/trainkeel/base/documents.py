@@ -55,6 +55,11 @@ def parse_value(text: str) -> Any:
         raise InputError(f"the value {text!r:.60} cannot be read: {error}") from None
 
 
+def strict_json(value: Any) -> str:
+    """NaN and Inf become null, which every parser takes."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2)
+
+
 def _decode(content: bytes) -> str:
     if len(content) > MAX_BYTES:
         raise ValueError(f"it is over {MAX_BYTES >> 20} MB, too large for a config.")

@@ -1,24 +1,39 @@
 """Writes that survive a kill or a power cut: the old file or the new one, never a part."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 PARTIAL = ".partial"
 
 
-def write_whole(path: Path, content: bytes | str) -> None:
-    partial = path.with_name(path.name + PARTIAL)
+@contextmanager
+def replacing(path: Path, partial: Path | None = None) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` if all goes well, and else is removed."""
+    partial = partial or path.with_name(path.name + PARTIAL)
     try:
-        with partial.open("wb") as file:
-            file.write(content.encode(errors="replace") if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
+        yield partial
         partial.replace(path)
-    except OSError:
+    except BaseException:
         with suppress(OSError):
             partial.unlink()
         raise
+
+
+@contextmanager
+def writing(path: Path, partial: Path | None = None) -> Iterator[BinaryIO]:
+    """Like `replacing`, with the file open. It is on the disk before it gets its name."""
+    with replacing(path, partial) as unfinished, unfinished.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_whole(path: Path, content: bytes | str) -> None:
+    with writing(path) as file:
+        file.write(content.encode(errors="replace") if isinstance(content, str) else content)
     sync_folder(path.parent)
 
 

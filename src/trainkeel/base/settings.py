@@ -17,9 +17,7 @@ class _UnknownKey(ValueError):
 class Section(BaseModel):
     """A section of the config. The docstring under each field is its documentation."""
 
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod

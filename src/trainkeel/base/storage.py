@@ -1,23 +1,20 @@
 """Inputs given as URLs. They are copied to the cache, so that readers see only local files."""
 
-import fcntl
 import glob
-import hashlib
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
+from trainkeel.base.caching import cache_folder, digest, one_at_a_time
 from trainkeel.base.errors import InputError
-from trainkeel.base.files import PARTIAL
-from trainkeel.base.remote import Entry, Remote, is_url, shown
+from trainkeel.base.files import PARTIAL, replacing
+from trainkeel.base.remote import Entry, Remote, shown
 from trainkeel.base.retries import with_retries
-
-__all__ = ["cache_folder", "digest", "fetch", "is_url", "one_at_a_time", "with_retries"]
 
 log = logging.getLogger("trainkeel")
 
@@ -140,18 +137,14 @@ def _copy(remote: Remote, found: dict[str, Entry], folder: Path) -> None:
 def _download(remote: Remote, name: str, entry: Entry, path: Path) -> None:
     """By way of a file outside the data's folder, where no reader can take it for data."""
     note = _note(path)
-    partial = note.with_suffix(PARTIAL)
     with one_at_a_time(note):
         if _is_fresh(path, entry):
             return
-        try:
+        with replacing(path, note.with_suffix(PARTIAL)) as partial:
             remote.get(name, partial)
             with partial.open("rb") as file:
                 os.fsync(file.fileno())
             path.parent.mkdir(parents=True, exist_ok=True)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
         note.write_text(_state(path, entry))
 
 
@@ -177,21 +170,3 @@ def _place(url: str) -> Path:
     if url.startswith("http") and "?" in url:  # a query can choose the file
         parts.insert(-1, digest(url))
     return cache_folder().joinpath("remote", *parts)
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trainkeel").absolute()
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(os.fsencode(text)).hexdigest()[:20]
-
-
-@contextmanager
-def one_at_a_time(lock: Path) -> Iterator[None]:
-    """Waits for any other process that holds the lock. A kill drops it."""
-    lock.parent.mkdir(parents=True, exist_ok=True)
-    with lock.open("a") as file:
-        with suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield

@@ -16,6 +16,12 @@ def masked_crc(data: bytes) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
+def framed(payload: bytes) -> bytes:
+    """As a TFRecord: its length and its bytes, each followed by a checksum."""
+    parts = (len(payload).to_bytes(8, "little"), payload)
+    return b"".join(part + masked_crc(part).to_bytes(4, "little") for part in parts)
+
+
 def varint(data: bytes | memoryview, start: int) -> tuple[int, int]:
     """The number, and the position after it."""
     value = 0

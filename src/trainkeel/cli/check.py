@@ -23,8 +23,9 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """Report every fault in the data. Exits with 2 if there is an error."""
-    from trainkeel.api.checking import survey
-    from trainkeel.api.config import is_config
+    with options.importing():
+        from trainkeel.api.checking import survey
+        from trainkeel.api.config import is_config
 
     settings = options.settings_from(pairs, model=model, target=target, trust_pickle=trust_pickle)
     config, data = (paths[0], paths[1:]) if is_config(Path(paths[0])) else (None, paths)

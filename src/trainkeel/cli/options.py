@@ -1,15 +1,16 @@
 """What the commands share."""
 
-import json
+import gc
 import os
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Annotated, Any
 
 import typer
 
 from trainkeel.base.errors import InputError
+from trainkeel.base.words import UNITS
 
 REFUSED, GAVE_UP, STOPPED = 2, 3, 75
 
@@ -58,7 +59,20 @@ _KEYS = {
     "trust_pickle": "data.trust_pickle",
     "fidelity": "data.fidelity",
 }
-_UNITS = {"energy": "eV/atom", "force": "eV/Å", "virial": "eV/atom", "stress": "eV/Å³"}
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """What PyTorch makes on import lives for good, so the collector is spared looking at it."""
+    if "torch" in sys.modules:  # not a process of our own
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def settings_from(pairs: list[str] | None, **flags: Any) -> dict[str, Any]:
@@ -84,15 +98,15 @@ def shifts_from(text: str | None) -> list[int] | None:
 
 
 def print_json(value: Mapping[str, Any]) -> None:
-    """NaN and Inf become null, which every parser takes."""
-    strict = json.loads(json.dumps(value), parse_constant=lambda _: None)
-    print(json.dumps(strict, indent=2))
+    from trainkeel.base.documents import strict_json
+
+    print(strict_json(value))
 
 
 def metric_lines(metrics: Mapping[str, float]) -> str:
     width = max(map(len, ["x" * 12, *metrics]))
     return "\n".join(
-        f"  {name:<{width}} {value:.6g} {_UNITS.get(name.partition('_')[0], '')}".rstrip()
+        f"  {name:<{width}} {value:.6g} {UNITS.get(name.partition('_')[0], '')}".rstrip()
         for name, value in metrics.items()
         if name != "objective"
     )

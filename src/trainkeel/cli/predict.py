@@ -27,7 +27,8 @@ def predict(
     pairs: options.Set = None,
 ) -> None:
     """Write a model's predictions."""
-    from trainkeel.api.scoring import write_predictions
+    with options.importing():
+        from trainkeel.api.scoring import write_predictions
 
     settings = options.settings_from(pairs, fidelity=fidelity, trust_pickle=trust_pickle)
     ways = {"head": head, "rc": rc, "shifts": options.shifts_from(shifts), "params": params}

@@ -24,7 +24,8 @@ def test(
     as_json: options.Json = False,
 ) -> None:
     """Print a model's errors on labelled data."""
-    from trainkeel.api.scoring import score
+    with options.importing():
+        from trainkeel.api.scoring import score
 
     settings = options.settings_from(
         pairs, target=target, fidelity=fidelity, trust_pickle=trust_pickle

@@ -69,9 +69,10 @@ def train(
     settings = options.settings_from(pairs, **flags, trust_pickle=trust_pickle)
     settings |= {key: value for key, value in switches.items() if value is not None}
     with _stoppable():
-        from trainkeel.api.ensembles import train_members
-        from trainkeel.api.training import train
-        from trainkeel.engine.process import keep_freed_memory
+        with options.importing():
+            from trainkeel.api.ensembles import train_members
+            from trainkeel.api.training import train
+            from trainkeel.engine.process import keep_freed_memory
 
         keep_freed_memory()
         if ensemble:

@@ -8,9 +8,10 @@ from pathlib import Path
 from uuid import uuid4
 
 from trainkeel.base import tensorfile
+from trainkeel.base.caching import cache_folder, digest, one_at_a_time
 from trainkeel.base.errors import InputError
 from trainkeel.base.remote import Entry, is_url, shown
-from trainkeel.base.storage import cache_folder, digest, one_at_a_time, with_retries
+from trainkeel.base.retries import with_retries
 from trainkeel.base.uploads import Displaced, Patience, Stamp, Uploader, local_files
 from trainkeel.engine import remote_run
 from trainkeel.engine.checkpoints import MANIFEST, STATE

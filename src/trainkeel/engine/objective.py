@@ -1,12 +1,12 @@
 """From a task's per-sample sums to a batch's loss, and to metrics over many batches."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainkeel.base.errors import InputError, suggest
 from trainkeel.base.tensorfile import cpu_copy, map_tensors
@@ -85,21 +85,32 @@ class Totals:
         return {**task.metrics(means), "loss": loss, "objective": objective}
 
 
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode for a while. Each module then gets its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
 def evaluate(task: Task, data: Any, batches: Sequence[Sequence[int]], workers: int = 0) -> Totals:
-    totals, modes = Totals(), [(module, module.training) for module in task.model.modules()]
+    totals = Totals()
     # With the weights frozen, autograd records nothing unless the loss takes its own derivatives.
     trained = [weight for weight in task.model.parameters() if weight.requires_grad]
-    task.model.eval().requires_grad_(False)
+    task.model.requires_grad_(False)
     try:
         with (
+            evaluating(task.model),
             torch.set_grad_enabled(task.may_differentiate),
             Loader(data, batches, len(batches), workers) as loader,
         ):
             for number in range(len(batches)):
                 _add_in_pieces(totals, task, loader[number])
     finally:
-        for module, mode in modes:
-            module.training = mode
         for weight in trained:
             weight.requires_grad_(True)
     return totals

@@ -16,7 +16,9 @@ import torch
 from torch import nn
 
 from trainkeel.base import tensorfile
-from trainkeel.base.findings import Finding
+from trainkeel.base.findings import Finding, grouped
+from trainkeel.engine.objective import evaluating
+from trainkeel.engine.sampler import spread
 from trainkeel.engine.task import Task
 
 Review = dict[str, Any]
@@ -39,13 +41,10 @@ def review_text(task: Task, best: Mapping[str, Any], seen: int, quarantine: Iter
 
 def findings_text(summary: Sequence[str], findings: Iterable[Finding]) -> str:
     """A few of each code, however often it occurs."""
-    alike: dict[tuple[str, str], list[Finding]] = {}
-    for finding in findings:
-        alike.setdefault((finding.severity, finding.code), []).append(finding)
     groups = [
         {"severity": severity, "code": code, "count": len(own)}
         | {"examples": [vars(finding) for finding in own[:_EXAMPLES]]}
-        for (severity, code), own in sorted(alike.items())
+        for (severity, code), own in grouped(findings).items()
     ]
     return _text("findings", {"summary": summary, "groups": groups})
 
@@ -56,12 +55,6 @@ def versions_text(machine: Mapping[str, Any]) -> str:
     versions |= {"PyTorch": torch.__version__, "NumPy": np.__version__}
     rest = {key: value for key, value in machine.items() if not key.endswith("version")}
     return _text("versions", versions | rest)
-
-
-def spread(items: np.ndarray, most: int) -> np.ndarray:
-    """At most so many, and at least one, from the middles of equal stretches."""
-    count = min(len(items), max(most, 1))
-    return items[(2 * np.arange(count) + 1) * len(items) // max(2 * count, 1)]
 
 
 def parity(title: str, unit: str | None, true: Any, predicted: Any) -> dict[str, Any]:
@@ -100,14 +93,12 @@ def worst(title: str, columns: Sequence[str], rows: Sequence[Any], errors: Any) 
 def _holding(model: nn.Module, weights: Mapping[str, Any]) -> Iterator[None]:
     """For a while the model has other weights, and is in evaluation mode."""
     own = tensorfile.cpu_copy(model.state_dict())
-    modes = [(module, module.training) for module in model.modules()]
     try:
-        model.eval().load_state_dict(weights)
-        yield
+        with evaluating(model):
+            model.load_state_dict(weights)
+            yield
     finally:
         model.load_state_dict(own)
-        for module, mode in modes:
-            module.training = mode
 
 
 def _text(kind: str, content: Mapping[str, Any]) -> str:

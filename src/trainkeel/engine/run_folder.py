@@ -16,7 +16,7 @@ from urllib.parse import quote
 import yaml
 
 from trainkeel.base import tensorfile
-from trainkeel.base.documents import read_document
+from trainkeel.base.documents import read_document, strict_json
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import write_whole
 
@@ -127,13 +127,7 @@ class RunFolder:
             self._write(name, content)
 
     def write_status(self, status: Mapping[str, Any]) -> None:
-        def strict(value: Any) -> Any:
-            if isinstance(value, Mapping):
-                return {key: strict(item) for key, item in value.items()}
-            return None if isinstance(value, float) and not math.isfinite(value) else value
-
-        text = json.dumps({**tensorfile.stamp("run"), **strict(status)}, indent=2)
-        self._write("status.json", text + "\n")
+        self._write("status.json", strict_json({**tensorfile.stamp("run"), **status}) + "\n")
 
     def write_model(self, name: str, model: Mapping[str, Any]) -> bool:
         return not self.writes or self._write(name, tensorfile.dumps("model", model))

@@ -5,9 +5,11 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from heapq import heapreplace
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
+T = TypeVar("T")
 #: Indices into a data set, and the batch size for them.
 Group = tuple[Sequence[int], int]
 _BLOCK = 4096
@@ -152,8 +154,12 @@ def in_order(groups: Sequence[Group]) -> list[list[int]]:
     ]
 
 
-def spread(items: Sequence, count: int | None) -> list:
-    """At most `count` of the items, evenly spaced."""
-    if count is None or len(items) <= count:
-        return list(items)
-    return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]
+@overload
+def spread(items: np.ndarray, most: int | None) -> np.ndarray: ...
+@overload
+def spread(items: Sequence[T], most: int | None) -> list[T]: ...
+def spread(items: Any, most: int | None) -> Any:
+    """At most so many of the items, but at least one, from the middles of equal stretches."""
+    count = len(items) if most is None else min(len(items), max(most, 1))
+    places = [(2 * i + 1) * len(items) // (2 * count) for i in range(count)]
+    return items[places] if isinstance(items, np.ndarray) else [items[i] for i in places]

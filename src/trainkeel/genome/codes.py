@@ -1,11 +1,10 @@
 """Every finding about genome data, with its severity. docs/genome-data.md lists them."""
 
-from collections.abc import Iterable
-from typing import Literal
+from functools import partial
 
-from trainkeel.base.findings import Finding, Origin
+from trainkeel.base.findings import Severity, coded
 
-CODES: dict[str, Literal["error", "warning"]] = {
+CODES: dict[str, Severity] = {
     "record-corrupt": "error",
     "record-count": "error",
     "track-count": "error",
@@ -31,17 +30,4 @@ CODES: dict[str, Literal["error", "warning"]] = {
 }
 
 
-def finding(code: str, message: str, place: Origin | str | None = None) -> Finding:
-    """`place` is a sample, a file, or None for the whole set."""
-    if isinstance(place, Origin):
-        return Finding(code, CODES[code], message, place.file, place.index)
-    return Finding(code, CODES[code], message, place)
-
-
-def listing(things: Iterable[object], most: int = 5) -> str:
-    names = [str(thing) for thing in things]
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+finding = partial(coded, CODES)

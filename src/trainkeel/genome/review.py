@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainkeel.engine.review import bars, spread, worst
+from trainkeel.engine.review import bars, worst
+from trainkeel.engine.sampler import spread
 from trainkeel.genome import metrics
 from trainkeel.genome.seqnn.model import SeqNN
 from trainkeel.genome.windows import Joined, Tracks, Window

@@ -5,19 +5,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from trainkeel.genome.profiles import N
 from trainkeel.genome.seqnn.model import SeqNN
-
-_N = 4
 
 
 def shifted(bases: Tensor, shift: int) -> Tensor:
     """new[i] = old[i - shift], with N where that falls outside."""
     shift = max(-bases.shape[1], min(shift, bases.shape[1]))
-    return torch.nn.functional.pad(bases, (shift, -shift), value=_N) if shift else bases
+    return torch.nn.functional.pad(bases, (shift, -shift), value=N) if shift else bases
 
 
 def reverse_complement(bases: Tensor) -> Tensor:
-    return torch.where(bases < _N, 3 - bases, bases).flip(1)
+    return torch.where(bases < N, 3 - bases, bases).flip(1)
 
 
 def turned_back(outputs: Tensor, strand_pair: Sequence[int] | None) -> Tensor:

@@ -12,7 +12,7 @@ import numpy as np
 
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding, Origin
-from trainkeel.genome.codes import listing
+from trainkeel.base.words import listing
 from trainkeel.genome.profiles import Profile
 
 

@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import IO
@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 
 from trainkeel.base.errors import InputError
-from trainkeel.base.files import PARTIAL
+from trainkeel.base.files import PARTIAL, replacing
 from trainkeel.genome.readers.coverage import bigtools
 from trainkeel.genome.windows import Geometry, Interval, Tracks, Windows
 
@@ -45,19 +45,15 @@ def output_files(path: Path, tracks: Tracks) -> list[Path]:
 
 @contextmanager
 def _whole(path: Path) -> Iterator[Path]:
-    partial = path.with_name(path.name + PARTIAL)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.touch()
-        yield partial
-        partial.replace(path)
+        with replacing(path) as partial:
+            partial.touch()
+            yield partial
     except OSError as error:
         raise InputError(
             f"{path} cannot be written: {error.strerror or error}. Choose a folder with room."
         ) from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 @contextmanager

@@ -20,12 +20,11 @@ from trainkeel.interop.deepmd_frozen import read_graph, read_script
 from trainkeel.interop.deepmd_keys import Descriptor, Fitting, Model
 from trainkeel.interop.deepmd_layout import known_keys
 from trainkeel.interop.deepmd_stored import NAMES, Stored, build, config_of, from_state
+from trainkeel.interop.weight_files import DAMAGE
 
 _Format = Literal["checkpoint", "dp", "graph", "script", "tensorflow checkpoint"]
 
 _HEAD = 2**20
-# What torch, h5py and json raise on a file that is cut short or is not what it seems.
-_DAMAGE = (OSError, EOFError, RuntimeError, LookupError, TypeError, ValueError, AttributeError)
 
 
 def is_deepmd_model(path: Path) -> bool:
@@ -53,7 +52,7 @@ def load_deepmd(path: Path) -> DeepPot:
         return build(read[kind](path), path)
     except InputError:
         raise
-    except (pickle.UnpicklingError, zipfile.BadZipFile, *_DAMAGE) as error:
+    except (pickle.UnpicklingError, zipfile.BadZipFile, *DAMAGE) as error:
         cause = f"{type(error).__name__}: {str(error).partition('. ')[0]:.100}"
         if kind in ("graph", "script"):
             command = shlex.join(["dp", "convert-backend", str(path), str(path.with_suffix(".dp"))])
@@ -79,14 +78,14 @@ def _format(path: Path) -> _Format | None:
         try:
             with h5py.File(path) as file:
                 return "dp" if "json" in file.attrs else None
-        except _DAMAGE:
+        except DAMAGE:
             return "dp"
     if head.startswith(b"PK"):
         try:
             with zipfile.ZipFile(path) as archive:
                 if any("/code/__torch__/deepmd" in name for name in archive.namelist()):
                     return "script"
-        except (zipfile.BadZipFile, *_DAMAGE):
+        except (zipfile.BadZipFile, *DAMAGE):
             return "checkpoint"
         return "checkpoint" if b"model_params" in head or b"atomic_model" in head else None
     # A graph is a protocol buffer, which has no signature: look for the names of its nodes.

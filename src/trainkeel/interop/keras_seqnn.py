@@ -24,6 +24,7 @@ from trainkeel.genome.seqnn.layers import Conv, Dense, Scale, Separable
 from trainkeel.genome.seqnn.model import SeqNN
 from trainkeel.genome.seqnn.norms import BatchNorm, LayerNorm
 from trainkeel.genome.seqnn.pooling import SoftmaxPool
+from trainkeel.interop.weight_files import DAMAGE
 
 _KINDS = {
     Conv: "conv1d",
@@ -47,8 +48,6 @@ _NORM_NAMES = {
     "running_mean": "moving_mean",
     "running_var": "moving_variance",
 }
-# What h5py and json raise on a file that is cut short or is not what it seems.
-_DAMAGE = (OSError, RuntimeError, LookupError, TypeError, ValueError, AttributeError)
 _SHOWN = 8
 
 
@@ -78,7 +77,7 @@ def is_keras_seqnn(path: Path) -> bool:
     try:
         with h5py.File(path) as file:
             return any(_layer(name)[0].endswith("conv1d") for name in _layer_names(file))
-    except _DAMAGE:
+    except DAMAGE:
         return False
 
 
@@ -173,7 +172,7 @@ def _read(path: Path) -> tuple[dict[_Key, _Stored], list[int] | None]:
     try:
         with h5py.File(path) as file:
             stored, strand_pair = dict(_tensors(file)), _strand_pair(file)
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise InputError(
             f"{path} is cut short, damaged or not a Keras 2 weight file "
             f"({type(error).__name__}: {error!s:.100}). Copy it again."

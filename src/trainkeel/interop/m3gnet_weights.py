@@ -14,7 +14,8 @@ from trainkeel.atoms.models.m3gnet import M3GNet, M3GNetProperty
 from trainkeel.base.documents import MAX_BYTES
 from trainkeel.base.errors import InputError
 from trainkeel.base.settings import Section, parse
-from trainkeel.interop.tf_checkpoint import fill, holds, read_checkpoint
+from trainkeel.interop.tf_checkpoint import read_checkpoint
+from trainkeel.interop.weight_files import fill, holds
 
 _SETTINGS = "m3gnet.json"
 _SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"

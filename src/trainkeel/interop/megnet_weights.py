@@ -18,10 +18,7 @@ from trainkeel.base.documents import read_document
 from trainkeel.base.errors import InputError
 from trainkeel.base.settings import parse
 from trainkeel.interop.megnet_layers import Layers, Unsupported
-from trainkeel.interop.tf_checkpoint import fill, holds
-
-# What h5py and json raise on a file that is cut short or is not what it seems.
-_DAMAGE = (OSError, RuntimeError, LookupError, TypeError, ValueError, AttributeError)
+from trainkeel.interop.weight_files import DAMAGE, fill, holds
 
 
 def is_megnet_model(path: Path) -> bool:
@@ -74,7 +71,7 @@ def _blaming(path: Path) -> Iterator[None]:
             f"{path} has {variant}, which is not supported. Use megnet for this model, or train a "
             "new one."
         ) from None
-    except _DAMAGE as error:
+    except DAMAGE as error:
         cause = f"{type(error).__name__}: {error!s:.100}"
         raise InputError(f"{path} is cut short or damaged ({cause}). Copy it again.") from None
 

@@ -1,14 +1,12 @@
-"""TensorFlow's variables without TensorFlow: from a checkpoint to arrays, and on into a model.
+"""TensorFlow's variables without TensorFlow: from a checkpoint to arrays.
 
 `STEM.index` is a LevelDB table of protobufs. Each says where its tensor lies in `STEM.data-*`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import nn
 
 from trainkeel.base.errors import InputError
 from trainkeel.base.wire import Malformed, fields, masked_crc, varint
@@ -17,16 +15,6 @@ _MAGIC = bytes.fromhex("57fb808b247547db")
 _FOOTER = 48
 _DTYPES = {1: "<f4", 2: "<f8", 3: "<i4", 9: "<i8", 10: "?", 19: "<f2"}
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"  # how Python's objects were nested; not a weight
-
-
-def holds(path: Path, *words: bytes) -> bool:
-    """Whether a file's start has one of the words. A file that is cut short is still known so."""
-    try:
-        with path.open("rb") as file:
-            head = file.read(2**20).replace(b"\0", b"")  # to find them in UTF-16 too
-    except OSError:
-        return False
-    return any(word in head for word in words)
 
 
 def read_checkpoint(stem: Path) -> dict[str, np.ndarray]:
@@ -50,30 +38,6 @@ def read_checkpoint(stem: Path) -> dict[str, np.ndarray]:
     except Malformed as error:
         raise InputError(f"{path} is cut short or damaged: {error}. Copy it again.") from None
     return tensors
-
-
-def fill(
-    model: nn.Module, tensors: Mapping[str, np.ndarray], names: Mapping[str, str], path: Path
-) -> None:
-    """Sets all parameters from Keras's `tensors`. `names` gives the tensor for each parameter."""
-    if spare := sorted(set(tensors) - set(names.values())):
-        raise InputError(
-            f"{path} holds tensors that its settings have no place for, such as {spare[0]}. "
-            "It is a variant that is not supported, or the settings are another model's."
-        )
-    for ours, parameter in model.named_parameters():
-        name = names[ours]
-        is_kernel = isinstance(model.get_submodule(ours.rpartition(".")[0]), nn.Linear)
-        target = parameter.detach().t() if is_kernel else parameter.detach()  # Keras has (in, out)
-        found = tensors[name].shape if name in tensors else "absent"
-        if found != target.shape:
-            raise InputError(
-                f"{path} does not fit its settings: {name} is {found}, not {tuple(target.shape)}. "
-                "Use the weights and the settings of one model."
-            )
-        if not np.isfinite(tensors[name]).all():
-            raise InputError(f"{path} has NaN or Inf in {name}. Use an earlier checkpoint.")
-        target.copy_(torch.tensor(tensors[name]))
 
 
 def _table(data: bytes) -> Iterator[tuple[str, bytes]]:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from trainkeel.base.words import counted
 from trainkeel.guard.incidents import Incident
 from trainkeel.report.axes import colour, legend, path, svg
-from trainkeel.report.markup import Markup, counted, tag
+from trainkeel.report.markup import Markup, tag
 from trainkeel.report.predictions import area, track_axes
 
 _SIZE, _MOST_ATOMS, _MOST_NUMBERED = (336, 230), 500, 6

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from trainkeel.base.words import UNITS, counted
 from trainkeel.guard.incidents import Incident
 from trainkeel.report.axes import SMALL, WIDE, Axes, Scale, figure, legend, titled
-from trainkeel.report.markup import Markup, counted, shortened, tag
+from trainkeel.report.markup import Markup, shortened, tag
 from trainkeel.report.run import Curve, Run
 
 _MOST_OPEN, _MOST_FOLDED = 7, 15
@@ -16,7 +17,6 @@ _OPTIMIZER = ("lr", "grad_norm", "samples_per_second", "peak_memory_mb")
 _BOOKKEEPING = ("step", "time", "samples", "objective")
 _SECOND_TO = {f"{name}_mae": f"{name}_rmse" for name in ("energy", "force", "stress")}
 _SECOND_TO |= {"virial_rmse": "stress_rmse", "peak_memory_mb": "lr"}
-_UNITS = {"energy": "eV/atom", "force": "eV/Å", "virial": "eV/atom", "stress": "eV/Å³"}
 _TITLES = {
     "loss": "Loss",
     "lr": "Learning rate",
@@ -35,8 +35,8 @@ def title_of(name: str, run: Run) -> tuple[str, str | None]:
     """A metric in words, and its unit. Only with our own models is a unit known."""
     key, _, part = name.partition("/")
     quantity, _, error = key.partition("_")
-    if "model.name" in run.settings and quantity in _UNITS and error in ("mae", "rmse"):
-        return f"{quantity.capitalize()} {error.upper()}", _UNITS[quantity]
+    if "model.name" in run.settings and quantity in UNITS and error in ("mae", "rmse"):
+        return f"{quantity.capitalize()} {error.upper()}", UNITS[quantity]
     if key in _TITLES:
         return _TITLES[key] + (f", {part}" if part else ""), None
     return name, None

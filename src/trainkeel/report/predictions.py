@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from trainkeel.base.words import counted
 from trainkeel.report.axes import SQUARE, WIDE, Axes, Scale, figure, legend, path, svg, titled
-from trainkeel.report.markup import Markup, counted, number, shortened, table, tag
+from trainkeel.report.markup import Markup, number, shortened, table, tag
 from trainkeel.report.run import Run
 
 _MOST_BARS = 14

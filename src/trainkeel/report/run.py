@@ -19,9 +19,9 @@ from trainkeel.base.documents import read_document
 from trainkeel.base.errors import InputError
 from trainkeel.base.remote import shown
 from trainkeel.base.settings import flatten
+from trainkeel.base.words import counted
 from trainkeel.engine.run_folder import FINDINGS, REVIEW, VERSIONS
 from trainkeel.guard.incidents import RECORD, Incident
-from trainkeel.report.markup import counted
 
 #: The most of any one file that is read when a signal has come, and time is short.
 HURRIED_BYTES = 16 * 2**20

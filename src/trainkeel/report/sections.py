@@ -5,11 +5,12 @@ from typing import Any
 
 from trainkeel.base import tensorfile
 from trainkeel.base.findings import Origin
+from trainkeel.base.words import counted
 from trainkeel.guard import story
 from trainkeel.guard.incidents import BUNDLE, Incident
 from trainkeel.report.culprits import picture
 from trainkeel.report.curves import title_of
-from trainkeel.report.markup import Markup, counted, number, shortened, table, tag
+from trainkeel.report.markup import Markup, number, shortened, table, tag
 from trainkeel.report.run import HURRIED_BYTES, Run
 
 _MOST_INCIDENTS, _MOST_TILES = 40, 7

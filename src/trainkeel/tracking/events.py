@@ -4,7 +4,6 @@ Written from TensorBoard's own messages, and not by `SummaryWriter`: that import
 it is installed, and writes from a thread which a full disk kills.
 """
 
-import struct
 import time
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,9 @@ from typing import Any
 import torch
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
-from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 from torch import Tensor
 
+from trainkeel.base.wire import framed
 from trainkeel.tracking.journal import Journal
 from trainkeel.tracking.record import Record
 
@@ -78,10 +77,7 @@ def _next_file(folder: Path) -> Path:
 
 
 def _entry(**fields: Any) -> bytes:
-    """An event as a TFRecord: its length and its bytes, each followed by a checksum."""
-    event = Event(wall_time=time.time(), **fields).SerializeToString()
-    parts = (struct.pack("<Q", len(event)), event)
-    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
+    return framed(Event(wall_time=time.time(), **fields).SerializeToString())
 
 
 def _tag(*parts: str) -> str:

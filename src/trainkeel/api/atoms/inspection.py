@@ -12,7 +12,7 @@ from trainkeel.api.atoms.finetune import Start, starting_model
 from trainkeel.api.atoms.labels import read_labelled, resolve_loss, resolve_state
 from trainkeel.api.atoms.tasks import FAMILIES, task_for
 from trainkeel.api.models import build
-from trainkeel.api.requests import Inspection, faulty_samples
+from trainkeel.api.requests import Inspection
 from trainkeel.api.sections import Config
 from trainkeel.atoms import checks, splits
 from trainkeel.atoms.neighbour_store import store_lists
@@ -21,7 +21,7 @@ from trainkeel.atoms.readers import Reading
 from trainkeel.atoms.structures import Structures
 from trainkeel.atoms.task import AtomsTask, Split
 from trainkeel.base.errors import InputError
-from trainkeel.base.findings import Finding, Origin
+from trainkeel.base.findings import Finding, Origin, faulty_samples
 from trainkeel.base.settings import parse
 from trainkeel.engine.run_folder import PARTS
 

@@ -3,7 +3,6 @@
 import csv
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.readers import read_atoms
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.errors import InputError
-from trainkeel.base.files import PARTIAL, as_text
+from trainkeel.base.files import as_text, replacing
 from trainkeel.base.findings import Finding, render
 
 log = logging.getLogger("trainkeel")
@@ -58,16 +57,11 @@ def write_predictions(loaded: Loaded, source: str, out: Path, request: Request) 
                 raise InputError(f"--out is the input {out}, whose labels would be lost.")
             yield row
 
-    partial = out.with_name(out.name + PARTIAL)
-    try:
+    with replacing(out) as partial:
         if kind == "csv":
             _write_csv(partial, rows(), getattr(loaded.model, "targets", []))
         else:
             ase.io.write(partial, map(_labelled, rows()), format=kind)  # type: ignore[arg-type]
-        partial.replace(out)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
     return f"{count:,} frames to {out}"
 
 

@@ -12,7 +12,7 @@ import torch
 from trainkeel.api.atoms.labels import read_labelled, require_its_state, target_advice, with_targets
 from trainkeel.api.config import assemble
 from trainkeel.api.models import Loaded
-from trainkeel.api.requests import Request, faulty_samples
+from trainkeel.api.requests import Request
 from trainkeel.api.sections import Config
 from trainkeel.atoms import checks, splits
 from trainkeel.atoms.models.property import PropertyModel
@@ -24,7 +24,7 @@ from trainkeel.atoms.readers import Reading, read
 from trainkeel.atoms.structures import Structures
 from trainkeel.atoms.task import Split
 from trainkeel.base.errors import InputError
-from trainkeel.base.findings import Finding, render
+from trainkeel.base.findings import Finding, faulty_samples, refuse, render
 from trainkeel.base.settings import flatten
 from trainkeel.engine.objective import evaluate
 from trainkeel.engine.process import choose_device
@@ -47,10 +47,10 @@ def score(loaded: Loaded, paths: Sequence[str], request: Request) -> dict[str, f
     columns = _columns(targets, paths, config) if targets else []
     reading = read_labelled(paths, config)
     frames, findings = reading.structures, list(reading.findings)
-    _refuse([f for f in findings if f.severity == "error" and f.index is None])
+    refuse([f for f in findings if f.bars_set])
     if request.split:
         frames = frames.subset(part_of(frames, loaded, config, request.split, findings))
-    _refuse(checks.unknown_elements(frames, model.elements))
+    refuse(checks.unknown_elements(frames, model.elements))
     if frames and not frames.labelled.any():
         raise InputError(
             f"{', '.join(paths)} has no labels to test against. Name them with --target or "
@@ -95,11 +95,6 @@ def reading_config(loaded: Loaded, request: Request) -> Config:
     require_its_state(loaded.model, config)
     loaded.model.to(choose_device(config.train.device))
     return config
-
-
-def _refuse(errors: list[Finding]) -> None:
-    if errors:
-        raise InputError(f"the data has errors.\n{render(errors)}")
 
 
 def _columns(outputs: list[str], paths: Sequence[str], config: Config) -> list[int]:

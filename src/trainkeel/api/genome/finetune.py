@@ -12,7 +12,7 @@ from trainkeel.api.models import Loaded, open_model
 from trainkeel.api.sections import GenomeConfig
 from trainkeel.base.errors import InputError
 from trainkeel.base.settings import parse
-from trainkeel.genome.codes import listing
+from trainkeel.base.words import listing
 from trainkeel.genome.losses import TrackLossConfig
 from trainkeel.genome.seqnn.config import SeqNNConfig
 from trainkeel.genome.seqnn.model import SeqNN

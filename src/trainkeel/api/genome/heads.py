@@ -15,7 +15,7 @@ from trainkeel.api.requests import Request
 from trainkeel.api.sections import GenomeConfig
 from trainkeel.base.documents import read_document
 from trainkeel.base.errors import InputError
-from trainkeel.base.findings import Finding, render
+from trainkeel.base.findings import refuse
 from trainkeel.base.settings import parse
 from trainkeel.engine.loader import Loader
 from trainkeel.engine.process import choose_device
@@ -155,8 +155,3 @@ def data_of_run(loaded: Loaded) -> GenomeDataConfig:
             section = read_document(loaded.path.with_name("config.yaml")).get("data")
             return parse(GenomeDataConfig, section, "data")
     return GenomeDataConfig()
-
-
-def refuse(errors: list[Finding]) -> None:
-    if errors:
-        raise InputError(f"the data has errors.\n{render(errors)}")

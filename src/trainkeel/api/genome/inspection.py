@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from trainkeel.api.genome.finetune import fit_heads, hand_over, starting_model
 from trainkeel.api.genome.shapes import check_activation, geometry_of, outline, shape_findings
 from trainkeel.api.models import Loaded, build
-from trainkeel.api.requests import Inspection, faulty_samples
+from trainkeel.api.requests import Inspection
 from trainkeel.api.sections import GenomeConfig
 from trainkeel.base.errors import InputError
-from trainkeel.base.findings import Finding
+from trainkeel.base.findings import Finding, faulty_samples
 from trainkeel.base.settings import parse
 from trainkeel.genome import checks
 from trainkeel.genome.config import AugmentConfig

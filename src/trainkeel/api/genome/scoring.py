@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from trainkeel.api.config import assemble
-from trainkeel.api.genome.heads import Head, data_of_run, head_of, open_split, refuse
+from trainkeel.api.genome.heads import Head, data_of_run, head_of, open_split
 from trainkeel.api.genome.shapes import geometry_of
 from trainkeel.api.models import Loaded
-from trainkeel.api.requests import Request, faulty_samples
+from trainkeel.api.requests import Request
 from trainkeel.api.sections import GenomeConfig
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import as_text, write_whole
-from trainkeel.base.findings import render
+from trainkeel.base.findings import faulty_samples, refuse, render
 from trainkeel.genome import checks, metrics
 from trainkeel.genome.losses import TrackLossConfig, sample_losses
 from trainkeel.genome.readers import is_genome_data, windows_of
@@ -66,7 +66,7 @@ def _sound(dataset: Dataset, name: str, windows: Windows, loss: TrackLossConfig)
     findings, summary = checks.check_dataset(
         dataset, windows, None, loss.takes_counts, binary=loss.kind == "bce", name=name
     )
-    refuse([found for found in findings if found.severity == "error" and found.index is None])
+    refuse([found for found in findings if found.bars_set])
     if not (sound := windows.without(faulty_samples(findings))):
         raise InputError(f"no window can be tested.\n{render(findings)}")
     log.info("\n".join(filter(None, [summary, render(findings)])))

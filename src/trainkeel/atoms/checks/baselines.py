@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trainkeel.atoms.checks.survey import Survey, spread, typical
+from trainkeel.atoms.checks.survey import Survey, end_to_end, typical
 
 BEYOND_CHEMISTRY = 12.0  # eV/atom; the largest cohesive energy is under 9
 OTHER_PHASE = 2.0  # eV/atom; more than lies between two phases of like density
@@ -32,8 +32,8 @@ def _only_energy_differs(
     """Whether `few` have twins among `many`, yet not their energy. A melt has none in a crystal."""
     if len(many) < 8:
         return False
-    few, many = spread(few, 32), spread(many, 256)
-    own = spread(many, 32)
+    few, many = end_to_end(few, 32), end_to_end(many, 256)
+    own = end_to_end(many, 32)
     distance, twin = _twins(survey, few, many)
     own_distance, own_twin = _twins(survey, own, many)
     offset = typical(np.abs(residual[few] - residual[twin]))

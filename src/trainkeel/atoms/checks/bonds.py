@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainkeel.atoms.checks.geometry import first_atoms, lengths, numbers, radii
-from trainkeel.atoms.checks.survey import Survey, spread, typical
+from trainkeel.atoms.checks.survey import Survey, end_to_end, typical
 
 _NOBLE = (2, 10, 18, 36, 54, 86)  # these keep far more than their covalent radii apart
 _HYDRIDE_STIFFNESS = 38.0  # eV/Å²: C-H has about 31, N-H 40 and O-H 48
@@ -31,7 +31,7 @@ class Bonds:
     def sample(cls, survey: Survey, frames: np.ndarray) -> "Bonds | None":
         # Dimer scans reach every distance, and tell nothing of this.
         frames = frames[(survey.data.sizes[frames] > 2) & np.isfinite(survey.closest[frames])]
-        chosen = spread(frames, min(64, max(len(frames) // 8, 12 // len(survey.parts), 2)))
+        chosen = end_to_end(frames, min(64, max(len(frames) // 8, 12 // len(survey.parts), 2)))
         columns = zip(*(_of_frame(survey, i) for i in chosen.tolist()), strict=True)
         return cls(*map(np.concatenate, columns)) if len(chosen) else None
 

@@ -1,10 +1,10 @@
 """Every finding of these checks, with its severity. Codes are stable; docs/check.md lists them."""
 
-from typing import Literal
+from functools import partial
 
-from trainkeel.base.findings import Finding, Origin
+from trainkeel.base.findings import Severity, coded
 
-CODES: dict[str, Literal["error", "warning"]] = {
+CODES: dict[str, Severity] = {
     "atoms-overlap": "error",
     "element-unknown": "error",
     "label-not-finite": "error",
@@ -43,8 +43,4 @@ CODES: dict[str, Literal["error", "warning"]] = {
 }
 
 
-def finding(code: str, message: str, place: Origin | str | None = None) -> Finding:
-    """`place` is a sample, a file, or None for the whole set."""
-    if isinstance(place, Origin):
-        return Finding(code, CODES[code], message, place.file, place.index)
-    return Finding(code, CODES[code], message, place)
+finding = partial(coded, CODES)

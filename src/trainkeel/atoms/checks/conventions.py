@@ -8,7 +8,7 @@ from ase import units
 from trainkeel.atoms.checks.bonds import Bonds, shear
 from trainkeel.atoms.checks.codes import finding
 from trainkeel.atoms.checks.geometry import STRONGEST_BOND, force_limits, lengths
-from trainkeel.atoms.checks.survey import LEAST_FRAMES, Survey, spread, typical
+from trainkeel.atoms.checks.survey import LEAST_FRAMES, Survey, end_to_end, typical
 from trainkeel.atoms.checks.work import work_factors
 from trainkeel.base.findings import Finding
 
@@ -105,7 +105,7 @@ def _forces(
 def _beyond_geometry(survey: Survey, frames: np.ndarray) -> bool:
     if typical(survey.median_force[frames]) < STRONGEST_BOND:
         return False
-    views = [survey.view(i) for i in spread(frames, 9).tolist()]
+    views = [survey.view(i) for i in end_to_end(frames, 9).tolist()]
     excess = [lengths(f.forces) / force_limits(f, p) for f, p in views if f.forces is not None]
     return typical(np.concatenate(excess)) > 1
 

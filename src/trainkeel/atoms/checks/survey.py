@@ -82,8 +82,8 @@ class Survey:
         return [*files[:alone], (None, rest)]
 
 
-def spread(indices: np.ndarray, most: int) -> np.ndarray:
-    """At most `most` of the indices, evenly spaced."""
+def end_to_end(indices: np.ndarray, most: int) -> np.ndarray:
+    """At most `most` of the indices, evenly spaced from the first to the last."""
     return indices[np.linspace(0, len(indices) - 1, min(most, len(indices))).astype(int)]
 
 

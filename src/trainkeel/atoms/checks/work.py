@@ -8,7 +8,7 @@ Where it changes by a steady multiple of that, the multiple is the labels' error
 import numpy as np
 
 from trainkeel.atoms.checks.geometry import lengths
-from trainkeel.atoms.checks.survey import Survey, spread, typical
+from trainkeel.atoms.checks.survey import Survey, end_to_end, typical
 from trainkeel.atoms.structures import Frame
 
 _LONGEST_MOVE = 0.3  # Å
@@ -44,7 +44,7 @@ def _near(survey: Survey, frames: np.ndarray) -> np.ndarray:
     for atom in (data.offsets[:-1], data.offsets[1:] - 1):
         still &= lengths(data.positions[atom[b]] - data.positions[atom[a]]) < _LONGEST_MOVE
     kinds = (near & strained, near & ~strained & still)
-    return np.concatenate([spread(np.flatnonzero(kind), _MOST_STEPS) for kind in kinds])
+    return np.concatenate([end_to_end(np.flatnonzero(kind), _MOST_STEPS) for kind in kinds])
 
 
 def _step(a: Frame, b: Frame) -> tuple[float, float, float] | None:

@@ -22,13 +22,12 @@ from trainkeel.atoms.readers.search import sources
 from trainkeel.atoms.readers.structure_files import StructureFiles
 from trainkeel.atoms.readers.trees import Folder, Group
 from trainkeel.atoms.structures import Frame, Structures
+from trainkeel.base.caching import digest, has_settled
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding
 from trainkeel.base.retries import with_retries
-from trainkeel.base.storage import digest
 
 SMALL = 200_000  # atoms in all
-_CLOCK_TICK = 2.0  # seconds, on the coarsest file systems
 _SETTINGS = {"keys", "units", "patterns", "trust_pickle"}
 
 
@@ -66,8 +65,7 @@ def _read(paths: list[str], config: DataConfig, type_names: Sequence[str] | None
         account = reader.account()
         findings = list(map(astuple, account["findings"]))
         named = _stamps(reader.named_files())
-        # A second change within one tick of the clock would leave a file's stamp as it is.
-        settled = all(stamp[-1] / 1e9 < began - _CLOCK_TICK for stamp in _stamps(files) + named)
+        settled = all(has_settled(stamp[-1] / 1e9, began) for stamp in _stamps(files) + named)
         lasting = settled and all(code != "unreadable-file" for code, *_ in findings)
         return [columns, account | {"findings": findings}, named if lasting else None]
 

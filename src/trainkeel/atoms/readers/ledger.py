@@ -2,10 +2,9 @@
 
 import sys
 from dataclasses import dataclass, field
-from typing import Literal
 
 from trainkeel.base.errors import InputError
-from trainkeel.base.findings import Finding, Origin
+from trainkeel.base.findings import Finding, Origin, Severity
 from trainkeel.base.retries import may_pass
 
 
@@ -38,9 +37,7 @@ class Ledger:
     def warn(self, code: str, message: str, origin: Origin | None = None) -> None:
         self._add(code, "warning", message, origin)
 
-    def _add(
-        self, code: str, severity: Literal["error", "warning"], message: str, origin: Origin | None
-    ) -> None:
+    def _add(self, code: str, severity: Severity, message: str, origin: Origin | None) -> None:
         index = origin.index if origin else None
         if origin and self.label not in (None, str(index)):
             message = f"(row '{brief(self.label)}') {message}"

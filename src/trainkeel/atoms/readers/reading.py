@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from ase import Atoms
-from ase.data import atomic_numbers
 
 from trainkeel.atoms.config import DataConfig
 from trainkeel.atoms.readers.ase_files import read_file
@@ -79,7 +78,7 @@ def read_atoms(
         _refuse_errors(findings[judged:])
         judged = len(findings)
         if atoms is None:
-            atoms = _as_atoms(frame)
+            atoms = frame.to_atoms()
         atoms.positions, atoms.cell = frame.positions, frame.cell
         if np.shape(virial := atoms.info.get("virial", ())) == (6,):  # ASE reads back only nine
             order = config.units.stress_orders()["default"]
@@ -191,11 +190,3 @@ def _refuse_errors(findings: list[Finding]) -> None:
     for finding in findings:
         if finding.severity == "error":
             raise InputError(f"{finding.place}: {finding.message}")
-
-
-def _as_atoms(frame: Frame) -> Atoms:
-    """Types that are no element become ASE's X, and keep their names in the array `type_name`."""
-    atoms = Atoms([atomic_numbers.get(name, 0) for name in frame.symbols], pbc=frame.pbc)
-    if not atomic_numbers.keys() >= set(frame.symbols):
-        atoms.new_array("type_name", np.array(frame.symbols))
-    return atoms

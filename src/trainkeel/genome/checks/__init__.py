@@ -1,9 +1,10 @@
 """Checks of genome data that has been opened. docs/genome-data.md lists what they find."""
 
 from trainkeel.base.findings import Finding
+from trainkeel.base.words import counted
 from trainkeel.genome.checks.leaks import overlaps, repeats
 from trainkeel.genome.checks.survey import Survey, diagnose, track_means
-from trainkeel.genome.codes import CODES, counted, finding
+from trainkeel.genome.codes import CODES, finding
 from trainkeel.genome.windows import Dataset, Windows
 
 __all__ = ["CODES", "check_dataset", "check_shapes", "diagnose", "track_means"]

@@ -4,8 +4,9 @@ from bisect import bisect_left
 from collections.abc import Iterator
 
 from trainkeel.base.findings import Finding
+from trainkeel.base.words import listing
 from trainkeel.genome.checks.survey import Survey
-from trainkeel.genome.codes import finding, listing
+from trainkeel.genome.codes import finding
 from trainkeel.genome.windows import Windows
 
 _CURE = "Validation will look better than it is. Keep each region in one split."

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from trainkeel.base.findings import Finding
-from trainkeel.genome.codes import counted, finding, listing
+from trainkeel.base.words import counted, listing
+from trainkeel.genome.codes import finding
 from trainkeel.genome.profiles import Profile
 from trainkeel.genome.readers.coverage import FLOAT16_MAX
 from trainkeel.genome.windows import Dataset, Tracks, Window, Windows

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import secrets
 import struct
 import time
@@ -12,12 +11,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from trainkeel.base.caching import cache_folder, has_settled
 from trainkeel.base.errors import InputError
-from trainkeel.base.files import PARTIAL
+from trainkeel.base.files import PARTIAL, writing
 
 VERSION = 1
 _FOOTER = struct.Struct("<Q")
-_CLOCK_TICK = 2.0  # seconds, on the coarsest file systems
 _ABANDONED = 24 * 3600
 
 Add = Callable[[bytes | memoryview], None]
@@ -74,8 +73,7 @@ class Pack:
 
 class Cache:
     def __init__(self, folder: str | Path | None = None) -> None:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "trainkeel")
-        self.folder = Path(folder or default).expanduser().absolute() / f"genome-v{VERSION}"
+        self.folder = cache_folder(folder) / f"genome-v{VERSION}"
 
     def content(self, path: Path) -> str:
         """A hash of the whole file, remembered for as long as the file is not touched."""
@@ -85,8 +83,7 @@ class Cache:
         memo = self.folder / f"{key_of(*stamp)}.hash"
         with suppress(OSError):
             return memo.read_text()
-        # A second change within one tick of the clock would leave the stamp as it is.
-        settled = time.time() - stat.st_ctime > _CLOCK_TICK
+        settled = has_settled(stat.st_ctime, time.time())
         with reading(path), path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         if settled:
@@ -117,19 +114,13 @@ class Cache:
         try:
             partial.parent.mkdir(parents=True, exist_ok=True)
             _sweep(partial.parent)
-            with partial.open("wb") as file:
+            with writing(path, partial) as file:
                 yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
         except OSError as error:
             raise InputError(
                 f"the cache {self.folder.parent} cannot be written: {error.strerror}. Make room "
                 "there, or set data.cache or XDG_CACHE_HOME to a writable folder with room."
             ) from None
-        finally:
-            with suppress(OSError):
-                partial.unlink()
 
 
 def _sweep(folder: Path) -> None:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding
-from trainkeel.genome.codes import counted, finding, listing
+from trainkeel.base.words import counted, listing, natural
+from trainkeel.genome.codes import finding
 from trainkeel.genome.data_config import SourceConfig
 from trainkeel.genome.readers import placing
 from trainkeel.genome.readers.bed import read_bed
@@ -14,7 +15,6 @@ from trainkeel.genome.readers.coverage import Coverage
 from trainkeel.genome.readers.fasta import Genome
 from trainkeel.genome.readers.stretches import Stretches, mostly_unknown
 from trainkeel.genome.readers.table import read_table, refuse_ambiguity
-from trainkeel.genome.readers.text import natural
 from trainkeel.genome.windows import Dataset, Geometry, Interval, Windows
 
 Labelled = dict[int, tuple[Interval, str]]

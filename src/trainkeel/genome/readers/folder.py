@@ -12,12 +12,12 @@ from trainkeel.base.documents import read_document
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding, Origin
 from trainkeel.base.settings import parse
-from trainkeel.genome.codes import counted, finding, listing
+from trainkeel.base.words import counted, listing, natural
+from trainkeel.genome.codes import finding
 from trainkeel.genome.readers.bed import Region, read_bed
 from trainkeel.genome.readers.cache import Cache
 from trainkeel.genome.readers.shards import Layout, Shard
 from trainkeel.genome.readers.table import read_table
-from trainkeel.genome.readers.text import natural
 from trainkeel.genome.windows import Dataset, Geometry, Tracks, Windows
 
 STATISTICS = "statistics.json"

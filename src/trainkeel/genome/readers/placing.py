@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 
 from trainkeel.base.findings import Finding
-from trainkeel.genome.codes import counted, finding, listing
+from trainkeel.base.words import counted, listing
+from trainkeel.genome.codes import finding
 from trainkeel.genome.readers.bed import Region
 from trainkeel.genome.windows import Geometry, Interval
 

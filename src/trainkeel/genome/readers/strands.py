@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from trainkeel.base.findings import Finding
-from trainkeel.genome.codes import counted, finding, listing
+from trainkeel.base.words import counted, listing
+from trainkeel.genome.codes import finding
 from trainkeel.genome.readers.text import whole_number
 
 _OTHER_SIGN = {"+": "-", "-": "+"}

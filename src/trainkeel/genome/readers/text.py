@@ -36,8 +36,3 @@ def whole_number(text: str) -> int | None:
     if not re.fullmatch(r"[0-9]{1,15}(\.[0-9]*)?([eE]\+?[0-9]{1,2})?", text):
         return None
     return int(number) if (number := float(text)).is_integer() and number < 1e15 else None
-
-
-def natural(name: str) -> list[str | int]:
-    """A sort key that puts train-2 before train-10."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from trainkeel.base.wire import Malformed, fields, masked_crc
+from trainkeel.base.wire import Malformed, fields, framed, masked_crc
 from trainkeel.genome.readers.cache import reading
 
 MAX_RECORD = 2**31  # protobuf's own limit
@@ -95,6 +95,5 @@ def write_records(path: Path, payloads: Iterable[bytes]) -> None:
     stream = zlib.compressobj(1)
     with path.open("wb") as file:
         for payload in payloads:
-            header = _HEADER.pack(len(payload), masked_crc(len(payload).to_bytes(8, "little")))
-            file.write(stream.compress(header + payload + _CHECKSUM.pack(masked_crc(payload))))
+            file.write(stream.compress(framed(payload)))
         file.write(stream.flush())

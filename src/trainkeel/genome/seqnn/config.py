@@ -1,6 +1,5 @@
 """The settings of SeqNN, and the way to them from a Baskerville `model` section."""
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -8,6 +7,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, mode
 
 from trainkeel.base.errors import InputError
 from trainkeel.base.settings import Section
+from trainkeel.base.words import natural
 from trainkeel.genome.seqnn.block_config import (
     Activation,
     Block,
@@ -104,7 +104,7 @@ def from_baskerville(section: Mapping[str, Any]) -> dict[str, Any]:
     """The native section, unchecked: an unknown key is passed on, for `SeqNNConfig` to refuse."""
     native: dict[str, Any] = {"name": "seqnn"}
     heads: dict[str, Any] = {}
-    for key in sorted((str(k) for k in section if str(k).startswith("head")), key=_natural):
+    for key in sorted((str(k) for k in section if str(k).startswith("head")), key=natural):
         if (name := key.removeprefix("head_")) in heads:
             raise InputError(f"model.{key} is the second head called '{name}'. Rename it.")
         heads[name] = section[key]
@@ -113,8 +113,3 @@ def from_baskerville(section: Mapping[str, Any]) -> dict[str, Any]:
         if not (unset or key in _ELSEWHERE or str(key).startswith("head")):
             native[key] = value
     return native | {"heads": heads}
-
-
-def _natural(name: str) -> list[str | int]:
-    parts = re.split(r"([0-9]{1,18})", name)
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)]
