@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test docs
+.PHONY: demo test docs bench drill
 
 demo: $(VENV)/.ready
 	$(BIN)/trainkeel demo
@@ -17,6 +17,12 @@ test: $(VENV)/.ready
 
 docs: $(VENV)/.ready
 	$(BIN)/mkdocs build
+
+bench: $(VENV)/.ready
+	@$(BIN)/python -m benchmarks.bench $(ARGS)
+
+drill: $(VENV)/.ready
+	$(BIN)/python benchmarks/drill $(ARGS)
 
 $(VENV)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -48,5 +48,6 @@ nav:
       - optim.md
       - python.md
       - measurements.md
+      - benchmarks.md
       - comparison.md
       - architecture.md

@@ -15,7 +15,8 @@ from pathlib import Path
 import ase.io
 import numpy as np
 from ase import units
-from timing import Result, program, report, run
+from bench.process import program, run
+from bench.tables import spread, table
 
 from trainkeel.api.exporting import export
 from trainkeel.atoms.readers import read_atoms
@@ -25,24 +26,31 @@ STEPS = Path(__file__).resolve().parent / "peers" / "ase_steps.py"
 
 def compare(args: argparse.Namespace, repeat: int, folder: Path) -> None:
     atoms = next(read_atoms(args.system))[1].repeat(repeat)
-    spread = np.sqrt(units.kB * 330 * atoms.get_masses())[:, None]
-    atoms.set_momenta(spread * np.random.default_rng(0).normal(size=(len(atoms), 3)))
+    width = np.sqrt(units.kB * 330 * atoms.get_masses())[:, None]
+    atoms.set_momenta(width * np.random.default_rng(0).normal(size=(len(atoms), 3)))
     ase.io.write(folder / "start.extxyz", atoms)
     sides = [("trainkeel", sys.executable, "model.dp", args.steps)]
     if args.exact:
         sides.append(("exact", sys.executable, "model.dp", args.peer_steps))
     sides.append(("deepmd", str(Path(args.dp).with_name("python")), args.frozen, args.peer_steps))
-    clock, results, first = "process_time" if args.cpu_time else "perf_counter", [], []
+    clock, results, rows = "process_time" if args.cpu_time else "perf_counter", {}, []
     for side, python, model, steps in sides:
         command = [python, str(STEPS), side, model, "start.extxyz", str(steps), clock]
-        _, peak = run(command, folder, args.threads)
-        first.append(found := dict(np.load(folder / "steps.npz")))
-        results.append(Result(side, found["seconds"].tolist(), peak))
-    for result, found in zip(results[:-1], first, strict=False):
-        forces, energy = (abs(found[key] - first[-1][key]).max() for key in ("forces", "energy"))
-        result.note = f"{forces:.1e} eV/Å, {energy / len(atoms):.1e} eV/atom"
-    print(f"\n{len(atoms):,} atoms, threads: {args.threads}, clock: {clock}\n")
-    report(results, results[0], "off DeePMD-kit's by")
+        run(command, folder, args.threads)
+        results[side] = dict(np.load(folder / "steps.npz"))
+    for side, found in results.items():
+        forces, energy = (abs(found[k] - results["deepmd"][k]).max() for k in ("forces", "energy"))
+        ratio = np.median(found["seconds"]) / np.median(results["trainkeel"]["seconds"])
+        rows.append(
+            {
+                "Side": side,
+                **spread(found["seconds"].tolist()),
+                "Over ours": f"{ratio:.1f}",
+                "Peak GB": f"{found['peak_bytes'] / 1e9:.2f}",
+                "Off DeePMD-kit's by": f"{forces:.1e} eV/Å, {energy / len(atoms):.1e} eV/atom",
+            }
+        )
+    print(f"\n{len(atoms):,} atoms, threads: {args.threads}, clock: {clock}\n\n{table(rows)}")
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import ase.io
 import numpy as np
-from timing import program, run
+from bench.process import program, run
 
 import trainkeel
 from trainkeel.api.ensembles import members

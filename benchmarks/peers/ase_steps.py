@@ -3,6 +3,7 @@
 python ase_steps.py trainkeel|exact|deepmd MODEL STRUCTURE STEPS CLOCK      writes steps.npz
 """
 
+import resource
 import sys
 import time
 
@@ -26,4 +27,7 @@ forces, energy = atoms.get_forces(), atoms.get_potential_energy()
 dynamics = VelocityVerlet(atoms, 0.5 * units.fs)
 dynamics.run(2)
 marks = [getattr(time, clock)() for _ in dynamics.irun(int(steps))]
-np.savez("steps.npz", seconds=np.diff(marks), forces=forces, energy=energy)
+peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+    1 if sys.platform == "darwin" else 1024
+)
+np.savez("steps.npz", seconds=np.diff(marks), forces=forces, energy=energy, peak_bytes=peak)

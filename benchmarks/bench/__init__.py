@@ -1,0 +1,1 @@
+"""`make bench`: trainkeel beside its peers. docs/benchmarks.md has the method."""

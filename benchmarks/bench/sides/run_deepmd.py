@@ -1,0 +1,68 @@
+"""DeePMD-kit's `dp train` on either back end, with a clock in its loop."""
+
+from unittest.mock import patch
+
+import numpy as np
+from deepmd.main import main as dp
+from job import Job
+
+
+def train_tensorflow(job: Job, command: list[str]) -> str:
+    from deepmd.tf.env import tf
+    from deepmd.tf.train import trainer
+
+    train, run_sess = trainer.DPTrainer.train, trainer.run_sess
+
+    def clocked(self, train_data, valid_data=None) -> None:
+        # Its own validation averages the frames' RMSEs, which is less than the whole set's.
+        frames = [valid_data.get_batch() for _ in job.valid]
+
+        def run(session, fetches, **options):
+            result = run_sess(session, fetches, **options)
+            if isinstance(fetches, list) and fetches[0] is self.train_op:
+                job.end_step()
+                if job.validates_now:
+                    errors = [self.get_evaluation_results([frame])["rmse_f"] for frame in frames]
+                    job.validated(np.sqrt(np.mean(np.square(errors))))
+            return result
+
+        with patch.object(trainer, "run_sess", run):
+            train(self, train_data, valid_data)
+        parameters = sum(np.prod(weight.shape) for weight in tf.trainable_variables())
+        job.trained(parameters, "deepmd-kit", "tensorflow-cpu")
+
+    with patch.object(trainer.DPTrainer, "train", clocked):
+        dp(command)
+    dp(["--tf", "freeze", "--output", "model.pb"])
+    return "model.pb"
+
+
+def train_pytorch(job: Job, command: list[str]) -> str:
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    def end_step(optimizer, *_) -> None:
+        job.end_step()
+        if job.is_done:
+            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            job.trained(sum(weight.numel() for weight in weights), "deepmd-kit", "torch")
+
+    register_optimizer_step_post_hook(end_step)
+    dp(command)
+    return "model.ckpt.pt"
+
+
+def main() -> None:
+    job = Job()
+    train = {"--tf": train_tensorflow, "--pt": train_pytorch}[job.arguments[0]]
+    path = train(job, [*job.arguments, "train", job.config, "--skip-neighbor-stat"])
+
+    from deepmd.infer import DeepPot
+
+    model, frames = DeepPot(path), job.to_predict
+    types = [model.get_type_map().index(symbol) for symbol in frames[0]["symbols"]]
+    positions, cells = (np.array([frame[key] for frame in frames]) for key in ("positions", "cell"))
+    job.time_predictions(lambda: model.eval(positions, cells, types))
+
+
+if __name__ == "__main__":
+    main()
