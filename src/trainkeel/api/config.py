@@ -8,9 +8,10 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+from trainkeel.api.defaults import defaults_for
 from trainkeel.api.models import name_of, open_model
 from trainkeel.api.paths import local, locate_paths
-from trainkeel.api.sections import Config, config_class, defaults_for, known_name
+from trainkeel.api.sections import Config, config_class, known_name
 from trainkeel.api.targets import default_model, inherit_targets, settle_targets
 from trainkeel.atoms.readers import is_table_json
 from trainkeel.base.documents import read_document
@@ -55,6 +56,7 @@ def assemble(source: ConfigSource, settings: Mapping[str, Any], resumed: Any = N
     else:
         name, folder, tree = "config", Path(), deepcopy(dict(source or {}))
 
+    keeps_its_own = deepmd.is_deepmd_input(tree)
     for is_theirs, is_their_key, translate in _DIALECTS:
         if is_theirs(tree):
             _override(tree, {key: settings.pop(key) for key in list(settings) if is_their_key(key)})
@@ -70,7 +72,7 @@ def assemble(source: ConfigSource, settings: Mapping[str, Any], resumed: Any = N
         if had := _start_targets(tree, resumed):
             inherit_targets(tree, had)
         settle_targets(tree)
-    for key, value in defaults_for(tree).items():
+    for key, value in () if keeps_its_own else defaults_for(tree).items():
         if all(lookup(tree, rival, ...) is ... for rival in (key, _RIVALS.get(key, key))):
             assign(tree, key, value)
     return parse(

@@ -1,4 +1,4 @@
-"""Each model's whole config, and the defaults that it brings."""
+"""Each model's whole config."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -9,7 +9,7 @@ from trainkeel.atoms.config import DataConfig, LossConfig
 from trainkeel.atoms.models.deeppot_config import DeepPotConfig
 from trainkeel.atoms.models.graph_config import M3GNetConfig, MEGNetConfig
 from trainkeel.base.errors import InputError, suggest
-from trainkeel.base.settings import Section, lookup
+from trainkeel.base.settings import Section
 from trainkeel.engine.config import EngineConfig
 from trainkeel.genome.config import AugmentConfig, GenomeTrainConfig, TransferConfig
 from trainkeel.genome.data_config import GenomeDataConfig
@@ -82,33 +82,6 @@ CONFIGS: dict[str, type[Config]] = {
     "seqnn": _SeqNN,
 }
 
-_GRAPH_NETS = {
-    "train.epochs": 100,
-    "train.ema": 0.99,
-    "schedule.name": "cosine",
-    "schedule.warmup_ratio": 0.03,
-}
-#: In place of the sections' own defaults, for each kind of run.
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "m3gnet potential": _GRAPH_NETS
-    | {"train.batch_size": 8, "optimizer.lr": 1e-2, "optimizer.clip_global_norm": 10}
-    | {"optimizer.beta2": 0.99, "schedule.warmup_ratio": 0.05}
-    | {"loss.kind": "huber", "loss.huber_delta": 0.02, "loss.intensive": True},
-    "m3gnet property": _GRAPH_NETS
-    | {"train.batch_size": 32, "optimizer.lr": 2e-3, "optimizer.clip_global_norm": 10}
-    | {"loss.kind": "huber", "loss.huber_delta": 0.1},
-    "megnet property": _GRAPH_NETS
-    | {"train.batch_size": 32, "optimizer.lr": 2e-3, "optimizer.clip_global_norm": 10}
-    | {"loss.kind": "huber", "loss.huber_delta": 0.1},
-}
-#: A trained graph net is thrown off by the rate that suits a fresh one.
-FINE_TUNING_LR = 5e-4
-#: A potential's loss, as [start, end]. A term that has no labels drops out.
-WEIGHTS = {
-    "deeppot": {"energy": (0.02, 1.0), "forces": (1000.0, 1.0), "virial": (0.02, 1.0)},
-    "m3gnet": {"energy": (1.0, 1.0), "forces": (1.0, 1.0), "stress": (0.01, 0.01)},
-}
-
 
 def known_name(name: Any) -> str:
     if not isinstance(name, str) or name not in CONFIGS:
@@ -118,16 +91,3 @@ def known_name(name: Any) -> str:
 
 def config_class(model: Mapping[str, Any]) -> type[Config]:
     return _Bare if model == {"name": "seqnn"} else CONFIGS[model["name"]]
-
-
-def defaults_for(tree: Mapping[str, Any]) -> dict[str, Any]:
-    model = tree["model"]
-    if model["name"] == "seqnn":
-        return {"train.validate_every": "epoch"}
-    kind = f"{model['name']} {'property' if model.get('targets') else 'potential'}"
-    defaults = dict(DEFAULTS.get(kind, {}))
-    if defaults and isinstance(tree.get("train"), Mapping) and tree["train"].get("init"):
-        defaults["optimizer.lr"] = FINE_TUNING_LR
-    if lookup(tree, "optimizer.name") == "sgd":
-        defaults.pop("optimizer.beta2", None)
-    return defaults

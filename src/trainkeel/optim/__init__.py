@@ -13,9 +13,11 @@ from trainkeel.optim.schedules import (
     ReduceOnPlateau,
     Warmup,
 )
+from trainkeel.optim.soap import SOAP
 
 __all__ = [
     "SGD",
+    "SOAP",
     "Adam",
     "AdamW",
     "Clipping",

@@ -11,6 +11,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from trainkeel.base.errors import InputError
 from trainkeel.optim.clipping import Clipping
 from trainkeel.optim.config import OptimizerConfig, ScheduleConfig
+from trainkeel.optim.eager import eager
 from trainkeel.optim.keras import KerasAdam, KerasSGD
 from trainkeel.optim.schedules import (
     Constant,
@@ -22,6 +23,7 @@ from trainkeel.optim.schedules import (
     Schedule,
     Warmup,
 )
+from trainkeel.optim.soap import SOAP
 
 log = logging.getLogger("trainkeel")
 
@@ -33,6 +35,9 @@ def build_optimizer(parameters: Iterable[Parameter], config: OptimizerConfig) ->
     weights = list(parameters)
     if not any(weight.requires_grad for weight in weights):
         raise InputError("the model has no trainable weights. Make at least one part trainable.")
+    if config.name == "soap":
+        betas = (config.beta1, config.beta2)
+        return eager(SOAP)(weights, config.lr, betas, config.epsilon, config.weight_decay)
     fused = all(map(_can_fuse, weights))
     build = _keras_optimizer if config.convention == "keras" else _pytorch_optimizer
     optimizer = build(weights, config, fused)
@@ -70,9 +75,9 @@ def _pytorch_optimizer(weights: list[Parameter], config: OptimizerConfig, fused:
     common: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
     common["fused" if fused else "foreach"] = True
     if config.name != "sgd":
-        kind = AdamW if config.name == "adamw" else Adam
+        kind = eager(AdamW if config.name == "adamw" else Adam)
         return kind(weights, betas=(config.beta1, config.beta2), eps=config.epsilon, **common)
-    optimizer = SGD(weights, momentum=config.momentum, **common)
+    optimizer = eager(SGD)(weights, momentum=config.momentum, **common)
     if config.momentum:
         _start_momentum(optimizer, weights)
     return optimizer
@@ -80,9 +85,9 @@ def _pytorch_optimizer(weights: list[Parameter], config: OptimizerConfig, fused:
 
 def _keras_optimizer(weights: list[Parameter], config: OptimizerConfig, fused: bool) -> Optimizer:
     if config.name == "sgd":
-        return KerasSGD(weights, config.lr, config.momentum, config.weight_decay)
+        return eager(KerasSGD)(weights, config.lr, config.momentum, config.weight_decay)
     betas = (config.beta1, config.beta2)
-    return KerasAdam(weights, config.lr, betas, config.epsilon, config.weight_decay, fused)
+    return eager(KerasAdam)(weights, config.lr, betas, config.epsilon, config.weight_decay, fused)
 
 
 def _can_fuse(weight: Parameter) -> bool:

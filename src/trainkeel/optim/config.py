@@ -28,8 +28,8 @@ _READS = {
 
 
 class OptimizerConfig(Section):
-    name: Literal["adam", "adamw", "sgd"] = "adam"
-    """The optimizer."""
+    name: Literal["adam", "adamw", "sgd", "soap"] = "adam"
+    """The optimizer. `soap` learns the most in a step, and its step costs the most."""
     convention: Literal["pytorch", "keras"] = "pytorch"
     """Whose form of it. They differ in Adam's epsilon and step count, SGD's momentum, and decay."""
     lr: PositiveFloat = 1e-3
@@ -57,6 +57,8 @@ class OptimizerConfig(Section):
     def _check_use(self) -> Self:
         unused = ("beta1", "beta2", "epsilon") if self.name == "sgd" else ("momentum",)
         refuse_unused(self, unused, f"with the optimizer '{self.name}'")
+        if self.name == "soap":
+            refuse_unused(self, ["convention"], "with the optimizer 'soap'")
         if self.clip_adaptive is None:
             refuse_unused(self, ["clip_units"], "without clip_adaptive")
         return self

@@ -31,7 +31,8 @@ log = logging.getLogger("trainkeel")
 #: Settings that decide what a model's outputs mean. With others, it gets a new readout.
 _OUTPUTS = ("extensive", "classify", "readout")
 #: Settings of a model that do not change what its other weights mean.
-_FREE = ("trainable", "precision", "statistics_frames", "offset_rcond", "dropout", "targets")
+_FREE: tuple[str, ...] = ("trainable", "precision", "statistics_frames", "offset_rcond", "balanced")
+_FREE += ("dropout", "targets")
 _SAMPLE_FRAMES, _FRAMES_AN_ELEMENT = 64, 8
 
 

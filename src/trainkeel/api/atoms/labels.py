@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from trainkeel.api.sections import WEIGHTS, Config
+from trainkeel.api.defaults import WEIGHTS
+from trainkeel.api.sections import Config
 from trainkeel.atoms import checks
 from trainkeel.atoms.config import LossConfig
 from trainkeel.atoms.losses import TERMS

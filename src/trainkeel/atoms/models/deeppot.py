@@ -113,6 +113,7 @@ class DeepPot(Potential):
 
     def fit(self, element: int, moments: Tensor) -> Tensor:
         """(atoms, 4, M) -> (atoms,) energies."""
+        moments = moments.to(getattr(torch, self.config.fitting.precision))
         descriptor = moments.mT @ moments[..., : self.config.axis]
         return self.fitting[element](descriptor.flatten(1))[:, 0]
 

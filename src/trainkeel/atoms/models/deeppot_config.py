@@ -60,6 +60,8 @@ class DeepPotConfig(ModelConfig):
     """Added to each distance before dividing by it, in Å."""
     centre_inputs: bool = True
     """Subtract the mean from the embedding's input (the opposite of `set_davg_zero`)."""
+    balanced: bool = False
+    """Scale the inputs and centre the fitting net on the data, which learns much sooner."""
     variant: Literal["pytorch", "tensorflow"] = "pytorch"
     """Which DeePMD-kit back end to follow in the three details where the two differ."""
     statistics_frames: PositiveInt = 32
