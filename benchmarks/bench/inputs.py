@@ -72,7 +72,7 @@ def silicon(request: Request) -> Inputs:
     if request.accuracy:
         arguments = _native("m3gnet", [train], [valid])
         return Inputs(arguments, train=_records([train]), valid=_records([valid]))
-    settings = ["--set", "loss.stress=0", "--set", "train.compile=true"]
+    settings = ["--set", "loss.stress=0"]
     return _timed("m3gnet", train, request, settings, None)
 
 

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +32,8 @@ def plan(
 ) -> tuple[list[Trial], list[Trial]]:
     """The clean runs, and all the others. Kinds and models take turns, so that each pair occurs."""
     random = np.random.default_rng(seed)
-    clean = [Trial(m, 1000 * seed + i) for i, m in enumerate(islice(cycle(models), healthy))]
+    setups = islice(cycle(product(("soap", "adam"), models)), healthy)
+    clean = [Trial(model, 1000 * seed + i, name) for i, (name, model) in enumerate(setups)]
     others = [replace(trial, arm="none") for trial in clean if "none" in arms]
     for number in range(count):
         lap, place = divmod(number, len(kinds))

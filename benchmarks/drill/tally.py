@@ -129,7 +129,7 @@ def _false_alarms(record: Record) -> int:
 
 
 def _told(record: Record) -> str:
-    keys = ("model", "seed", "kind", "step", "draw", "about", "exits", "incidents")
+    keys = ("model", "optimizer", "seed", "kind", "step", "draw", "about", "exits", "incidents")
     return ", ".join(f"{key} {record[key]}" for key in keys)
 
 

@@ -41,6 +41,7 @@ class Trial:
     model: str
     #: Of the run: its weights and the order of its data.
     seed: int
+    optimizer: str
     arm: str = "guard"
     kind: str = HEALTHY
     step: int = 0
@@ -53,7 +54,7 @@ class Trial:
 
     @property
     def clean(self) -> "Trial":
-        return Trial(self.model, self.seed)
+        return Trial(self.model, self.seed, self.optimizer)
 
     def run(self, folder: Path, clean: Record | None) -> Record:
         """`clean` is the record of the healthy run with the same seed."""
@@ -62,7 +63,7 @@ class Trial:
         spoilers = fault.spoilers(clean["batches"]) if clean else {}
         settings = SETTINGS | subject.settings | subject.write(folder, spoilers)
         settings |= {"train.seed": self.seed, "guard.enabled": self.arm == "guard"}
-        settings |= {"data.cache": str(folder / "cache")}
+        settings |= {"optimizer.name": self.optimizer, "data.cache": str(folder / "cache")}
         settings |= fault.settings(clean["rate"]) if clean else {}
         if clean and self.arm == "skip":
             settings["optimizer.clip_global_norm"] = clean["usual_norm"]
@@ -99,9 +100,7 @@ class Trial:
         return os.waitstatus_to_exitcode(os.waitpid(fork(train, folder / "log.txt"), 0)[1])
 
     def _ending(self, folder: Path, steps: list[Record]) -> Record:
-        last = [r for r in read_lines(folder / "run" / "metrics.jsonl") if r["split"] == "valid"][
-            -1
-        ]
+        *_, last = (r for r in read_lines(folder / "run/metrics.jsonl") if r["split"] == "valid")
         numbers = {k: v if isinstance(v, int | float) else math.nan for k, v in last.items()}
         weights = tensorfile.load("model", folder / "run" / "last.safetensors")["weights"]
         digest = hashlib.sha256(b"".join(w.numpy().tobytes() for w in weights.values()))

@@ -114,13 +114,12 @@ def from_step(monkeypatch, step):
 
 
 def test_a_fault_of_the_fast_path_alone_turns_it_off(tmp_path, alloy_file, valid, monkeypatch):
-    broken, basis = from_step(monkeypatch, 12), deeppot_spline.SplinePath._basis
+    broken, tables = from_step(monkeypatch, 12), deeppot_spline.SplinePath.tables
 
-    def faulty(path, places):
-        columns, values, slopes = basis(path, places)
-        return columns, (-values).sqrt() if broken and len(places) > 500 else values, slopes
+    def faulty(path, centres):
+        return tables(path, centres).sqrt() if broken else tables(path, centres)
 
-    monkeypatch.setattr(deeppot_spline.SplinePath, "_basis", faulty)
+    monkeypatch.setattr(deeppot_spline.SplinePath, "tables", faulty)
     assert train(tmp_path, alloy_file, valid, steps=30).state == "done"
     (incident,) = incidents(tmp_path)
     assert (incident.step, incident.verdict, incident.samples) == (13, "fast_path", [])

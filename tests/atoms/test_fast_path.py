@@ -10,6 +10,7 @@ import trainkeel
 from trainkeel.api.checking import inspect
 from trainkeel.api.config import assemble
 from trainkeel.atoms.config import LossConfig
+from trainkeel.atoms.models import deeppot_pairs
 from trainkeel.atoms.models.deeppot_spline import SplinePath
 from trainkeel.atoms.models.deeppot_tuner import TOLERANCE, SplineTuner
 from trainkeel.atoms.neighbours import NeighbourCache
@@ -59,8 +60,12 @@ def assert_paths_agree(task, indices, tolerance):
     ],
     ids=str,
 )
-def test_outputs_and_gradients_on_fresh_weights(alloy_file, settings):
-    assert_paths_agree(fresh_task(alloy_file, settings), [0, 5, 9], tolerance=1e-3)
+def test_outputs_and_gradients_on_fresh_weights(alloy_file, settings, monkeypatch):
+    task = fresh_task(alloy_file, settings)
+    assert deeppot_pairs._library() is not None
+    assert_paths_agree(task, [0, 5, 9], tolerance=1e-3)
+    monkeypatch.setattr(deeppot_pairs, "_library", lambda: None)  # as on a GPU
+    assert_paths_agree(task, [0, 5, 9], tolerance=1e-3)
 
 
 def test_outputs_and_gradients_on_deepmd_kits_trained_weights(shared):

@@ -78,6 +78,12 @@ def library(source: Path, **macros: int) -> ctypes.CDLL | None:
         return None
 
 
+def words(*fields: int | torch.Tensor | None) -> ctypes.Array:
+    """A C struct of 64-bit integers and pointers. The caller keeps the tensors alive."""
+    values = (f.data_ptr() if isinstance(f, torch.Tensor) else f or 0 for f in fields)
+    return (ctypes.c_int64 * len(fields))(*values)
+
+
 def _run(command: list[str]) -> str:
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trainkeel.atoms.models.deeppot import DeepPot
-from trainkeel.atoms.models.deeppot_spline import KNEE, SplinePath
+from trainkeel.atoms.models.deeppot_spline import SplinePath
 from trainkeel.atoms.models.deeppot_tuner import INTERVALS
 
 #: On the slope of each embedding net, relative to its largest: the aim, and the most allowed.
@@ -25,7 +25,8 @@ class Table(SplinePath):
     def __init__(self, model: DeepPot, precise: DeepPot, shortest: float, intervals: int) -> None:
         super().__init__(precise, shortest, intervals)
         elements = range(len(model.elements))
-        coefficients = [self.solver @ self.embeddings([t], self.nodes)[0] for t in elements]
+        solver, nodes = self.basis.solver, self.basis.nodes
+        coefficients = [solver @ self.embeddings([t], nodes)[0] for t in elements]
         self.error = max(self._slope_error(t, coefficients[t]) for t in elements)
         self.coefficients = (torch.stack(coefficients) / model.slots).to(self.dtype)
         self.model = model
@@ -35,13 +36,11 @@ class Table(SplinePath):
 
     def _slope_error(self, centre: int, coefficients: Tensor) -> float:
         """Between the nodes, by central differences on both sides."""
-        middles, step = (self.nodes[1:] + self.nodes[:-1]) / 2, 1e-5
+        middles, step = (self.basis.nodes[1:] + self.basis.nodes[:-1]) / 2, 1e-5
         s = torch.cat([middles + step, middles - step])
-        columns, basis, _ = self._basis(self.stretch * torch.log1p(s / KNEE))
-        design = s.new_zeros(self.size, len(s)).scatter(0, columns, basis)
         ours, net = (
             torch.sub(*values.chunk(2, dim=1))
-            for values in (design.T @ coefficients, self.embeddings([centre], s)[0])
+            for values in (self.basis.design(s) @ coefficients, self.embeddings([centre], s)[0])
         )
         largest = net.abs().amax((1, 2))
         return float(((ours - net).abs().amax((1, 2)) / largest).where(largest > 0, 0).max())

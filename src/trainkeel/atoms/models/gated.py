@@ -75,10 +75,6 @@ def _library(width: int) -> ctypes.CDLL | None:
     return compiling.library(Path(__file__).with_suffix(".c"), WIDTH=width)
 
 
-def _pointers(*tensors: Tensor | None) -> ctypes.Array:
-    return (ctypes.c_int64 * len(tensors))(*(0 if t is None else t.data_ptr() for t in tensors))
-
-
 def _dense(*tensors: Any) -> list[Any]:
     return [None if tensor is None else tensor.detach().contiguous() for tensor in tensors]
 
@@ -96,8 +92,7 @@ class _Call:
         self._kept = [*index, self.features, self.ends, self.radial, self.weights]
         self._kept += [transposed, self.state]
         sizes = self.count, atoms, self.features.shape[1], radials, bool(bonds and bonds.swished)
-        fields = *sizes, len(self.weights), self.parts, *_pointers(*self._kept)
-        self._net = (ctypes.c_int64 * len(fields))(*fields)
+        self._net = compiling.words(*sizes, len(self.weights), self.parts, *self._kept)
 
     def rows(self, planes: int = 1) -> Tensor:
         return self.features.new_empty(self.count, planes * self.width)
@@ -122,7 +117,7 @@ class _Call:
 
 def _argument(value: Tensor | list | None) -> Any:
     if isinstance(value, list):
-        return _pointers(*value)
+        return compiling.words(*value)
     return ctypes.c_void_p(None if value is None else value.data_ptr())
 
 

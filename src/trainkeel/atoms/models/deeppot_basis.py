@@ -1,0 +1,57 @@
+"""B-splines in s, the weighted inverse distance that DeepPot-SE's embedding depends on."""
+
+import math
+
+import torch
+from torch import Tensor
+
+ORDER = 6  # quintic: each pair touches six coefficients
+#: Knots are even in log(1 + s / KNEE): nearly even in s, but sparser for very close pairs.
+KNEE = 3.0
+
+
+class Basis:
+    """Covers s from 0 to `largest` with `intervals` pieces."""
+
+    def __init__(self, largest: float, intervals: int, device: torch.device) -> None:
+        self.intervals, self.size = intervals, intervals + ORDER - 1
+        self.stretch = intervals / math.log1p(largest / KNEE)
+        self.polynomials = _polynomials().to(device)
+        # Least squares on two nodes an interval needs no rule for the ends.
+        places = torch.linspace(0, intervals, 2 * intervals + ORDER, dtype=torch.float64)
+        self.nodes = (KNEE * torch.expm1(places / self.stretch)).to(device)
+        #: From a function's values at the nodes to its coefficients.
+        self.solver = torch.linalg.pinv(self.design(self.nodes).cpu()).to(device)
+
+    def at(self, s: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each (ORDER, len(s)): which B-splines are not zero, their values and their slopes."""
+        places = self.stretch * torch.log1p(s / KNEE)
+        interval = places.floor().nan_to_num().clamp(0, self.intervals - 1)
+        within = places - interval
+        powers = [torch.ones_like(within)]
+        while len(powers) < ORDER:
+            powers.append(powers[-1] * within)
+        values, slopes = self.polynomials @ torch.stack(powers)
+        columns = interval.long() + torch.arange(ORDER, device=s.device)[:, None]
+        return columns, values, slopes * (self.stretch / (KNEE + s))
+
+    def design(self, s: Tensor) -> Tensor:
+        """(len(s), size): the value of every B-spline."""
+        columns, values, _ = self.at(s)
+        return s.new_zeros(self.size, len(s)).scatter(0, columns, values).T
+
+
+def _polynomials() -> Tensor:
+    """(2, ORDER, ORDER): from powers of the place in an interval to the B-splines and slopes."""
+    n = ORDER - 1
+
+    def coefficient(j: int, power: int) -> float:
+        terms = (
+            (-1) ** (i - j) * math.comb(ORDER, i - j) * (n - i) ** (n - power)
+            for i in range(j, ORDER)
+        )
+        return math.comb(n, power) * sum(terms) / math.factorial(n)
+
+    table = [[coefficient(j, power) for power in range(ORDER)] for j in range(ORDER)]
+    values = torch.tensor(table, dtype=torch.float64)
+    return torch.stack([values, (values * torch.arange(ORDER)).roll(-1, dims=1)])
