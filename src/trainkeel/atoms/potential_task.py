@@ -1,17 +1,21 @@
 """Training a potential on energies, forces and virials."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from trainkeel.atoms import losses, review
+from trainkeel.atoms.checks.magnitudes import impossible_totals
 from trainkeel.atoms.graph import Graph, element_indices
 from trainkeel.atoms.models.potential import Potential
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.atoms.task import AtomsTask
+from trainkeel.guard.work import Diagnosis
 
 
 class PotentialTask(AtomsTask):
@@ -40,11 +44,20 @@ class PotentialTask(AtomsTask):
         return losses.metrics(means)
 
     def constant_loss(self, samples: Sequence[Frame]) -> dict[str, float]:
-        offsets = (self._offsets[element_indices([f], self.model.elements)].sum() for f in samples)
-        each = [
-            losses.constant_sums(f, e, self._loss) for f, e in zip(samples, offsets, strict=True)
-        ]
+        each = [losses.constant_sums(f, self._offset_of(f), self._loss) for f in samples]
         return {name: sum(sums[name] for sums in each) for name in losses.TERMS}
+
+    def diagnose(self, sample: Frame) -> Diagnosis | None:
+        if found := super().diagnose(sample):
+            return found
+        learnt = {losses.TERMS[name] for name in self._ranges}
+        unread: dict[str, Any] = dict.fromkeys({"energy", "virial"} - learnt)
+        frame, pairs = replace(sample, **unread), self._neighbours(sample)
+        fault = impossible_totals(frame, pairs, self._offset_of(sample))
+        return Diagnosis(fault[1]) if fault else None
+
+    def _offset_of(self, frame: Frame) -> float:
+        return self._offsets[element_indices([frame], self.model.elements)].sum()
 
     def _review(self, data: Structures, usable: np.ndarray, most: int) -> dict:
         return review.of_potential(self.model, data, usable, most)

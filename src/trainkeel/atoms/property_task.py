@@ -54,6 +54,10 @@ class PropertyTask(AtomsTask):
     def weights(self, rate: float) -> dict[str, float]:
         return {"target": 1.0}
 
+    @property
+    def is_linear(self) -> bool:
+        return self._loss.kind != "mse" and not self.model.config.classify
+
     def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
         if self.model.config.classify:
             return {"accuracy": 1 - means["wrong"]}

@@ -35,7 +35,7 @@ class Checkpoints:
 
     def save(self, step: int, state: dict[str, Any]) -> bool:
         """Whether it was saved. A failure is said aloud, and leaves the earlier ones whole."""
-        folder = self.folder / f"step-{step:010d}"
+        folder = self.folder / _name(step)
         for pause in _PAUSES:
             time.sleep(pause)
             try:
@@ -61,7 +61,7 @@ class Checkpoints:
                 log.warning("Passing over the damaged checkpoint %s: %s.", folder, fault)
             else:
                 return tensorfile.load("checkpoint", folder / STATE)
-        if written:
+        if any(folder.name != _name(0) for folder in written):  # that one holds no training
             raise InputError(
                 f"every checkpoint in {self.folder} is damaged. Restore one, or start a new run "
                 "in another folder; --init can take this run's best model."
@@ -72,11 +72,15 @@ class Checkpoints:
         """Removes damaged and half-written ones, which must not push whole ones out."""
         self.last = step
         for folder in self.folder.glob("step-*"):
-            if folder.name > f"step-{step or 0:010d}" or not (folder / MANIFEST).exists():
+            if folder.name > _name(step or 0) or not (folder / MANIFEST).exists():
                 _remove(folder)
 
     def _written(self) -> list[Path]:
         return sorted(manifest.parent for manifest in self.folder.glob(f"step-*/{MANIFEST}"))
+
+
+def _name(step: int) -> str:
+    return f"step-{step:010d}"
 
 
 def _write(folder: Path, step: int, state: dict[str, Any]) -> None:

@@ -22,7 +22,7 @@ def open_run(task: Task, plan: Plan, device: torch.device, keeper: Keeper) -> St
     task.model.to(device).train()
     task.fast &= config.train.fast_path
     task.autocast = process.half_dtype(config.train)
-    state = State(task, config, plan.schedule, keeper.folder, ranks)
+    state = State(task, config, plan, keeper.folder, ranks)
     settings = config.model_dump(mode="json")
     identity = ranks.lead(lambda: resume.identity(task, settings, plan.steps, device, ranks.size))
     if saved := keeper.newest():

@@ -30,6 +30,8 @@ class Plan:
         every = train.validate_every or epoch * math.ceil(100 / epoch)
         self.validate_every = epoch if every == "epoch" else every
         self.schedule = build_schedule(config.schedule, config.optimizer.lr, self.steps, epoch)
+        # A rollback loses up to two intervals, which must stay a small part of a short run.
+        self.snapshot_every = min(config.guard.snapshot_every, max(self.steps // 12, 10))
         self._min_steps = max(train.min_steps, train.min_epochs * epoch)
         self._patience = train.patience or math.inf
 

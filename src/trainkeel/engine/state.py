@@ -1,7 +1,7 @@
 """Everything that affects the next step, and so everything that a checkpoint holds."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,6 +13,7 @@ from trainkeel.base.tensorfile import cpu_copy
 from trainkeel.engine.config import EngineConfig
 from trainkeel.engine.ema import Average
 from trainkeel.engine.objective import Totals
+from trainkeel.engine.plan import Plan
 from trainkeel.engine.run_folder import BEST, LAST, RunFolder
 from trainkeel.engine.selection import Best, model_file
 from trainkeel.engine.task import Task
@@ -28,7 +29,7 @@ class State:
         self,
         task: Task,
         config: EngineConfig,
-        schedule: Callable[[int], float],
+        plan: Plan,
         folder: RunFolder,
         ranks: Ranks,
     ) -> None:
@@ -40,7 +41,7 @@ class State:
         self.best = Best(task, folder)
         self.average = Average(task.model, config.train.ema) if config.train.ema else None
         optimizer = build_optimizer(task.model.parameters(), config.optimizer)
-        self.scheduler = Scheduler(optimizer, schedule)
+        self.scheduler = Scheduler(optimizer, plan.schedule)
         extra: dict[str, Any] = {"task": task} | ({"ema": self.average} if self.average else {})
         device = next(task.model.parameters()).device.type
         scaler = torch.amp.GradScaler(device) if task.autocast is torch.float16 else None
@@ -53,7 +54,7 @@ class State:
             clip=build_clipping(config.optimizer),
             accumulate=config.train.accumulate,
             extra_state=extra,
-            **config.guard.model_dump(),
+            **config.guard.model_dump() | {"snapshot_every": plan.snapshot_every},
         )
         self.guard._state.learner.ranks = ranks
         # The scheduler comes after the optimizer, because loading it sets the rate.

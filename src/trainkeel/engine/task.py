@@ -77,6 +77,11 @@ class Task:
     #: Texts to keep in the run folder, by file name.
     files: Mapping[str, str] = {}
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether the loss grows as a label's error does, and not as its square."""
+        return False
+
     def sampler(self, config: TrainConfig) -> Sampler:
         return Sampler([(range(len(self.train)), _batch_size(config))], config.seed)
 

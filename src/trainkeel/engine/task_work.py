@@ -37,6 +37,7 @@ class TaskWork(Work):
         self.population = len(self.task.train)
         self.head, self._kin = self.task.head_of(self.ids[0])
         self.has_fast_path = self.task.fast or self.task.autocast is not None
+        self.is_linear = self.task.is_linear
         self.samples = Samples(self.task.train, self.ids, self.ready)
         self._shares: dict[int, list[list[int]]] = {}
 

@@ -83,6 +83,10 @@ class GenomeTask(Task):
     def weights(self, rate: float) -> dict[str, float]:
         return {"total": 1.0}
 
+    @property
+    def is_linear(self) -> bool:
+        return self._loss.takes_counts
+
     def metrics(self, means: Mapping[str, Any]) -> dict[str, float]:
         each: dict[str, dict[str, float]] = {}
         for head, name in enumerate(self._names):

@@ -54,9 +54,12 @@ class Learner:
     def __post_init__(self) -> None:
         if self.scaler is not None and not self.scaler.is_enabled():
             self.scaler = None
-        self._buffers = [
-            (module, name) for module in self.model.modules() for name in module._buffers
-        ]
+        #: By name, each buffer's module and its key there, in the order of a `Moment`.
+        self.buffers = {
+            f"{path}.{key}".lstrip("."): (module, key)
+            for path, module in self.model.named_modules()
+            for key in module._buffers
+        }
         self._norms: list[Any] = [
             m for m in self.model.modules() if isinstance(m, _NormBase) and m.track_running_stats
         ]
@@ -200,7 +203,7 @@ class Learner:
                 norm.training = True
 
     def now(self) -> Moment:
-        buffers = [module._buffers[name] for module, name in self._buffers]
+        buffers = [module._buffers[name] for module, name in self.buffers.values()]
         return Moment([None if b is None else b.clone() for b in buffers], random_state())
 
     def rewind(self, moment: Moment) -> None:
@@ -209,7 +212,7 @@ class Learner:
 
     @torch.no_grad()
     def set_buffers(self, saved: list[Tensor | None]) -> None:
-        for (module, name), value in zip(self._buffers, saved, strict=True):
+        for (module, name), value in zip(self.buffers.values(), saved, strict=True):
             live = module._buffers[name]
             if live is not None and value is not None and live.shape == value.shape:
                 live.copy_(value)

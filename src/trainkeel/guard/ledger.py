@@ -85,7 +85,7 @@ class Ledger:
             verdict,
             samples=[work.origin(i) for i in culprits],
             # On poisoned weights the first operation to touch them is of no interest.
-            operation=None if evidence.poisoned else operation,
+            operation=None if evidence.poisoned or evidence.swollen else operation,
             atoms=[list(found.atoms) if found else [] for found in diagnoses],
             batch=[work.origin(i) for i in range(len(work))],
         )
@@ -95,6 +95,7 @@ class Ledger:
             diagnoses=list(dict.fromkeys(found.text for found in diagnoses if found)),
             no_ids=verdict == "bad_sample" and work.ids is None,
             poisoned=evidence.poisoned[:20],
+            swollen=evidence.swollen[:20],
             fails_on_both=evidence.fails_on_both,
             fails_on_present_only=evidence.fails_on_present_only,
             control_loss=evidence.control_loss,

@@ -1,6 +1,7 @@
 """The first batches come with nothing to compare them to, so they are judged again later."""
 
 import logging
+from statistics import median
 from typing import Any
 
 from trainkeel.guard import policy
@@ -15,12 +16,16 @@ log = logging.getLogger("trainkeel")
 
 #: From this size on, 1% of bad samples spoil most batches, and then none of them stands out.
 LARGE_BATCH = 100
+#: After this step the run no longer starts over for a head that is seldom seen.
+_LATEST = 16 * COUNT
 
 Entry = dict[str, Any]
 
 
 def remember(state: GuardState, work: Work, reading: Reading, operation: str | None = None) -> None:
-    if state.opening is not None:
+    if state.opening is None:
+        return
+    if state.history(work.head).steps <= COUNT or not reading.finite or _withholds(state):
         entry = {"step": state.steps, "head": work.head, "size": len(work), "kept": work.keep()}
         state.opening.append(entry | {"reading": tuple(reading), "operation": operation})
 
@@ -44,15 +49,20 @@ def review_if_due(state: GuardState, work: Work) -> None:
     if complete := len(passed) >= COUNT:
         # The larger the batches, the more of them may be spoilt, and the lower a sound loss ranks.
         low = sorted(_reading(entry).loss for entry in passed)[1 if len(work) >= 16 else COUNT // 2]
-        times = state.history(work.head).times
+        times, flat = state.history(work.head).times, median(_reading(e).norm for e in passed)
         suspects += [
             entry
             for entry in passed
-            if entry["size"] >= LARGE_BATCH or times(_reading(entry).loss, low) > 100
+            if entry["size"] >= LARGE_BATCH
+            or times(_reading(entry).loss, low) > (30 if work.is_linear else 100)
+            or _reading(entry).norm > 100 * flat
         ]
-    if suspects:
-        review(state, work, suspects)
+    if suspects and review(state, work, suspects):
+        return
     if complete:
+        others = [entry for entry in state.opening or () if entry["head"] != work.head]
+        state.opening = others or None
+    if state.steps > _LATEST and not _withholds(state):
         state.opening = None
 
 
@@ -70,7 +80,8 @@ def review(state: GuardState, work: Work, suspects: list[Entry]) -> bool:
         state.opening = [entry for entry in state.opening if id(entry) not in judged]
     if usual is None:
         return False
-    state.snapshots.proven, state.opening = {}, None
+    # The other heads start over too, with no history.
+    state.snapshots.proven, state.opening = {}, [] if len(state.histories) > 1 else None
     state.restore()
     state.history(work.head).expect(usual, SIZE)
     return True
@@ -98,6 +109,10 @@ def _judge(state: GuardState, entry: Entry, work: Work, controls: list[Work]) ->
         state.set_aside(case)
         return usual if reading.finite else None
     return None
+
+
+def _withholds(state: GuardState) -> bool:
+    return not all(_reading(entry).finite for entry in state.opening or ())
 
 
 def _reading(entry: Entry) -> Reading:

@@ -15,6 +15,8 @@ Verdict = Literal["too_large", "transient", "fast_path", "bad_state", "bad_sampl
 EXTREME = 3e4
 #: Steps in a row that are skipped, for a fault of neither data nor weights, before giving up.
 LONGEST_OUTAGE = 20
+#: So many steps after the rate has leapt, the controls are tried although there is no alarm.
+PROBATION = (1, 2, 4, 8, 16, 32)
 
 
 @dataclass
@@ -24,6 +26,8 @@ class Evidence:
     alarm: Alarm
     #: Names of the weights, buffers and moments that are not finite.
     poisoned: list[str] = field(default_factory=list)
+    #: Names of the weights and buffers that have leapt in size, and do harm by it.
+    swollen: list[str] = field(default_factory=list)
     repeats: bool = True
     plain_passes: bool = False
     controls_fail: bool = False
@@ -50,7 +54,7 @@ def verdict(evidence: Evidence) -> Verdict:
         return "fast_path"
     if evidence.poisoned or evidence.controls_fail or evidence.fails_on_present_only:
         return "bad_state"
-    if evidence.alarm == "collapse":
+    if evidence.swollen or evidence.alarm == "collapse":
         return "bad_state"
     return "bad_sample" if evidence.culprits else "kept"
 
@@ -114,7 +118,17 @@ def got_worse(
     return median(ratios) > (2 if len(ratios) >= 6 else 5)
 
 
-def is_extreme(sample: Reading, controls: Sequence[Reading], history: History) -> bool:
+def lost_ground(now: Sequence[Reading], before: Sequence[Reading], history: History) -> bool:
+    """After a leap of the rate, which is a witness of its own, less harm is enough."""
+    pairs = zip(now, before, strict=True)
+    ratios = [history.times(a.loss, b.loss) for a, b in pairs if a.finite and b.finite and b.loss]
+    nearly_all = len(ratios) >= 6 and sum(ratio > 1 for ratio in ratios) >= 0.85 * len(ratios)
+    return nearly_all and median(ratios) > 1.5
+
+
+def is_extreme(
+    sample: Reading, controls: Sequence[Reading], history: History, linear: bool = False
+) -> bool:
     """Far beyond the controls, and beyond all that the run has learnt from.
 
     The second half keeps a hard sample, which falls behind as the model masters the others.
@@ -123,18 +137,24 @@ def is_extreme(sample: Reading, controls: Sequence[Reading], history: History) -
         return True
     if (usual := informative(controls)) is None:
         return False
-    loss_limit = max(EXTREME * history.lift(usual.loss), 10 * history.peak_loss)
-    norm_limit = max(EXTREME * usual.norm, 10 * history.peak_norm) or math.inf
+    loss_limit = max(_extreme(linear) * history.lift(usual.loss), 10 * history.peak_loss)
+    norm_limit = max(_extreme(linear) * usual.norm, 10 * history.peak_norm) or math.inf
     return history.lift(sample.loss) > loss_limit or sample.norm > norm_limit
 
 
-def is_beyond_hard(sample: Reading, untrained: Reading | None, history: History) -> bool:
+def is_beyond_hard(
+    sample: Reading, untrained: Reading | None, history: History, linear: bool = False
+) -> bool:
     """A sample is only hard while it fares about as every sample does on an untrained model."""
     if untrained is None or not sample.finite:
         return True
-    return (
-        history.times(sample.loss, untrained.loss) > 100 or sample.norm > EXTREME * untrained.norm
-    )
+    steep = sample.norm > _extreme(linear) * untrained.norm
+    return steep or history.times(sample.loss, untrained.loss) > 100
+
+
+def _extreme(linear: bool) -> float:
+    """The same error convicts a sample, whether the loss squares it or not."""
+    return math.sqrt(EXTREME) if linear else EXTREME
 
 
 def quarantine_cap(share: float, population: int | None, seen: int) -> int:
@@ -157,12 +177,27 @@ class Recovery:
     forgave_stray: bool = False
     #: Steps in a row that failed on any weights and any samples.
     outage: int = 0
+    last_rate: float = 0.0
+    peak_rate: float = 0.0
+    #: While a leap of the rate is on probation: the rate before it, and the steps since.
+    before_leap: float | None = None
+    since_leap: int = 0
 
     def after_proof(self, scheduled_rate: float) -> None:
         self.highest_used = min(scheduled_rate, self.cap or math.inf)
 
     def after_step(self, rate: float) -> None:
         self.highest_used = max(self.highest_used, rate)
+        self.since_leap += 1
+        # A warm restart goes no higher than the rate has been, and a warm-up rises smoothly.
+        if rate > 5 * self.last_rate > 0 and rate > 1.5 * self.peak_rate:
+            self.before_leap, self.since_leap = (
+                self.last_rate if self.healthy_steps > 4 else None,
+                1,
+            )
+        elif self.since_leap > PROBATION[-1]:
+            self.before_leap = None
+        self.last_rate, self.peak_rate = rate, max(self.peak_rate, rate)
         self.healthy_steps += 1
         self.outage = 0
         if self.cap is not None and self.healthy_steps % 200 == 0:
@@ -173,16 +208,19 @@ class Recovery:
 
     def after_rollback(self, evidence: Evidence, from_start: bool) -> bool:
         """Pay for a rollback, and return whether it lowered the cap."""
-        stray = bool(evidence.poisoned) and not self.forgave_stray
+        stray = bool(evidence.poisoned or evidence.swollen)
+        stray &= not (self.forgave_stray or self.before_leap)
         self.forgave_stray |= stray
         rate, self.highest_used = self.highest_used, 0.0
+        sound, self.before_leap = self.before_leap, None
         self.spent += 1
         self.healthy_steps = 0
         self.outage = int(evidence.fails_on_both)
         if stray or evidence.fails_on_both or rate == 0:
             return False
         self.lowest_failed = min(self.lowest_failed, rate)
-        self.cap = min(self.cap or math.inf, rate / (_first_cut(evidence) if from_start else 4))
+        cut = _first_cut(evidence) if from_start else 4
+        self.cap = min(self.cap or math.inf, sound or rate / cut)
         return True
 
 

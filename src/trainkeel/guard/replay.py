@@ -83,12 +83,36 @@ class Replay:
             self._weigh_controls(evidence)
         return evidence
 
+    def of_leap(self) -> Evidence:
+        """The evidence on the weights, soon after the learning rate has leapt."""
+        evidence = Evidence("divergence")
+        if now := self._try_controls(evidence):
+            before = self._on(self.snapshots.pending or self.snapshots.safe, self.controls)
+            evidence.control_loss_before = policy.typical(before).loss
+            evidence.controls_fail = policy.lost_ground(now, before, self.history)
+        return evidence
+
     def of_opener(self, first: Reading) -> tuple[Evidence, Reading | None]:
         """On one of the first batches, with the model in its initial state; and a usual reading."""
         evidence = Evidence("spike" if first.finite else "nonfinite")
         controls = self._try_controls(evidence)
         self._find_culprits(evidence, controls, first)
         return evidence, policy.typical(controls) if controls else None
+
+    def swollen(self, stored_statistics: bool) -> list[str]:
+        """Those tensors that have leapt in size, if the controls do better with that undone."""
+        self.learner.rewind(self.start)
+        names, undone = self.snapshots.swollen()
+        if not names:
+            return []
+        with self.learner.frozen_statistics(stored_statistics):
+            now = self._try_controls(Evidence("spike"))
+        if not now:
+            return []
+        present = policy.typical(now)
+        without = policy.typical(self._on(undone, self.controls, stored_statistics))
+        helps = without.finite and self.history.times(present.loss, without.loss) > 1.05
+        return names if helps else []
 
     def _passes(self, first: Reading) -> bool:
         return policy.is_cured(self.run(self.work).reading, first, self.history)
@@ -113,6 +137,8 @@ class Replay:
             at_start = policy.typical(self._on(self.snapshots.initial, self.controls))
             evidence.start_passes, evidence.fails_on_both = at_start.finite, not at_start.finite
         evidence.controls_fail = policy.got_worse(now, before, self._untrained(), self.history)
+        if evidence.controls_fail:
+            evidence.swollen = self.swollen(stored_statistics=False)
         return now
 
     def _find_culprits(self, evidence: Evidence, controls: list[Reading], first: Reading) -> None:
@@ -120,7 +146,7 @@ class Replay:
         plainly_bad = [i for i in everyone if work.certain_diagnosis and work.diagnose(i)]
         # No sample's loss is more than the whole batch's sum.
         bound = Reading(self.history.lift(first.loss) * len(work), first.norm * len(work))
-        if not plainly_bad and not policy.is_extreme(bound, controls, self.history):
+        if not plainly_bad and not self._is_extreme(bound, controls):
             return
         if work.divisible and len(work) > 1:
             with suppress(Exception):  # some models cannot take a single sample
@@ -141,20 +167,23 @@ class Replay:
         elif not first.finite and not evidence.fails_on_present_only:
             evidence.repeats = False  # it has passed after all
 
+    def _is_extreme(self, sample: Reading, controls: Sequence[Reading]) -> bool:
+        return policy.is_extreme(sample, controls, self.history, self.work.is_linear)
+
     def _extreme_on_both(
         self, evidence: Evidence, suspects: list[Work], blaming: bool
     ) -> list[int]:
         def extreme(readings: list[Reading], positions: Sequence[int]) -> list[int]:
             controls = readings[len(positions) :]
             pairs = zip(positions, readings, strict=False)
-            return [i for i, reading in pairs if policy.is_extreme(reading, controls, self.history)]
+            return [i for i, reading in pairs if self._is_extreme(reading, controls)]
 
         with self.learner.frozen_statistics(blaming):
             now = [self.run(work).reading for work in (*suspects, *self.controls)]
         found = extreme(now, range(len(suspects)))
         if any(now[i].finite for i in found):
-            untrained = self._untrained()
-            found = [i for i in found if policy.is_beyond_hard(now[i], untrained, self.history)]
+            scale = self._untrained(), self.history, self.work.is_linear
+            found = [i for i in found if policy.is_beyond_hard(now[i], *scale)]
         if not found:
             return []
         again = [*(suspects[i] for i in found), *self.controls]

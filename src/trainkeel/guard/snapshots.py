@@ -19,6 +19,8 @@ from trainkeel.guard.learner import Learner
 
 #: Plain data: `step`, `weights`, `buffers`, `moments`, `extra` and `histories`.
 Snapshot = dict[str, Any]
+#: No training makes a tensor this many times larger, from one snapshot to the next.
+_LEAP = 1e3
 
 
 class Stateful(Protocol):
@@ -69,7 +71,31 @@ class Snapshots:
     def poisoned(self) -> list[str]:
         """The weights, buffers, moments and extra state that are not finite."""
         own = [n for n, t in self._tensors() if n not in self._exempt and not _is_finite(t)]
-        return list(dict.fromkeys(chain(*self.learner.ranks.gather(own))))
+        return self._on_any_rank(own)
+
+    def swollen(self) -> tuple[list[str], Snapshot]:
+        """The tensors that have leapt since the last snapshot, and the model with that undone.
+
+        If several weights have, the updates did it, and none is named.
+        """
+        last, weights = self.pending or self.safe, self._weights()
+        buffers = zip(self.learner.buffers, self.learner.now().buffers, strict=True)
+        live = {"weights": weights.items(), "buffers": buffers}
+        pairs = {
+            kind: {f"{kind[:-1]} {n}": (a, b) for (n, a), b in zip(named, last[kind], strict=False)}
+            for kind, named in live.items()
+        }
+        own = [name for kind in pairs.values() for name, pair in kind.items() if _leapt(*pair)]
+        names = self._on_any_rank(own)
+        if len(pairs["weights"].keys() & names) > 1:
+            return [], {}
+        return names, {
+            kind: [then if name in names else now for name, (now, then) in named.items()]
+            for kind, named in pairs.items()
+        }
+
+    def _on_any_rank(self, names: list[str]) -> list[str]:
+        return list(dict.fromkeys(chain(*self.learner.ranks.gather(names))))
 
     def take(self, step: int, histories: Mapping[str, Any]) -> Snapshot:
         optimizer = self.learner.optimizer
@@ -178,6 +204,17 @@ def _is_finite(tensor: Tensor) -> bool:
     values = tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
     # The sum is far cheaper, and can only err by overflowing.
     return bool(values.sum().isfinite()) or bool(values.isfinite().all())
+
+
+def _leapt(now: Tensor | None, then: Tensor | None) -> bool:
+    if now is None or then is None or now.is_sparse or not now.is_floating_point():
+        return False
+    size = _largest(now)
+    return size > _LEAP and size > _LEAP * _largest(then)
+
+
+def _largest(tensor: Tensor) -> float:
+    return max(abs(float(end)) for end in tensor.detach().aminmax()) if tensor.numel() else 0.0
 
 
 def _clone_to(tree: Any, device: torch.device) -> Any:

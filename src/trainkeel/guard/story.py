@@ -59,12 +59,17 @@ def event_of(incident: Incident) -> str:
     loss, norm, level = (_number(details.get(key)) for key in ("loss", "grad_norm", "level"))
     if incident.alarm == "out_of_memory":
         return "the batch did not fit in memory."
+    if "rate_before" in details:
+        rates = _number(details["rate_before"]), _number(details["rate"])
+        return "the learning rate had leapt from {} to {}, and the model got worse.".format(*rates)
     if incident.alarm == "divergence":
         return f"the loss stayed near {level}, after reaching {_number(details['best_level'])}."
     if incident.alarm == "collapse":
         return f"the loss stayed flat near {level}, no better than a model that has learnt nothing."
     if "loss" not in details:
-        return "the training state held NaN or Inf."
+        return (
+            f"the training state held {'a wild value' if 'swollen' in details else 'NaN or Inf'}."
+        )
     usual = f", where the loss had been near {level}" if "level" in details else ""
     gradient = f" and the gradient norm {norm}" if "grad_norm" in details else ""
     spoilt = ", but its update left NaN or Inf" if "spoilt_update" in details else ""
@@ -92,6 +97,8 @@ def evidence_of(incident: Incident) -> str:
             return f"The fault follows {_culprits(incident)}{proof}.{alone}"
     if poisoned := details.get("poisoned"):
         return f"NaN or Inf was in the {_some(poisoned)}."
+    if swollen := details.get("swollen"):
+        return f"The {_some(swollen)} grew over 1,000-fold, and samples do better with that undone."
     if details.get("no_controls"):
         return "No batch has ever passed, so the fault is in the model or in all of the data."
     if details.get("fails_on_both"):
@@ -152,6 +159,6 @@ def advice_of(incident: Incident) -> str:
         return "If an incident came just before, its step was applied and is the likely cause."
     if "cap" in details:
         return f"Next time, use a learning rate of {_number(details['cap'])} or less, or a warm-up."
-    if incident.action == "give_up" or "poisoned" not in details:
+    if incident.action == "give_up" or not details.keys() & {"poisoned", "swollen"}:
         return "Lower the learning rate, and check that the labels belong to the inputs."
     return "Nothing, if this is rare. If it recurs, suspect the hardware or the learning rate."

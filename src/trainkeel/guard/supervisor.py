@@ -65,6 +65,7 @@ class Supervisor:
 
     def finish(self) -> None:
         if self.state.snapshots.initial:
+            self._weigh_leap(self._last)
             self._scan(self._last)
 
     def judge_result(self) -> None:
@@ -93,6 +94,8 @@ class Supervisor:
             self.ledger.start()
             state.snapshots.start()
         opening.review_if_due(state, work)
+        if state.recovery.since_leap in policy.PROBATION:
+            self._weigh_leap(work)
         history = state.history(work.head)
         alarm = history.trend(self.config.collapse_steps)
         # A long warm-up can keep a sound model flat, and a cap would keep it so for good.
@@ -246,15 +249,33 @@ class Supervisor:
             self.ledger.close(case, "none")
         history.accept_level()
 
+    def _weigh_leap(self, work: Work) -> None:
+        if not (self.state.acts and (rate := self.state.recovery.before_leap) and len(work)):
+            return
+        evidence = self._replay(work, now := self.learner.now()).of_leap()
+        self.learner.rewind(now)
+        if evidence.controls_fail:
+            case = self._open(work, evidence)
+            case.incident.note(rate_before=rate, rate=self.state.recovery.last_rate)
+            self.state.roll_back(case, evidence)
+
     def _scan(self, work: Work) -> bool:
-        """Whether the state is finite. If it is not, it is rolled back."""
-        evidence = Evidence("nonfinite", poisoned=self.state.snapshots.poisoned())
-        if evidence.poisoned and self.state.acts:
-            self.state.roll_back(self._open(work, evidence), evidence)
-        elif evidence.poisoned and not self.ledger.muted:
+        """Whether the state is sound. If it is not, it is rolled back."""
+        state = self.state
+        evidence = Evidence("nonfinite", poisoned=state.snapshots.poisoned())
+        if not (evidence.poisoned or state.recovery.forgave_stray) and state.snapshots.swollen()[0]:
+            # With stored statistics, as no training loss shows a fault in those.
+            swollen = self._replay(work, now := self.learner.now()).swollen(stored_statistics=True)
+            evidence = Evidence("spike", swollen=swollen)
+            self.learner.rewind(now)
+        if not (evidence.poisoned or evidence.swollen):
+            return True
+        if state.acts:
+            state.roll_back(self._open(work, evidence), evidence)
+        elif not self.ledger.muted:
             self.ledger.close(self._open(work, evidence), "none")
             self.ledger.muted = True
-        return not evidence.poisoned
+        return False
 
     def _replay(self, work: Work, start: Moment, error: type[Exception] | None = None) -> Replay:
         state, history = self.state, self.state.history(work.head)

@@ -34,6 +34,8 @@ class Work(ABC):
     has_fast_path = False
     #: Whether a diagnosis convicts a sample even though its loss is finite.
     certain_diagnosis = False
+    #: Whether the loss grows as a label's error does, and not as its square.
+    is_linear = False
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -19,6 +19,7 @@ _FAR = 25  # times the usual value
 _ABSURD = 200.0  # eV/Å, for a force that no close neighbour explains
 _CRUSHING = 10.0  # eV/atom: the virial at about 100 GPa
 _LEVER = 0.3  # Å: a sixth of a bond, which turns the forces on an atom into its virial
+_UNHEARD_OF = 50.0  # eV/atom, of an energy or a virial: several times any bond's
 _HOT = 3.0  # eV/Å: the median force at thousands of kelvin
 
 
@@ -27,6 +28,21 @@ def impossible_forces(frame: Frame, pairs: Pairs) -> Fault | None:
     if frame.forces is None or not numbers(frame.symbols).all():
         return None
     return _excess(lengths(frame.forces), force_limits(frame, pairs), _HOT)
+
+
+def impossible_totals(frame: Frame, pairs: Pairs, expected: float) -> Fault | None:
+    """The same for its virial, and its energy beside the one `expected` of its composition."""
+    energy = 0.0 if frame.energy is None else frame.energy - expected
+    virial = 0.0 if frame.virial is None else np.abs(frame.virial).max()
+    off, largest = energy / len(frame), virial / len(frame)
+    if max(abs(off), largest) < _UNHEARD_OF or not numbers(frame.symbols).all():
+        return None
+    limits = force_limits(frame, pairs)
+    if off < -_UNHEARD_OF or off > max(_UNHEARD_OF, limits.max()):
+        return [], f"the energy label is {off:+.3g} eV/atom from what its composition suggests"
+    if largest > max(_UNHEARD_OF, _LEVER * limits.mean()):
+        return [], f"the virial label reaches {largest:.3g} eV/atom"
+    return None
 
 
 def check_forces(survey: Survey) -> Iterator[Finding]:
