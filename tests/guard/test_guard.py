@@ -403,3 +403,52 @@ def test_misuse_gets_a_message():
         Loop(watchonly=True)
     with pytest.raises(InputError, match="Pass select="):
         Loop(accumulate=2).guard.step(loop.loss, (loop.x, loop.y[:3]))
+
+
+@pytest.mark.parametrize("name", ["0.weight", "running_var"])
+def test_a_wild_value_is_rolled_back_with_no_cap(name):
+    def spoilt(**options):
+        loop = Loop(nn.BatchNorm1d(32), **options).run(215)
+        tensor = next(t for key, t in loop.model.state_dict().items() if key.endswith(name))
+        tensor.view(-1)[:24] = 1e12
+        return loop.run(60)
+
+    loop, clean = spoilt(), Loop(nn.BatchNorm1d(32)).run(275)
+    (incident,) = loop.guard.incidents
+    assert (incident.action, "cap" in incident.details) == ("rollback", False)
+    assert incident.details["swollen"][0].endswith(name)
+    assert "grew over 1,000-fold" in tell(incident)
+    assert loop.error < 2 * clean.error < spoilt(bare=True).error
+
+
+def test_statistics_that_rightly_grow_large_are_left_alone():
+    loop = Loop(nn.BatchNorm1d(32))
+    loop.model.insert(0, nn.BatchNorm1d(loop.x.shape[1], affine=False))
+    loop.guard, loop.x = Guard(loop.model, loop.optimizer), 1e4 * loop.x
+    assert not loop.run(110).guard.incidents
+    assert loop.model[0].running_var.min() > 1e6
+
+
+@pytest.mark.parametrize("steps_left", [1, 40])
+def test_a_leap_of_the_rate_is_capped_where_it_was(steps_left):
+    def leaping(factor, **options):
+        loop = Loop(**options).run(260)
+        loop.optimizer.param_groups[0]["lr"] *= factor
+        loop.run(steps_left)
+        if loop.guard:
+            loop.guard.finish()
+        return loop
+
+    loop = leaping(100)
+    (incident,) = loop.guard.incidents
+    assert incident.details["cap"] == pytest.approx(0.01 * 0.999**259)
+    assert loop.error < 3 * leaping(1).error < leaping(100, bare=True).error
+
+
+def test_a_leap_to_a_sound_rate_changes_nothing():
+    loops = Loop(lr=1e-4), Loop(lr=1e-4, bare=True)
+    for loop in loops:
+        loop.run(60).optimizer.param_groups[0]["lr"] *= 100
+        loop.run(60)
+    assert not loops[0].guard.incidents
+    assert same(loops[0].state, loops[1].state)

@@ -20,7 +20,7 @@ from typing import TypeVar
 
 import torch
 
-from trainkeel.base.storage import cache_folder
+from trainkeel.base.caching import cache_folder
 
 log = logging.getLogger("trainkeel")
 

@@ -54,7 +54,8 @@ class State:
             clip=build_clipping(config.optimizer),
             accumulate=config.train.accumulate,
             extra_state=extra,
-            **config.guard.model_dump() | {"snapshot_every": plan.snapshot_every},
+            snapshot_every=plan.snapshot_every,
+            **config.guard.model_dump(exclude={"snapshot_every"}),
         )
         self.guard._state.learner.ranks = ranks
         # The scheduler comes after the optimizer, because loading it sets the rate.

@@ -108,6 +108,8 @@ class History:
     def is_spike(self, reading: Reading) -> bool:
         if not self.steps:
             return False
+        if -reading.loss > 10 * max(map(abs, self.losses)):
+            return True  # a Poisson loss falls with a count that is far too large
         # Healthy gradient norms reach 50 times their median, so they get more room than losses.
         loss = self.times(reading.loss, median(self.losses))
         norm = reading.norm / max(median(self.norms), TINY)

@@ -1,7 +1,7 @@
 """M3GNet, after Chen and Ong, Nat. Comput. Sci. 2, 718 (2022): potential and property model."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,7 @@ class Gated(nn.Module):
         self, atoms: Tensor, bonds: Tensor, radial: Tensor, scale: Tensor, links: gated.Bonds
     ) -> Tensor:
         """`on_bonds`, times the radial basis through the weights `scale`."""
-        (main, main_last), (gate, gate_last) = self.main, self.gate
+        main, main_last, gate, gate_last = cast(list[nn.Linear], [*self.main, *self.gate])
         own, other, bond = torch.cat([main.weight, gate.weight]).chunk(3, dim=1)
         bias = nn.functional.pad(torch.cat([main.bias, gate.bias]), (0, len(other)))
         ends = nn.functional.linear(atoms, torch.cat([own, other]), bias)

@@ -1,0 +1,76 @@
+import io
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trainkeel import InputError
+from trainkeel.base.settings import parse
+from trainkeel.optim import SOAP, Adam
+from trainkeel.optim.config import OptimizerConfig
+from trainkeel.optim.soap import axes
+
+
+def valley(shape):
+    """A quadratic whose steep and flat directions lie across the weight's own axes."""
+    random = torch.Generator().manual_seed(0)
+    size = shape[-1]
+    turn = torch.linalg.qr(torch.randn(size, size, generator=random, dtype=torch.float64)).Q
+    metric = turn * torch.logspace(0, -2, size, dtype=torch.float64)
+    target = torch.randn(shape, generator=random, dtype=torch.float64)
+    return lambda weight: ((weight - target) @ metric).square().sum()
+
+
+def descend(kind, shape, steps, weight=None, state=None):
+    weight = torch.zeros(shape, dtype=torch.float64) if weight is None else weight
+    optimizer, loss = kind([weight.requires_grad_()], lr=0.03, betas=(0.9, 0.99)), valley(shape)
+    if state:
+        optimizer.load_state_dict(state)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss(weight).backward()
+        optimizer.step()
+    return weight.detach(), optimizer
+
+
+@pytest.mark.parametrize("shape", [(12, 16), (4, 3, 16)])
+def test_it_descends_a_slanted_valley_far_sooner_than_adam(shape):
+    soap, adam = (valley(shape)(descend(kind, shape, 250)[0]) for kind in (SOAP, Adam))
+    assert soap < adam / 5
+
+
+def test_a_vector_moves_as_under_adam():
+    soap, adam = (descend(kind, (16,), 30)[0] for kind in (SOAP, Adam))
+    torch.testing.assert_close(soap, adam, rtol=0, atol=1e-3)
+
+
+def test_it_resumes_bit_for_bit():
+    weight, optimizer = descend(SOAP, (12, 16), 17)
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    resumed, _ = descend(SOAP, (12, 16), 18, weight, state)
+    assert torch.equal(resumed, descend(SOAP, (12, 16), 35)[0])
+
+
+def test_a_gradient_of_zero_or_a_sparse_one_moves_nothing_else():
+    still, table = torch.nn.Linear(4, 4), torch.nn.Embedding(6, 4, sparse=True)
+    before = still.weight.detach().clone(), table.weight.detach().clone()
+    optimizer = SOAP([*still.parameters(), *table.parameters()])
+    for _ in range(12):
+        optimizer.zero_grad()
+        (0 * still(torch.ones(4)).sum() + table(torch.tensor([1])).square().sum()).backward()
+        optimizer.step()
+    assert torch.equal(still.weight, before[0])
+    assert ((table.weight - before[1]).abs().amax(1) > 1e-6).tolist() == [0, 1, 0, 0, 0, 0]
+
+
+@given(st.lists(st.integers(1, 5000), max_size=4))
+def test_the_turned_axes_are_short_and_make_up_the_weight(shape):
+    found = torch.Size(axes(shape))
+    assert not found or (found.numel() == torch.Size(shape).numel() and max(found) <= 256)
+
+
+def test_it_has_no_keras_form():
+    with pytest.raises(InputError, match="convention"):
+        parse(OptimizerConfig, {"name": "soap", "convention": "keras"}, "optimizer")
