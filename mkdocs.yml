@@ -45,9 +45,11 @@ nav:
       - keras.md
   - Reference:
       - config.md
+      - defaults.md
       - optim.md
       - python.md
       - measurements.md
       - benchmarks.md
+      - drill.md
       - comparison.md
       - architecture.md

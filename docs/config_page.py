@@ -60,8 +60,8 @@ optimizer:
 - Each run writes its fully resolved config to `config.yaml`, which is itself a valid config.
 - A [DeePMD-kit `input.json`](deepmd.md) or a [Baskerville `params.json`](baskerville.md) is
   translated to these keys.
-- [M3GNet](m3gnet.md) and [MEGNet](megnet.md) bring their own defaults for the length, the batch
-  size, the optimizer, the schedule and the loss, in place of those below.
+- DeepPot-SE, M3GNet and MEGNet bring [their own defaults](defaults.md) for the optimizer, the
+  schedule and more, in place of those below.
 
 This page is written by `python docs/config_page.py` from the declarations in the source.
 """

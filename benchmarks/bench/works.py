@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from . import inputs
 
 #: The length of our runs for accuracy: `trainkeel train --steps N`, and otherwise our defaults.
-OUR_STEPS = {"water": 1500, "silicon": 400, "crystals": 3000}
+OUR_STEPS = {"water": 300, "silicon": 300, "crystals": 1000}
 PEER_SECONDS = 20 * 60
 
 

@@ -405,7 +405,7 @@ def test_misuse_gets_a_message():
         Loop(accumulate=2).guard.step(loop.loss, (loop.x, loop.y[:3]))
 
 
-@pytest.mark.parametrize("name", ["0.weight", "running_var"])
+@pytest.mark.parametrize("name", ["3.weight", "running_var"])
 def test_a_wild_value_is_rolled_back_with_no_cap(name):
     def spoilt(**options):
         loop = Loop(nn.BatchNorm1d(32), **options).run(215)

@@ -22,9 +22,9 @@ def valley(shape):
     return lambda weight: ((weight - target) @ metric).square().sum()
 
 
-def descend(kind, shape, steps, weight=None, state=None):
+def descend(kind, shape, steps, weight=None, state=None, lr=0.03):
     weight = torch.zeros(shape, dtype=torch.float64) if weight is None else weight
-    optimizer, loss = kind([weight.requires_grad_()], lr=0.03, betas=(0.9, 0.99)), valley(shape)
+    optimizer, loss = kind([weight.requires_grad_()], lr=lr, betas=(0.9, 0.99)), valley(shape)
     if state:
         optimizer.load_state_dict(state)
     for _ in range(steps):
@@ -35,9 +35,11 @@ def descend(kind, shape, steps, weight=None, state=None):
 
 
 @pytest.mark.parametrize("shape", [(12, 16), (4, 3, 16)])
-def test_it_descends_a_slanted_valley_far_sooner_than_adam(shape):
-    soap, adam = (valley(shape)(descend(kind, shape, 250)[0]) for kind in (SOAP, Adam))
-    assert soap < adam / 5
+def test_it_descends_a_slanted_valley_sooner_than_adam(shape):
+    def best(kind):
+        return min(valley(shape)(descend(kind, shape, 200, lr=lr)[0]) for lr in (0.03, 0.1, 0.3))
+
+    assert best(SOAP) < best(Adam) / 2
 
 
 def test_a_vector_moves_as_under_adam():

@@ -1,19 +1,22 @@
 """The arithmetic in our steps, the machine's rate for it, and what else takes their time.
 
 The counts come from the profiler's shapes. A dispatch mode, such as PyTorch's FLOP counter, would
-turn our compiled path off, and knows neither oneDNN's products nor those done in place.
+turn our C loops off, and knows neither oneDNN's products nor those done in place.
 """
 
 import math
 import time
 import timeit
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch.autograd.profiler_util import FunctionEvent as Event
 
+from trainkeel.atoms.models import deeppot_pairs, gated
+
 PRODUCTS, ELEMENTWISE, INDEXING = "Matrix products", "Elementwise and sums", "Gather and scatter"
-COPIES, COMPILED, OPTIMIZER = "Copies and views", "Compiled kernels", "Optimizer"
+COPIES, COMPILED, OPTIMIZER = "Copies and views", "Our C loops", "Optimizer"
 REST = "Python and autograd"
 
 #: Where an operation's two factors are among its inputs.
@@ -35,8 +38,11 @@ class Profile:
 
     def __init__(self, steps: int) -> None:
         self.steps = steps
+        self._fused_flops = 0
 
     def start(self) -> None:
+        for kernel in (gated._Call, deeppot_pairs.Looped):
+            self._watch(kernel)
         self._profiler = torch.profiler.profile(record_shapes=True)
         self._profiler.start()
         self._started = time.perf_counter()
@@ -46,7 +52,7 @@ class Profile:
         self._profiler.stop()
 
     def flops(self) -> float:
-        return sum(map(_flops_within, self._roots())) / self.steps
+        return (self._fused_flops + sum(map(_flops_within, self._roots()))) / self.steps
 
     def seconds(self) -> dict[str, float]:
         kinds = dict.fromkeys([PRODUCTS, ELEMENTWISE, INDEXING, COPIES, COMPILED, OPTIMIZER], 0.0)
@@ -54,6 +60,18 @@ class Profile:
             kinds[kind] += microseconds / 1e6
         kinds[REST] = self._wall - sum(kinds.values())
         return {kind: seconds / self.steps for kind, seconds in kinds.items()}
+
+    def _watch(self, kernel: Any) -> None:
+        """The profiler cannot see into our C loops."""
+        plain = kernel.run
+
+        def run(call: Any, name: str, *arguments: Any) -> Any:
+            if kernel is gated._Call:
+                self._fused_flops += _gated_flops(call, name, arguments)
+            with torch.profiler.record_function(COMPILED):
+                return plain(call, name, *arguments)
+
+        kernel.run = run
 
     def _roots(self) -> list[Event]:
         return [event for event in self._profiler.events() if event.cpu_parent is None]
@@ -66,6 +84,14 @@ def matrix_rate(dtype: torch.dtype, size: int = 1024) -> float:
     if dtype is torch.float32 and torch.backends.mkldnn.is_available():
         ways.append(lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
     return 2 * size**3 / min(min(timeit.repeat(way, number=1, repeat=10)) for way in ways)
+
+
+def _gated_flops(call: Any, name: str, arguments: tuple) -> int:
+    """Each pass goes through the net once, and once more if it gives the weights' gradients."""
+    inputs = 2 * call.features.shape[1]
+    inputs += 2 * call.width + call.radial.shape[1] if call.deep else 0
+    twice = name == "tangent" or (name == "backward" and arguments[-1][-1] is not None)
+    return 2 * call.count * call.width * inputs * (1 + twice)
 
 
 def _name(event: Event) -> str:
@@ -113,7 +139,7 @@ def _split(events: Iterable[Event]) -> Iterator[tuple[str, float]]:
         elif _flops(event) is not None:
             yield PRODUCTS, event.cpu_time_total
         elif not is_operation or _flops_within(event):
-            if "CompiledFxGraph" in event.name:
+            if event.name == COMPILED:
                 yield COMPILED, event.self_cpu_time_total
             yield from _split(event.cpu_children)
         elif any(word in name for word in _INDEXING):

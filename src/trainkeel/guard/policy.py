@@ -118,12 +118,14 @@ def got_worse(
     return median(ratios) > (2 if len(ratios) >= 6 else 5)
 
 
-def lost_ground(now: Sequence[Reading], before: Sequence[Reading], history: History) -> bool:
-    """After a leap of the rate, which is a witness of its own, less harm is enough."""
+def lost_ground(
+    now: Sequence[Reading], before: Sequence[Reading], history: History, linear: bool
+) -> bool:
+    """A leap of the rate is a witness of its own, so 1.5 times the error is enough."""
     pairs = zip(now, before, strict=True)
     ratios = [history.times(a.loss, b.loss) for a, b in pairs if a.finite and b.finite and b.loss]
     nearly_all = len(ratios) >= 6 and sum(ratio > 1 for ratio in ratios) >= 0.85 * len(ratios)
-    return nearly_all and median(ratios) > 1.5
+    return nearly_all and median(ratios) > (1.5 if linear else 1.5**2)
 
 
 def is_extreme(

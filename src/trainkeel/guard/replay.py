@@ -89,7 +89,9 @@ class Replay:
         if now := self._try_controls(evidence):
             before = self._on(self.snapshots.pending or self.snapshots.safe, self.controls)
             evidence.control_loss_before = policy.typical(before).loss
-            evidence.controls_fail = policy.lost_ground(now, before, self.history)
+            evidence.controls_fail = policy.lost_ground(
+                now, before, self.history, self.work.is_linear
+            )
         return evidence
 
     def of_opener(self, first: Reading) -> tuple[Evidence, Reading | None]:
