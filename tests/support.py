@@ -24,7 +24,12 @@ TINY = {
     "model.axis": 4,
     "model.embedding.layers": [4, 8],
     "model.fitting.layers": [16, 16],
+    # Exact and quick, in place of the defaults.
+    "model.fitting.precision": "float64",
+    "optimizer.name": "adam",
     "optimizer.lr": 0.01,
+    "schedule.warmup_ratio": 0,
+    "train.ema": None,
     "log.tensorboard": False,
 }
 

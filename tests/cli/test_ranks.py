@@ -24,6 +24,7 @@ ENVIRONMENT = os.environ | {
 }
 SETTINGS = TINY | {"train.batch_size": 3, "train.validate_every": 20, "log.every": 1}
 SETTINGS |= {"checkpoint.every": 7, "train.ema": 0.9, "data.valid_fraction": 0.3}
+SETTINGS["optimizer.name"] = "soap"
 
 
 def free_port():

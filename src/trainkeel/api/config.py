@@ -92,6 +92,7 @@ def _drop_replaced(tree: dict[str, Any], settings: Mapping[str, Any]) -> None:
     if changes("optimizer.name", "adam"):
         adam = ["optimizer.beta1", "optimizer.beta2", "optimizer.epsilon"]
         stale += adam if settings["optimizer.name"] == "sgd" else ["optimizer.momentum"]
+        stale += ["optimizer.convention"] * (settings["optimizer.name"] == "soap")
     if changes("loss.kind", ""):
         read = READS.get(str(settings["loss.kind"]), ())
         stale += [f"loss.{key}" for keys in READS.values() for key in keys if key not in read]

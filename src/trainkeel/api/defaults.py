@@ -58,5 +58,7 @@ def defaults_for(tree: Mapping[str, Any]) -> dict[str, Any]:
     defaults = recipe.settings | {"optimizer.name": usual, "optimizer.lr": rate}
     if optimizer != "sgd":
         defaults["optimizer.beta2"] = 0.99
+    if any(lookup(tree, f"schedule.{key}") for key in ("decay_steps", "decay_rate")):
+        defaults["schedule.name"] = "exponential"
     tuned = lookup(tree, "train.init")
     return defaults | ({"optimizer.lr": FINE_TUNING_LR} if tuned else dict(recipe.model))
