@@ -34,6 +34,10 @@ class PotentialTask(AtomsTask):
             predicted = self.model(graph, has_virial and wanted)
         return losses.term_sums(predicted, labels, graph, self._loss)
 
+    def leaves(self) -> list[Tensor]:
+        # Forces make the pair vectors a leaf too.
+        return [weight for weight in self.model.parameters() if weight.requires_grad]
+
     def counts(self, samples: Sequence[Frame]) -> dict[str, float]:
         return losses.counts(samples)
 

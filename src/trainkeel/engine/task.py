@@ -82,6 +82,10 @@ class Task:
         """Whether the loss grows as a label's error does, and not as its square."""
         return False
 
+    def leaves(self) -> list[Tensor] | None:
+        """What to differentiate by, if the loss has other leaves whose gradients would be waste."""
+        return None
+
     def sampler(self, config: TrainConfig) -> Sampler:
         return Sampler([(range(len(self.train)), _batch_size(config))], config.seed)
 

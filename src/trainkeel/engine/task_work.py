@@ -64,7 +64,7 @@ class TaskWork(Work):
         value = torch.as_tensor(weighted(means, self.task.weights(self.rate)))
         with torch.no_grad():
             watched = torch.as_tensor(weighted(means, self.task.weights(1.0)))
-        return Loss(value, watched, map_tensors(Tensor.detach, sums))
+        return Loss(value, watched, map_tensors(Tensor.detach, sums), self.task.leaves())
 
     def piece_size(self) -> int | None:
         return self.task.piece_size(self._own)

@@ -113,7 +113,7 @@ class Learner:
             if trace:
                 trace.start_backward(loss.value)
             if loss.value.requires_grad:
-                (scaler.scale(loss.value) if scaler else loss.value).backward()
+                (scaler.scale(loss.value) if scaler else loss.value).backward(inputs=loss.leaves)
             elif not torch.is_grad_enabled():
                 raise InputError("Guard.step was called under torch.no_grad(). Call it outside.")
             if trace:

@@ -23,6 +23,7 @@
 
 typedef int64_t Int;
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 
 /* ---- Matrices ---- */
@@ -50,24 +51,22 @@ static void expect(const Rows *present, int count) {
     }
 }
 
-INLINE void fetch_some(void) {
-    if (!ahead.count) return;
-    uintptr_t *next = &ahead.next[ahead.count - 1];
-    for (int line = 0; line < 7 * VECTORS * LANES / 8; line++, *next += 64)
-        __builtin_prefetch((void *)*next, 0, 2);
-    ahead.count -= *next >= ahead.end[ahead.count - 1];
-}
-
 /* `a` moves by a.stride from row to row, and by `step` along the sum. */
 INLINE void block(int height, Rows c, int add, Rows a, Int step, Rows b, Int depth) {
     Vector sums[6][VECTORS];
-    fetch_some();
+    /* One line for each turn of the loop. A burst of them would stall the core. */
+    int last = ahead.count ? ahead.count - 1 : 0;
+    uintptr_t line = ahead.next[last], pace = ahead.count ? 64 : 0;
     for (int i = 0; i < height; i++)
         for (int j = 0; j < VECTORS; j++) sums[i][j] = add ? AT(c, i, j * LANES) : (Vector){0};
-    for (Int k = 0; k < depth; k++)
+    for (Int k = 0; k < depth; k++, line += pace) {
+        __builtin_prefetch((void *)line, 0, 2);
         for (int i = 0; i < height; i++)
             for (int j = 0; j < VECTORS; j++)
                 sums[i][j] += a.start[i * a.stride + k * step] * AT(b, k, j * LANES);
+    }
+    ahead.next[last] = line;
+    ahead.count -= pace && line >= ahead.end[last];
     for (int i = 0; i < height; i++)
         for (int j = 0; j < VECTORS; j++) AT(c, i, j * LANES) = sums[i][j];
 }
@@ -97,9 +96,10 @@ static void dots(Rows c, int add, Rows a, Rows b, Int count, Int columns) {
         for (Int k = 0; k < columns; k++) {
             Vector terms = {0};
             for (Int j = 0; j < WIDTH; j += LANES) terms += AT(a, i, j) * AT(b, k, j);
-            float *out = from(c, i, k).start, sum = add ? *out : 0;
-            for (int lane = 0; lane < LANES; lane++) sum += terms[lane];
-            *out = sum;
+            Quad *quads = (Quad *)&terms, sum = quads[0];
+            for (int q = 1; q < LANES / 4; q++) sum += quads[q];
+            float *out = from(c, i, k).start;
+            *out = (add ? *out : 0) + ((sum[0] + sum[2]) + (sum[1] + sum[3]));
         }
 }
 
