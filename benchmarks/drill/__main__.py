@@ -23,7 +23,7 @@ from trial import ARMS
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--count", type=int, default=220, help="faults, each run in every arm")
+    parser.add_argument("--count", type=int, default=200, help="faults, each run in every arm")
     parser.add_argument("--healthy", type=int, default=50, help="healthy runs")
     for name, known in (("--models", SUBJECTS), ("--kinds", KINDS), ("--arms", ARMS)):
         parser.add_argument(name, nargs="+", choices=list(known), default=list(known))

@@ -210,7 +210,8 @@ SUBJECTS = {
     "megnet": Alloy(
         {"model.name": "megnet", "model.cutoff": 3.5, "data.keys.targets": ["gap"]}
         | {"model.blocks": 1, "model.widths": [16, 8, 8], "model.centres": 16}
-        | {"model.embedding": 4, "model.set2set_steps": 1, "train.batch_size": 4},
+        | {"model.embedding": 4, "model.set2set_steps": 1, "train.batch_size": 4}
+        | {"optimizer.lr": 0.012},  # at its default, so small a net may not leave its plateau
         ("gap",),
     ),
     "seqnn": _seqnn(heads=1),

@@ -108,7 +108,7 @@ def test_the_active_learning_tutorial(run):
     follow(
         "active-learning.md",
         run,
-        {"1,2,3,4": "1,2", "--steps 300": "--steps 80", "run(200)": "run(60)"},
+        {"1,2,3,4": "1,2", "--steps 300": "--steps 200", "run(200)": "run(60)"},
     )
     assert 0 < len(read("labelled-1.extxyz", ":")) < len(read("md.traj", ":"))
     before, after = (trainkeel.load(f"runs/{n}/seed-2") for n in (0, 1))

@@ -18,8 +18,9 @@ _LONGEST_AXIS = 256  # the cost grows with its cube
 _LONGEST_FACTOR = 128
 _EARLY = 20  # steps, in which covariances and bases are still far from settled
 _COVARIANCE_EVERY, _BASES_EVERY = 3, 10
-#: Of the mean eigenvalue. A direction that has seen less than this stays where it is.
-_DAMPING = 1e-4
+#: Of the mean eigenvalue. A direction that has seen less than this stays where it is. With far
+#: less, the first steps' thin covariances blow rounding errors up until runs on other ranks part.
+_DAMPING = 0.1
 #: Of the gradient's root mean square. Adam would blow rounding errors up to full-sized steps.
 _FLOOR = 1e-4
 
