@@ -19,7 +19,7 @@ def drill(out, models, kinds, arms):
 def test_a_fault_of_each_family_is_survived_on_each_model(tmp_path):
     models = ["deeppot", "m3gnet", "megnet", "seqnn"]
     kinds = ["thousandfold", "huge-weights", "placeholder", "rate-jump", "kill-saving"]
-    done, records = drill(tmp_path, models, [*kinds, "bit-flip", "brief-outage"], ["guard"])
+    done, records = drill(tmp_path, models, [*kinds, "bit-flip"], ["guard"])
     assert done.returncode == 0, done.stdout + done.stderr
     for kind in ("thousandfold", "placeholder"):
         assert records[kind, "guard"]["blamed"] == records[kind, "guard"]["planted"] != []
@@ -27,7 +27,7 @@ def test_a_fault_of_each_family_is_survived_on_each_model(tmp_path):
 
 
 def test_the_same_faults_ruin_a_run_with_no_guard_or_one_that_skips(tmp_path):
-    kinds, arms = ["nan-weights", "inf-label"], ["guard", "none", "skip"]
+    kinds, arms = ["nan-weights", "inf-label", "brief-outage"], ["guard", "none", "skip"]
     done, records = drill(tmp_path, ["seqnn-heads"], kinds, arms)
     assert done.returncode == 0, done.stdout + done.stderr
     assert [records["nan-weights", arm]["exits"] for arm in arms] == [[0], [3], [3]]

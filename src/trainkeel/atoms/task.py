@@ -17,6 +17,7 @@ from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Origin
 from trainkeel.engine.config import TrainConfig
+from trainkeel.engine.loader import read
 from trainkeel.engine.sampler import PackedSampler, Sampler, in_order, packed
 from trainkeel.engine.task import Task
 from trainkeel.guard.work import Diagnosis
@@ -125,7 +126,7 @@ class AtomsTask(Task):
         # In a large set, no rank should have to find the neighbours of the others' frames.
         if len(self.train) > _SMALL_SET:
             return float(self.train.sizes[index])
-        frame = self.train[index]
+        frame = read(self.train, index)
         return self.model.cost(frame, self._neighbours(frame))
 
     def piece_size(self, samples: Sequence[Frame]) -> int | None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trainkeel.base.findings import Origin
 from trainkeel.engine.config import TrainConfig
+from trainkeel.engine.loader import read
 from trainkeel.engine.sampler import AUGMENT, InterleavedSampler, Sampler, in_order, stream
 from trainkeel.engine.task import Tally, Task
 from trainkeel.genome import checks, metrics
@@ -127,7 +128,7 @@ class GenomeTask(Task):
         return self._constants[key]
 
     def origin(self, index: int) -> tuple[str | None, int]:
-        origin = self.train[index].window.origin
+        origin = read(self.train, index).window.origin
         return origin.file, origin.index
 
     def head_of(self, index: int) -> tuple[str, range]:

@@ -174,7 +174,8 @@ class History:
 
         A model on a healthy plateau still has the gradient of its batches' noise.
         """
-        faint = self.is_settled and max(self.norms[-LEVEL // 2 :]) < 1e-6 * self.peak_norm
+        share = 1e-3 if self.harmed else 1e-6
+        faint = self.is_settled and max(self.norms[-LEVEL // 2 :]) < share * self.peak_norm
         return faint and not self.is_learning
 
     @property

@@ -18,6 +18,7 @@ from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.tensorfile import map_tensors
 from trainkeel.engine.config import TrainConfig
+from trainkeel.engine.loader import read
 from trainkeel.engine.sampler import STATISTICS, spread, stream
 
 log = logging.getLogger("trainkeel")
@@ -89,14 +90,15 @@ class SplineTuner:
         """The frame with the closest pair, where the spline is hardest pressed, and random ones."""
         frames, atoms = self._tightest, 0
         for i in stream(0, STATISTICS, 0, done).integers(len(self.data), size=32):
-            frame = self.data[i]
+            frame = read(self.data, i)
             if atoms < PROBE_ATOMS and self._is_sound(frame):
                 frames, atoms = [*frames, frame], atoms + len(frame)
         return frames
 
     @cached_property
     def _tightest(self) -> list[Frame]:
-        frames = filter(self._is_sound, (self.data[i] for i in spread(range(len(self.data)), 2000)))
+        some = spread(range(len(self.data)), 2000)
+        frames = filter(self._is_sound, (read(self.data, i) for i in some))
         return sorted(frames, key=lambda frame: self.neighbours(frame).closest)[:1]
 
     def _is_sound(self, frame: Frame) -> bool:
