@@ -80,7 +80,7 @@ class SpreadWork(Work):
             for wrapper in self.wrappers:
                 stack.enter_context(wrapper.no_sync())
             for part in self._cut(range(len(self)) if positions is None else positions).values():
-                value, _, outputs = part.loss()
+                value, _, outputs, _ = part.loss()
                 values.append(value * (len(part) / len(self)))
         total = torch.stack(values).sum()
         return Loss(total, total, outputs)
