@@ -23,7 +23,11 @@ _SETTINGS: dict[str, dict[str, Any]] = {
         "train.steps": 2500,
         "train.batch_size": 2,
         "train.validate_every": 500,
+        # Adam at full rate from step 1 fails at once. SOAP would limp on, and show less.
+        "optimizer.name": "adam",
         "optimizer.lr": 0.5,
+        "schedule.name": "exponential",
+        "schedule.warmup_ratio": 0,
         "schedule.final_lr": 1e-4,
         "log.every": 500,
     },
