@@ -11,7 +11,7 @@ from trainkeel.api.requests import Data, Inspection, data_settings
 from trainkeel.api.sections import Config
 from trainkeel.atoms.readers import table_format
 from trainkeel.base.errors import InputError
-from trainkeel.base.findings import Finding
+from trainkeel.base.findings import Finding, require_allowable
 
 
 def check(
@@ -21,10 +21,11 @@ def check(
     data: Data = None,
     valid: Data = None,
     target: str | Sequence[str] | None = None,
+    allow: str | Sequence[str] | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> list[Finding]:
     """Every finding about a config's data, or about `data`. `settings` has dotted keys."""
-    flags = {"model.name": model, "data.keys.targets": target}
+    flags = {"model.name": model, "data.keys.targets": target, "check.allow": allow}
     given = {key: value for key, value in flags.items() if value is not None}
     return survey(config, data, valid, {**(settings or {}), **given}).findings
 
@@ -55,4 +56,5 @@ def inspect(config: Config, tables: Mapping[str, Any] = {}, resumed: Any = None)
     """`resumed` is the `model` section of the run that is being resumed."""
     if not config.data.train:
         raise InputError("there is no training data. Give a config, or --data PATH.")
+    require_allowable(config.check.allow, domain(config.model.name).CODES)
     return domain(config.model.name).inspect(config, tables, resumed)

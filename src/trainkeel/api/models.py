@@ -15,6 +15,7 @@ from trainkeel.atoms.models.graph_setup import build_m3gnet
 from trainkeel.atoms.models.megnet import MEGNet
 from trainkeel.base import tensorfile
 from trainkeel.base.errors import InputError
+from trainkeel.base.record import Record
 from trainkeel.engine.run_folder import BEST
 from trainkeel.engine.sampler import WEIGHTS, torch_seed
 from trainkeel.genome.seqnn.model import SeqNN
@@ -117,4 +118,5 @@ def restore(stored: Mapping[str, Any], path: Path) -> Any:
         )
     model = build(stored["model"])
     model.load_state_dict(stored["weights"])
+    model.record = Record(**stored.get("record", {}))
     return model

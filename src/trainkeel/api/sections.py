@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from trainkeel.atoms.config import DataConfig, LossConfig
+from trainkeel.atoms.config import DataConfig, LossConfig, Names
 from trainkeel.atoms.models.deeppot_config import DeepPotConfig
 from trainkeel.atoms.models.graph_config import M3GNetConfig, MEGNetConfig
 from trainkeel.base.errors import InputError, suggest
@@ -24,6 +24,8 @@ class CheckConfig(Section):
     """Refuse the data if any sample has an error."""
     max_left_out: float = Field(0.05, ge=0, le=1)
     """Refuse the data if more than this share of it has errors."""
+    allow: Names = Field([])
+    """Codes of findings to override (`--allow`): no refusal, and nothing dropped or masked."""
 
 
 class Config(EngineConfig):

@@ -9,12 +9,13 @@ from typing import Any
 
 from trainkeel.api.checking import inspect
 from trainkeel.api.config import ConfigSource, assemble
+from trainkeel.api.domains import domain
 from trainkeel.api.paths import fetched, portable
 from trainkeel.api.requests import Data, Inspection, data_settings
 from trainkeel.api.sections import Config
 from trainkeel.base.console import speaking
 from trainkeel.base.errors import InputError
-from trainkeel.base.findings import faulty_samples, render
+from trainkeel.base.findings import advice, faulty_samples, render
 from trainkeel.base.ranks import Ranks, joined
 from trainkeel.base.settings import lookup
 from trainkeel.engine import process
@@ -39,6 +40,7 @@ def train(
     lr: float | None = None,
     seed: int | None = None,
     init: str | os.PathLike[str] | None = None,
+    allow: str | Sequence[str] | None = None,
     settings: Mapping[str, Any] | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> Outcome:
@@ -60,6 +62,7 @@ def train(
         "train.seed": seed,
         "train.init": None if init is None else os.fspath(init),
         "optimizer.lr": lr,
+        "check.allow": allow,
     }
     given = {key: value for key, value in flags.items() if value is not None}
     names, tables = data_settings(data, valid)
@@ -129,7 +132,8 @@ def _accept(inspection: Inspection) -> Inspection:
     elif inspection.exhausted:
         reason = f"{count}, which leaves none for training or none for validation."
     if reason:
-        raise InputError(f"{reason}\n{render(findings)}")
+        flags = advice(findings, domain(inspection.config.model.name).CODES)
+        raise InputError("\n".join(filter(None, [reason, render(findings), flags])))
     if findings:
         log.info(render(findings))
     if left_out:

@@ -1,14 +1,46 @@
-"""Where a sample came from, and what the check has to say about it."""
+"""Where a sample came from, what the check has to say about it, and what follows from that."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import json
+import shlex
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from typing import Any, Literal
 
-from trainkeel.base.errors import InputError
+from trainkeel.base.errors import InputError, suggest
 
 Severity = Literal["error", "warning"]
 
 _EXAMPLES = 3
+
+
+class Action(StrEnum):
+    """What a finding does to a run. Each code has one, and docs/findings.md lists them."""
+
+    #: The right reading is known, and is used.
+    APPLY = "apply"
+    #: A label is certainly wrong. The sample is kept without it.
+    MASK = "mask"
+    #: A sample is certainly wrong.
+    LEAVE_OUT = "leave out"
+    #: The set is measurably wrong, and only the user can say how.
+    REFUSE = "refuse"
+    #: A sample or a file cannot be used at all, so `--allow` cannot keep it.
+    UNUSABLE = "unusable"
+    #: It is merely unusual, and the result is right anyway.
+    WARN = "warn"
+
+    @property
+    def severity(self) -> Severity:
+        return "warning" if self in (Action.APPLY, Action.MASK, Action.WARN) else "error"
+
+    @property
+    def can_be_allowed(self) -> bool:
+        return self in (Action.MASK, Action.LEAVE_OUT, Action.REFUSE)
+
+
+#: A domain's codes, each with its action.
+Codes = Mapping[str, Action]
 
 
 @dataclass(frozen=True)
@@ -31,6 +63,10 @@ class Finding:
     message: str
     file: str | None = None
     index: int | None = None
+    #: The settings that cure it, by dotted key, where the data shows them.
+    cure: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    #: The user has overridden it with `--allow`, so it has no effect.
+    allowed: bool = False
 
     @property
     def place(self) -> str:
@@ -43,12 +79,35 @@ class Finding:
 
 
 def coded(
-    severities: Mapping[str, Severity], code: str, message: str, place: Origin | str | None = None
+    codes: Codes,
+    code: str,
+    message: str,
+    place: Origin | str | None = None,
+    cure: Mapping[str, Any] | None = None,
 ) -> Finding:
-    """`place` is a sample, a file, or None for the whole set."""
-    if isinstance(place, Origin):
-        return Finding(code, severities[code], message, place.file, place.index)
-    return Finding(code, severities[code], message, place)
+    """Make a finding. `place` is a sample, a file, or None for the whole set."""
+    file, index = (place.file, place.index) if isinstance(place, Origin) else (place, None)
+    return Finding(code, codes[code].severity, message, file, index, dict(cure or {}))
+
+
+def require_allowable(allowed: Iterable[str], codes: Codes) -> None:
+    """Refuse an `--allow` that could have no effect, as it is probably a slip."""
+    for code in allowed:
+        if code not in codes:
+            known = [name for name, action in codes.items() if action.can_be_allowed]
+            raise InputError(f"--allow got {code!r:.60}, which is no code. {suggest(code, known)}")
+        if codes[code] is Action.UNUSABLE:
+            raise InputError(
+                f"--allow got {code}, but data with that fault cannot be used at all. Repair it."
+            )
+
+
+def allowing(findings: Iterable[Finding], allowed: Collection[str]) -> list[Finding]:
+    """The findings, with those of the allowed codes turned into warnings that have no effect."""
+    return [
+        replace(finding, severity="warning", allowed=True) if finding.code in allowed else finding
+        for finding in findings
+    ]
 
 
 def faulty_samples(findings: Iterable[Finding]) -> set[Origin]:
@@ -56,9 +115,46 @@ def faulty_samples(findings: Iterable[Finding]) -> set[Origin]:
     return {Origin(finding.file, finding.index) for finding in errors}
 
 
-def refuse(errors: list[Finding]) -> None:
+def refuse(errors: list[Finding], codes: Codes) -> None:
+    """Raise `InputError` if there are any errors."""
     if errors:
-        raise InputError(f"the data has errors.\n{render(errors)}")
+        lines = "the data has errors.", render(errors), advice(errors, codes)
+        raise InputError("\n".join(filter(None, lines)))
+
+
+def advice(findings: Iterable[Finding], codes: Codes) -> str:
+    """The flags that cure the errors on the set, and those that override them, ready to paste."""
+    errors = [finding for finding in findings if finding.bars_set]
+    cure: dict[str, Any] = {}
+    for error in errors:
+        cure = _merged(cure, error.cure)
+    overridable = dict.fromkeys(
+        error.code for error in errors if codes.get(error.code, Action.UNUSABLE).can_be_allowed
+    )
+    lines = []
+    if cure:
+        lines.append(f"To cure this, add: {as_flags(cure)}")
+    if overridable:
+        flags = " ".join(f"--allow {code}" for code in overridable)
+        lines.append(f"If the data is right as it stands, add: {flags}")
+    return "\n".join(lines)
+
+
+def as_flags(settings: Mapping[str, Any]) -> str:
+    """Dotted settings as `--set` flags, quoted for a shell."""
+    texts = {
+        key: value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+        for key, value in settings.items()
+    }
+    return " ".join(f"--set {shlex.quote(f'{key}={text}')}" for key, text in texts.items())
+
+
+def _merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(first)
+    for key, value in second.items():
+        both_nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = _merged(merged[key], value) if both_nested else value
+    return merged
 
 
 def grouped(findings: Iterable[Finding]) -> dict[tuple[str, str], list[Finding]]:
@@ -73,7 +169,9 @@ def render(findings: Iterable[Finding]) -> str:
     """Findings as text: a few lines for each code, however often it occurs."""
     lines = []
     for (severity, code), alike in grouped(findings).items():
-        lines.append(f"{severity} {code}" + (f" ({len(alike):,} times)" if alike[1:] else ""))
+        count = f" ({len(alike):,} times)" if len(alike) > 1 else ""
+        allowed = ", allowed, so it has no effect" if alike[0].allowed else ""
+        lines.append(f"{severity} {code}{count}{allowed}")
         lines += [f"  {f.place}{': ' if f.place else ''}{f.message}" for f in alike[:_EXAMPLES]]
         if rest := alike[_EXAMPLES:]:
             places = ", ".join(f.place for f in rest[:_EXAMPLES] if f.place)

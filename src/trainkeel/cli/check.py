@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trainkeel.base.findings import render
+from trainkeel.base.findings import advice, render
 from trainkeel.cli import options
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ def check(
     target: options.Target = None,
     trust_pickle: options.TrustPickle = False,
     pairs: options.Set = None,
+    allow: options.Allow = None,
     as_json: options.Json = False,
 ) -> None:
     """Report every fault in the data. Exits with 2 if there is an error."""
@@ -27,7 +28,9 @@ def check(
         from trainkeel.api.checking import survey
         from trainkeel.api.config import is_config
 
-    settings = options.settings_from(pairs, model=model, target=target, trust_pickle=trust_pickle)
+    settings = options.settings_from(
+        pairs, model=model, target=target, trust_pickle=trust_pickle, allow=allow
+    )
     config, data = (paths[0], paths[1:]) if is_config(Path(paths[0])) else (None, paths)
     inspection = survey(config, data, valid, settings)
     if as_json:
@@ -39,7 +42,10 @@ def check(
 
 
 def report(inspection: "Inspection") -> None:
+    from trainkeel.api.domains import domain
+
     findings = inspection.findings
+    flags = advice(findings, domain(inspection.config.model.name).CODES)
     errors = sum(finding.severity == "error" for finding in findings)
     tally = f"Errors: {errors:,}. Warnings: {len(findings) - errors:,}."
-    options.say("\n".join(filter(None, [*inspection.summary, render(findings), tally])))
+    options.say("\n".join(filter(None, [*inspection.summary, render(findings), tally, flags])))

@@ -50,9 +50,14 @@ Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Any key of the config. May be repeated."),
 ]
+Allow = Annotated[
+    list[str] | None,
+    typer.Option(metavar="CODE", help="Override the findings with this code. May be repeated."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 _KEYS = {
+    "allow": "check.allow",
     "model": "model.name",
     "params": "transfer.params",
     "target": "data.keys.targets",

@@ -25,12 +25,15 @@ def predict(
     fidelity: options.Fidelity = None,
     trust_pickle: options.TrustPickle = False,
     pairs: options.Set = None,
+    allow: options.Allow = None,
 ) -> None:
     """Write a model's predictions."""
     with options.importing():
         from trainkeel.api.scoring import write_predictions
 
-    settings = options.settings_from(pairs, fidelity=fidelity, trust_pickle=trust_pickle)
+    settings = options.settings_from(
+        pairs, fidelity=fidelity, trust_pickle=trust_pickle, allow=allow
+    )
     ways = {"head": head, "rc": rc, "shifts": options.shifts_from(shifts), "params": params}
     written = write_predictions(model, source, out, settings, split=split, bed=bed, **ways)
     options.say(f"Wrote {written}.")

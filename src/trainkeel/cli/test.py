@@ -21,6 +21,7 @@ def test(
     fidelity: options.Fidelity = None,
     trust_pickle: options.TrustPickle = False,
     pairs: options.Set = None,
+    allow: options.Allow = None,
     as_json: options.Json = False,
 ) -> None:
     """Print a model's errors on labelled data."""
@@ -28,7 +29,7 @@ def test(
         from trainkeel.api.scoring import score
 
     settings = options.settings_from(
-        pairs, target=target, fidelity=fidelity, trust_pickle=trust_pickle
+        pairs, target=target, fidelity=fidelity, trust_pickle=trust_pickle, allow=allow
     )
     ways = {"head": head, "rc": rc, "shifts": options.shifts_from(shifts), "params": params}
     metrics = score(model, data, settings, split=split, out=out, **ways)

@@ -40,6 +40,7 @@ def train(
     fidelity: options.Fidelity = None,
     trust_pickle: options.TrustPickle = False,
     pairs: options.Set = None,
+    allow: options.Allow = None,
     strict: Annotated[bool, typer.Option("--strict", help="Refuse any faulty sample.")] = False,
     no_check: Annotated[bool, typer.Option("--no-check", help="Do not check the data.")] = False,
     no_guard: Annotated[bool, typer.Option("--no-guard", help="Apply every step.")] = False,
@@ -66,7 +67,7 @@ def train(
         "train.max_time": max_time,
     }
     flags = {"model": model, "target": target, "params": params, "fidelity": fidelity}
-    settings = options.settings_from(pairs, **flags, trust_pickle=trust_pickle)
+    settings = options.settings_from(pairs, **flags, trust_pickle=trust_pickle, allow=allow)
     settings |= {key: value for key, value in switches.items() if value is not None}
     with _stoppable():
         with options.importing():

@@ -16,7 +16,7 @@ log = logging.getLogger("trainkeel")
 #: Settings that may change, by the start of their key. Data is compared by content, not by path,
 #: the length by the steps that it comes to, and a start model only matters at the start.
 _FREE = (
-    *("checkpoint.", "log.", "data.train", "data.valid.", "data.patterns"),
+    *("checkpoint.", "log.", "check.allow", "data.train", "data.valid.", "data.patterns"),
     *("data.split.file", "data.trust_pickle", "data.cache"),
     *("train.compile", "train.workers", "train.checkpointing"),
     *("data.fasta", "data.intervals", "transfer.params"),

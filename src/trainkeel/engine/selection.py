@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from trainkeel.base.record import Record
 from trainkeel.base.tensorfile import cpu_copy
 from trainkeel.engine.run_folder import RunFolder, best_file
 from trainkeel.engine.task import Task
@@ -61,8 +62,10 @@ class Best:
 
 
 def model_file(task: Task, step: int, metrics: Mapping[str, float]) -> dict[str, Any]:
+    record = getattr(task.model, "record", None)
     return {
         **task.describe(),
+        **({"record": record.to_dict()} if isinstance(record, Record) else {}),
         "step": step,
         "score": None,
         "metrics": {name: float(value) for name, value in metrics.items()},

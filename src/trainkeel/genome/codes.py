@@ -2,31 +2,31 @@
 
 from functools import partial
 
-from trainkeel.base.findings import Severity, coded
+from trainkeel.base.findings import Action, coded
 
-CODES: dict[str, Severity] = {
-    "record-corrupt": "error",
-    "record-count": "error",
-    "track-count": "error",
-    "strand-pair": "error",
-    "chromosome-absent": "error",
-    "interval-past-end": "error",
-    "target-not-finite": "error",
-    "target-negative": "error",
-    "target-above-one": "error",
-    "shape-mismatch": "error",
-    "split-empty": "error",
-    "tracks-unnamed": "warning",
-    "strand-pair-inferred": "warning",
-    "intervals-unmatched": "warning",
-    "interval-length": "warning",
-    "chromosome-length": "warning",
-    "tiles-left-out": "warning",
-    "target-saturated": "warning",
-    "track-constant": "warning",
-    "bases-unknown": "warning",
-    "split-overlap": "warning",
-    "split-leak": "warning",
+CODES: dict[str, Action] = {
+    "record-corrupt": Action.UNUSABLE,
+    "record-count": Action.UNUSABLE,
+    "track-count": Action.UNUSABLE,
+    "strand-pair": Action.UNUSABLE,
+    "chromosome-absent": Action.UNUSABLE,
+    "interval-past-end": Action.UNUSABLE,
+    "target-not-finite": Action.UNUSABLE,
+    "target-negative": Action.LEAVE_OUT,
+    "target-above-one": Action.LEAVE_OUT,
+    "shape-mismatch": Action.UNUSABLE,
+    "split-empty": Action.UNUSABLE,
+    "tracks-unnamed": Action.WARN,
+    "strand-pair-inferred": Action.WARN,
+    "intervals-unmatched": Action.WARN,
+    "interval-length": Action.WARN,
+    "chromosome-length": Action.WARN,
+    "tiles-left-out": Action.WARN,
+    "target-saturated": Action.WARN,
+    "track-constant": Action.WARN,
+    "bases-unknown": Action.WARN,
+    "split-overlap": Action.WARN,
+    "split-leak": Action.WARN,
 }
 
 

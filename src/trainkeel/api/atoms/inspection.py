@@ -21,7 +21,7 @@ from trainkeel.atoms.readers import Reading
 from trainkeel.atoms.structures import Structures
 from trainkeel.atoms.task import AtomsTask, Split
 from trainkeel.base.errors import InputError
-from trainkeel.base.findings import Finding, Origin, faulty_samples
+from trainkeel.base.findings import Finding, Origin, allowing, faulty_samples
 from trainkeel.base.settings import parse
 from trainkeel.engine.run_folder import PARTS
 
@@ -107,6 +107,7 @@ def inspect(config: Config, tables: Mapping[str, Any], resumed: Any) -> AtomsIns
     if not train.frames.labelled.any():  # one fault, which `resolve_loss` tells once
         findings = [f for f in findings if f.code != "frame-unlabelled"]
 
+    findings = allowing(findings, config.check.allow)
     sound = _without(train, findings).frames
     # A property model is asked about every row, so it has a place for each element that was read.
     seen = [r.structures for r in readings] if getattr(model, "targets", None) else [sound]
@@ -129,7 +130,7 @@ def inspect(config: Config, tables: Mapping[str, Any], resumed: Any) -> AtomsIns
     rows = [(0, train.frames.pieces[0][1]), (-1, valid.frames.pieces[0][1]) if valid else None]
     return AtomsInspection(
         config.model_copy(update={"model": model, "loss": loss}),
-        findings,
+        allowing(findings, config.check.allow),
         summary,
         sum(reading.total for reading in readings),
         not train.frames or bool(valid and not valid.frames),

@@ -15,6 +15,7 @@ from trainkeel.api.models import Loaded
 from trainkeel.api.requests import Request
 from trainkeel.api.sections import Config
 from trainkeel.atoms import checks, splits
+from trainkeel.atoms.checks.codes import CODES
 from trainkeel.atoms.models.property import PropertyModel
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.potential_task import PotentialTask
@@ -36,7 +37,7 @@ log = logging.getLogger("trainkeel")
 BATCH_ATOMS = 256
 READING_KEYS = (
     *("data.keys", "data.units", "data.patterns", "data.fidelity", "data.trust_pickle"),
-    *("data.split.file", "data.cache", "train.device"),
+    *("data.split.file", "data.cache", "train.device", "check.allow"),
 )
 
 
@@ -47,10 +48,10 @@ def score(loaded: Loaded, paths: Sequence[str], request: Request) -> dict[str, f
     columns = _columns(targets, paths, config) if targets else []
     reading = read_labelled(paths, config)
     frames, findings = reading.structures, list(reading.findings)
-    refuse([f for f in findings if f.bars_set])
+    refuse([f for f in findings if f.bars_set], CODES)
     if request.split:
         frames = frames.subset(part_of(frames, loaded, config, request.split, findings))
-    refuse(checks.unknown_elements(frames, model.elements))
+    refuse(checks.unknown_elements(frames, model.elements), CODES)
     if frames and not frames.labelled.any():
         raise InputError(
             f"{', '.join(paths)} has no labels to test against. Name them with --target or "

@@ -21,6 +21,7 @@ from trainkeel.engine.loader import Loader
 from trainkeel.engine.process import choose_device
 from trainkeel.engine.run_folder import best_file
 from trainkeel.engine.sampler import in_order
+from trainkeel.genome.codes import CODES
 from trainkeel.genome.data_config import GenomeDataConfig, SourceConfig
 from trainkeel.genome.readers import open_dataset
 from trainkeel.genome.seqnn.model import SeqNN
@@ -111,7 +112,7 @@ def open_split(
     if head.number != guess:
         source, dataset = opened(head.number)
     whole = _whole(loaded, dataset, request)
-    refuse(shape_findings(head.model, head.number, whole))
+    refuse(shape_findings(head.model, head.number, whole), CODES)
     if whole is not dataset:
         places = {index: place for place, index in enumerate(whole.tracks.index)}
         head = head._replace(

@@ -20,6 +20,7 @@ from trainkeel.base.errors import InputError
 from trainkeel.base.files import as_text, write_whole
 from trainkeel.base.findings import faulty_samples, refuse, render
 from trainkeel.genome import checks, metrics
+from trainkeel.genome.codes import CODES
 from trainkeel.genome.losses import TrackLossConfig, sample_losses
 from trainkeel.genome.readers import is_genome_data, windows_of
 from trainkeel.genome.task import stacked
@@ -66,7 +67,7 @@ def _sound(dataset: Dataset, name: str, windows: Windows, loss: TrackLossConfig)
     findings, summary = checks.check_dataset(
         dataset, windows, None, loss.takes_counts, binary=loss.kind == "bce", name=name
     )
-    refuse([found for found in findings if found.bars_set])
+    refuse([found for found in findings if found.bars_set], CODES)
     if not (sound := windows.without(faulty_samples(findings))):
         raise InputError(f"no window can be tested.\n{render(findings)}")
     log.info("\n".join(filter(None, [summary, render(findings)])))
@@ -98,7 +99,7 @@ def _inputs(loaded: Loaded, source: str, request: Request) -> tuple[Head, Window
     if is_genome_data(source) or Path(source).is_dir():
         request.allow("a data set", _FLAGS, _KEYS)
         head, dataset, _, windows = open_split(loaded, _config(loaded, request), source, request)
-        refuse([finding for finding in dataset.findings if finding.severity == "error"])
+        refuse([finding for finding in dataset.findings if finding.severity == "error"], CODES)
     else:
         request.allow("a FASTA", [*_FLAGS[1:], "bed"], ("data.cache", "train.device"))
         config = _config(loaded, request)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from trainkeel.atoms.graph import build_graph
 from trainkeel.atoms.neighbours import Pairs, find_pairs
 from trainkeel.atoms.structures import Frame
+from trainkeel.base.record import Record
 from trainkeel.base.settings import Section
 from trainkeel.base.tensorfile import map_tensors
 
@@ -42,6 +43,7 @@ class AtomicModel(nn.Module):
         self.config = config
         self.elements: list[str] = list(config.elements)
         self.cutoff: float = config.cutoff
+        self.record = Record()
         #: Whether to use the forms that do less arithmetic, and differ only in rounding.
         self.shortcuts = True
         self._fast_path: Any = None

@@ -1,0 +1,57 @@
+"""What a model knows beside its weights. New data is matched to this by name."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+#: The parts of a split. A model was fitted to the first, and chosen on the second.
+PARTS = ("train", "valid", "test")
+
+
+@dataclass(frozen=True)
+class Record:
+    """It is `model.record`, and is stored in the model's file. It holds no path of the user's.
+
+    A model from upstream, from an earlier release or built in Python has a record with gaps.
+    None stands for what is not known, and then nothing is refused on that ground.
+    """
+
+    #: Of the trainkeel that trained the model.
+    version: str | None = None
+    #: The model that it was fine-tuned from: its `name`, `version` and hash of its `weights`.
+    parent: Mapping[str, Any] | None = None
+    #: The codes of the findings that were overridden with `--allow`.
+    allowed: list[str] = field(default_factory=list)
+    #: How its data was read and split, as keys of `data`. A genome model has a list, by head.
+    data: Any = field(default_factory=dict)
+    #: For each of `PARTS`, the sorted int64 fingerprints of its samples, its ancestors' included.
+    samples: Mapping[str, np.ndarray] | None = None
+
+    # Models of structures. Their elements, targets and offsets are in their config and weights.
+    #: Those of the model's elements that occurred in training.
+    trained_elements: list[str] | None = None
+    #: The energies of isolated atoms that fixed their offsets, in eV.
+    isolated_atoms: Mapping[str, float] = field(default_factory=dict)
+    #: Compositions that span all those whose total energy the training data determined.
+    compositions: list[dict[str, int]] | None = None
+    trained_fidelities: list[int] | None = None
+
+    # Genome models.
+    #: For each head, the fields of its `Tracks`.
+    tracks: list[dict[str, Any]] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {item.name: getattr(self, item.name) for item in fields(self)}
+
+    def holds(self, part: str, fingerprints: np.ndarray) -> np.ndarray:
+        """For each fingerprint, whether its sample was in that part."""
+        return np.isin(fingerprints, (self.samples or {}).get(part, ()))
+
+
+def fingerprints_of(texts: Iterable[str]) -> np.ndarray:
+    """A fingerprint for each text, (texts,) of int64. It is the same on every machine."""
+    digests = (hashlib.blake2b(text.encode(errors="replace"), digest_size=8) for text in texts)
+    return np.frombuffer(b"".join(digest.digest() for digest in digests), dtype="<i8").copy()
