@@ -87,7 +87,7 @@ def write_columns(frames: Iterable["Frame"], add: Add) -> dict[str, Any]:
     stream = iter(frames)
     files: dict[str | None, int] = {}
     elements: dict[str, int] = {}
-    names: dict[str, list[str | None]] = {"id": [], "group": []}
+    names: dict[str, list[str | None]] = {"id": [], "group": [], "kind": []}
     tables: dict[str, list[np.ndarray]] = {"targets": [], "state": []}
     while True:  # the last block is empty, so that even no frames give every array
         block = take_atoms(stream, _BLOCK)

@@ -120,6 +120,8 @@ class DataConfig(Section):
     split: SplitConfig = SplitConfig()
     patterns: list[str] | None = None
     """Search folders only for the systems that match one of these (`rglob_patterns`)."""
+    type_map: list[str] | None = None
+    """The names of the types in systems with no `type_map.raw`. By default, `model.elements`."""
     keys: LabelKeys = LabelKeys()
     units: Units = Units()
     fidelity: NonNegativeInt | None = None

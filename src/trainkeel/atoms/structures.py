@@ -36,6 +36,7 @@ class Frame:
     state: np.ndarray | None = None  # (features,) conditions such as a temperature, or a fidelity
     id: str | None = None  # the user's name for it
     group: str | None = None  # frames of one group stay on one side of a split
+    kind: str | None = None  # its `config_type`, by which errors are reported
 
     def __len__(self) -> int:
         return len(self.symbols)
@@ -120,6 +121,7 @@ class Structures(Sequence[Frame]):
     state = cached_property(lambda self: self._table("state"))
     ids = cached_property(lambda self: self._names("id"))
     groups = cached_property(lambda self: self._names("group"))
+    kinds = cached_property(lambda self: self._names("kind"))
     #: In the order of appearance, and each frame's place among them.
     files = property(lambda self: self._files[0])
     file_index = property(lambda self: self._files[1])
@@ -238,4 +240,5 @@ def _frame(columns: Columns, i: int) -> Frame:
         state=arrays["state"][i] if arrays["state"].size else None,
         id=notes["id"][i] if "id" in notes else None,
         group=notes["group"][i] if "group" in notes else None,
+        kind=notes["kind"][i] if "kind" in notes else None,
     )

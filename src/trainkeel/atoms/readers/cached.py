@@ -28,7 +28,7 @@ from trainkeel.base.findings import Finding
 from trainkeel.base.retries import with_retries
 
 SMALL = 200_000  # atoms in all
-_SETTINGS = {"keys", "units", "patterns", "trust_pickle"}
+_SETTINGS = {"keys", "units", "patterns", "type_map", "trust_pickle"}
 
 
 def read_cached(

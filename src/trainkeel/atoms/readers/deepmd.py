@@ -49,6 +49,7 @@ class _System:
         self._named_by = "the model's element list"
         if "type_map.raw" in tree.entries:
             names, self._named_by = tree.words("type_map.raw"), "type_map.raw"
+            ledger.type_map = list(names)
         elif names is None:
             names, self._named_by = [str(i) for i in range(_MAX_TYPES)], "the limit"
             message = "There is no type_map.raw, so the types are called 0, 1, ... Add the file."

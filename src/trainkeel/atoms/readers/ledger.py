@@ -24,6 +24,7 @@ class Ledger:
     keys: dict[tuple[str, str], None] = field(default_factory=dict)  # (label, key), in order
     label: str | None = None  # a table's own name for the row being read
     others: set[str] = field(default_factory=set)  # paths that the frames also depend on
+    type_map: list[str] | None = None  # a DeePMD-kit system's own
 
     def next_origin(self) -> Origin:
         self.count += 1

@@ -43,6 +43,8 @@ class Reading:
     """The keys that hold one number, and so could be targets."""
     present: list[str] = field(default_factory=list)
     """Every key that some row has."""
+    type_maps: list[list[str]] = field(default_factory=list)
+    """Each different `type_map.raw`, in order."""
 
 
 def read(
@@ -101,7 +103,8 @@ class Reader:
     ) -> None:
         if not paths:
             raise InputError("No data was given. Name a file, or a folder of DeePMD-kit systems.")
-        self._paths, self._config, self._names, self._labels = paths, config, type_names, labels
+        self._paths, self._config, self._labels = paths, config, labels
+        self._names = config.type_map or type_names
         self.findings: list[Finding] = []
         self._ledgers: list[Ledger] = []
         self._samples = SampleFinder(config.keys, labels, self.findings)
@@ -129,7 +132,9 @@ class Reader:
         keys: dict[str, list[str]] = {}
         for label, key in dict.fromkeys(pair for ledger in self._ledgers for pair in ledger.keys):
             keys.setdefault("virial" if label == "stress" else label, []).append(key)
+        maps = dict.fromkeys(tuple(ledger.type_map) for ledger in self._ledgers if ledger.type_map)
         return {
+            "type_maps": list(map(list, maps)),
             "findings": _once(self.findings),
             "total": sum(ledger.count for ledger in self._ledgers),
             "files": [ledger.file for ledger in self._ledgers],

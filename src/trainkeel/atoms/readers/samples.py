@@ -13,6 +13,8 @@ from trainkeel.atoms.readers.ledger import Fault, Ledger, brief
 from trainkeel.base.findings import Finding, Origin
 
 ID_NAMES = ("material_id", "id", "mbid", "entry_id", "jid", "name")
+#: What MACE and GAP, and what mlearn, call the kind of a structure.
+_KIND_NAMES = ("config_type", "group")
 _MAX_FIDELITY = 9_999
 
 
@@ -78,6 +80,7 @@ class SampleFinder:
                 "weight": _weight(keys.weight, values[keys.weight]) if keys.weight else 1.0,
                 "state": self._state(values),
                 "group": _group(keys.group, values[keys.group]) if keys.group else row.group,
+                "kind": _first_text(entries, _KIND_NAMES),
                 "id": as_text(values.get(keys.id or "")),
             }
         except _Unclear:
@@ -180,9 +183,14 @@ def _group(key: str, value: Any) -> str:
 
 
 def _usual_id(row: Row, entries: Entries) -> str | None:
+    return _first_text(entries, ID_NAMES) or as_text(row.id)
+
+
+def _first_text(entries: Entries, names: tuple[str, ...]) -> str | None:
+    """The value of the first of these keys that holds a word or a number, in any letter case."""
     found = {key.lower(): value for key, value in entries.items()}
-    ids = (*map(found.get, ID_NAMES), row.id)
-    return next(filter(None, (as_text(i) for i in ids if np.isscalar(i))), None)
+    values = (found[name] for name in names if np.isscalar(found.get(name)))
+    return next(filter(None, map(as_text, values)), None)
 
 
 def _required(key: str, value: Any) -> float:
