@@ -31,6 +31,7 @@ nav:
       - data.md
       - genome-data.md
       - check.md
+      - findings.md
       - conventions.md
   - Running:
       - runs.md

@@ -71,10 +71,10 @@ def frames_of(path):
 
 
 @cache
-def documented_codes():
-    """Each code in docs/check.md, with its severity."""
-    page = (Path(__file__).parents[1] / "docs/check.md").read_text(encoding="utf-8")
-    row = r"^\| `([a-z0-9-]+)` \| (error|warning)[^|]*\|[^|]+\|[^|]+\|$"
+def documented_codes(data="structures"):
+    """Each code that docs/findings.md lists for `structures` or `genomes`, with its action."""
+    page = (Path(__file__).parents[1] / "docs/findings.md").read_text(encoding="utf-8")
+    row = rf"^\| `([a-z0-9-]+)` \| (?:{data}|both) \| ([a-z ]+) \|[^|]+\|[^|]+\|$"
     return dict(re.findall(row, page, re.MULTILINE))
 
 

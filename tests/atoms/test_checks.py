@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,10 +10,8 @@ from ase.build import bulk, molecule
 from ase.calculators.emt import EMT
 from hypothesis import given
 from hypothesis import strategies as st
-from support import documented_codes
 
 from trainkeel.atoms import checks
-from trainkeel.atoms.checks.codes import CODES
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.findings import Origin
@@ -292,11 +289,3 @@ def test_summary_gives_coverage_and_finite_ranges():
         "  forces    1 of 2 frames, -2 to 2 eV/Å, from F",
         "  virial    none",
     ]
-
-
-def test_the_docs_list_every_code_and_no_other():
-    """The readers' tests hold each of their findings against the same page."""
-    assert CODES.items() <= documented_codes().items()
-    readers = Path(checks.__file__).parents[1].glob("readers/*.py")
-    source = "".join(path.read_text("utf-8") for path in readers)
-    assert [code for code in documented_codes().keys() - CODES if f'"{code}"' not in source] == []

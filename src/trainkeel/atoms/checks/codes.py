@@ -1,10 +1,41 @@
-"""Every finding of these checks, with its severity. Codes are stable; docs/check.md lists them."""
+"""Every finding about structures, with its action. docs/findings.md lists them."""
 
 from functools import partial
 
 from trainkeel.base.findings import Action, coded
 
 CODES: dict[str, Action] = {
+    # On reading.
+    "unreadable-file": Action.UNUSABLE,
+    "missing-file": Action.UNUSABLE,
+    "bad-types": Action.UNUSABLE,
+    "atom-count-mismatch": Action.UNUSABLE,
+    "frame-count-mismatch": Action.UNUSABLE,
+    "ambiguous-label": Action.UNUSABLE,
+    "missing-key": Action.UNUSABLE,
+    "broken-frame": Action.UNUSABLE,
+    "truncated-frame": Action.UNUSABLE,
+    "label-shape": Action.UNUSABLE,
+    "non-numeric-label": Action.UNUSABLE,
+    "stress-virial-mismatch": Action.UNUSABLE,
+    "stress-without-cell": Action.UNUSABLE,
+    "nan-energy": Action.UNUSABLE,
+    "disordered-site": Action.UNUSABLE,
+    "missing-target": Action.UNUSABLE,
+    "missing-value": Action.UNUSABLE,
+    "bad-value": Action.UNUSABLE,
+    "no-atoms": Action.UNUSABLE,
+    "bad-coordinates": Action.UNUSABLE,
+    "no-volume": Action.UNUSABLE,
+    "frame-too-large": Action.UNUSABLE,
+    "tiny-cell": Action.UNUSABLE,
+    "unnamed-types": Action.WARN,
+    "unused-data": Action.WARN,
+    "unread-label": Action.WARN,
+    "not-converged": Action.WARN,
+    "units-not-applied": Action.WARN,
+    "repeated-path": Action.WARN,
+    # In the check.
     "atoms-overlap": Action.LEAVE_OUT,
     "element-unknown": Action.UNUSABLE,
     "label-not-finite": Action.UNUSABLE,
