@@ -5,12 +5,14 @@ import shutil
 from pathlib import Path
 
 import pytest
-from fixtures.write_run import outputs, write_run
+import torch
+from fixtures.write_run import STOP, guarded_line, guarded_steps, outputs, write_run
 
 import trainkeel
 from trainkeel.api.replaying import replay
 from trainkeel.api.scoring import score
-from trainkeel.base import tensorfile
+from trainkeel.base import formats, migrations, tensorfile
+from trainkeel.base.errors import InputError
 from trainkeel.guard.incidents import read_incidents
 from trainkeel.report.page import write_report
 
@@ -42,6 +44,51 @@ def test_its_report_can_be_written(run):
 def test_it_resumes(run):
     outcome = trainkeel.train(run / "config.yaml", steps=30, out=run)
     assert (outcome.step, outcome.incidents) == (30, 1)  # the quarantine is remembered
+
+
+@pytest.mark.parametrize("config", ["config.json", "run/config.yaml"])
+def test_a_stopped_run_goes_on_with_its_split_to_the_same_weights(run, monkeypatch, config):
+    monkeypatch.chdir("stopped")
+    assert formats.read_status(run / "status.json")["step"] == STOP
+    assert {incident.action for _, incident in read_incidents(run)} == {"rollback", "quarantine"}
+    outcome = trainkeel.train(config, out=run)
+    assert (outcome.state, outcome.incidents) == ("done", 2)
+    found, expected = (
+        formats.read_model(path)["weights"]
+        for path in (run / "last.safetensors", Path("finished.safetensors"))
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-7)
+
+
+def test_a_lost_best_model_comes_back_from_the_checkpoint(run):
+    expected = formats.read_model(run / "best.safetensors")
+    (run / "best.safetensors").unlink()
+    trainkeel.train(run / "config.yaml", out=run)
+    found = formats.read_model(run / "best.safetensors")
+    assert found.keys() == expected.keys()
+    assert "data" in found["record"]
+    torch.testing.assert_close(found["weights"], expected["weights"], rtol=0, atol=0)
+
+
+def test_its_guard_goes_on_in_a_users_loop(run):
+    model, optimizer, guard = guarded_line()
+    saved = torch.load("guard.pt", weights_only=True)
+    for name, part in {"model": model, "optimizer": optimizer, "guard": guard}.items():
+        part.load_state_dict(saved[name])
+    model.weight.data.fill_(torch.nan)
+    guarded_steps(model, guard, range(32, 50))
+    assert [i.action for i in guard.incidents] == ["quarantine", "rollback", "rollback"]
+    expected = json.loads(Path("guard-weights.json").read_text())
+    assert model.weight.tolist()[0] == pytest.approx(expected, rel=1e-9)
+
+
+def test_each_step_runs_once_and_in_order(monkeypatch):
+    steps = [lambda tree, n=n: tree | {"seen": [*tree.get("seen", []), n]} for n in (2, 3)]
+    monkeypatch.setitem(migrations.STEPS, "guard", steps)
+    assert formats.read_guard_state({}) == {"seen": [2, 3]}
+    assert formats.read_guard_state({"format": "trainkeel.guard", "version": 2}) == {"seen": [3]}
+    with pytest.raises(InputError, match="reads up to 3"):
+        formats.read_guard_state({"format": "trainkeel.guard", "version": 4})
 
 
 def test_its_incident_replays(run):

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainkeel.base import tensorfile
+from trainkeel.base import migrations, tensorfile
 from trainkeel.base.errors import InputError
 
 keys = st.integers() | st.sampled_from(["tensor", "dict", "a/b", "a", "b", "0", ""])
@@ -26,7 +26,7 @@ def test_objects_are_never_pickled():
 
 def test_another_kind_and_a_newer_version_are_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as future:
-        future.setitem(tensorfile.VERSIONS, "model", 99)
+        future.setitem(migrations.STEPS, "model", [dict] * 99)
         tensorfile.dump("model", {}, tmp_path / "file")
     with pytest.raises(InputError, match="Upgrade trainkeel"):
         tensorfile.load("model", tmp_path / "file")

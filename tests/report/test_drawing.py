@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainkeel.base import tensorfile
+from trainkeel.base.migrations import stamp
 from trainkeel.engine import review
 from trainkeel.report import run as reading
 from trainkeel.report.axes import SMALL, WIDE, Axes, Scale
@@ -97,7 +97,7 @@ def test_of_thousands_of_tracks_the_worst_are_named(tmp_path, page_of):
     values = [None, *np.linspace(0.9, 0.1, 5000)]
     figure = review.bars("r", None, [f"t{i}" for i in range(5001)], values, high_is_good=True)
     about = {"step": 1, "split": "validation", "used": 1, "total": 9, "figures": [figure]}
-    (tmp_path / "review.json").write_text(json.dumps(tensorfile.stamp("review") | about))
+    (tmp_path / "review.json").write_text(json.dumps(stamp("review") | about))
     write_records(tmp_path, [])
     write_report([tmp_path], tmp_path / "report.html")
     page = page_of(tmp_path)

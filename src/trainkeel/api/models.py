@@ -13,7 +13,7 @@ from trainkeel.api.sections import known_name
 from trainkeel.atoms.models.deeppot import DeepPot
 from trainkeel.atoms.models.graph_setup import build_m3gnet
 from trainkeel.atoms.models.megnet import MEGNet
-from trainkeel.base import tensorfile
+from trainkeel.base import formats
 from trainkeel.base.errors import InputError
 from trainkeel.base.record import Record
 from trainkeel.engine.run_folder import BEST
@@ -77,8 +77,9 @@ def open_model(
     if peer:
         with torch.random.fork_rng([]):
             return Loaded(_PEERS[peer][1](path).eval(), {}, path)
-    stored = tensorfile.load("model", path)
-    settings = {key: stored[key] for key in ("loss", "data", "tracks") if key in stored}
+    stored = formats.read_model(path)
+    known = stored | stored.get("record", {})
+    settings = {key: known[key] for key in ("loss", "data", "tracks") if known.get(key)}
     return Loaded(restore(stored, path).eval(), settings, path, path.name != Path(model).name)
 
 

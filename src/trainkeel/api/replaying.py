@@ -8,7 +8,7 @@ import torch
 
 from trainkeel.api.domains import domain
 from trainkeel.api.models import restore
-from trainkeel.base import tensorfile
+from trainkeel.base import formats
 from trainkeel.engine.task_work import TaskWork
 from trainkeel.guard.incidents import BUNDLE, Incident
 from trainkeel.guard.learner import Learner, set_random_state
@@ -19,7 +19,7 @@ def replay(folder: Path, incident: Incident) -> dict[str, Any]:
     """`reproduced` (None where a replay cannot tell), a `message`, and what the pass gave."""
     if not (folder / BUNDLE).exists():
         return {"reproduced": None, "message": "There is no bundle."}
-    bundle = tensorfile.load("bundle", folder / BUNDLE)
+    bundle = formats.read_bundle(folder / BUNDLE)
     if "model" not in bundle:
         message = (
             f"Only our own models can be rebuilt. The batch and weights are in {folder / BUNDLE}."

@@ -12,10 +12,11 @@ from trainkeel.atoms.checks.codes import finding
 from trainkeel.atoms.config import DataConfig
 from trainkeel.atoms.readers import read_rows
 from trainkeel.atoms.structures import Structures
-from trainkeel.base import tensorfile
+from trainkeel.base import formats
 from trainkeel.base.documents import read_document
 from trainkeel.base.errors import InputError, suggest
 from trainkeel.base.findings import Finding
+from trainkeel.base.migrations import stamp
 from trainkeel.engine.sampler import SPLIT, stream
 
 log = logging.getLogger("trainkeel")
@@ -148,10 +149,7 @@ def part_named(name: str, where: object) -> str:
 def _entries(path: Path) -> dict[str, str]:
     """Each id's part, from lists by part or from rows of an id and a part."""
     if path.suffix.lower() in (".json", ".yaml", ".yml"):
-        document = read_document(path)
-        if "format" in document:
-            tensorfile.check_stamp(document, "split", path)
-        lists = {key: ids for key, ids in document.items() if key not in ("format", "version")}
+        lists = formats.read_split(read_document(path), path)
         for key, ids in lists.items():
             if not isinstance(ids, list):
                 raise InputError(f"{path}: {key} is {ids!r:.40}. Give a list of ids for each part.")
@@ -205,4 +203,4 @@ def record(data: Structures, parts: Mapping[str, np.ndarray]) -> str:
     """The text of a split file."""
     names = _names(data)
     lists = {name: [names[i] for i in part.tolist()] for name, part in parts.items()}
-    return json.dumps(tensorfile.stamp("split") | lists) + "\n"
+    return json.dumps(stamp("split") | lists) + "\n"

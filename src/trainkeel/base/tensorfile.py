@@ -14,26 +14,7 @@ from safetensors.torch import save, save_file
 from torch import Tensor
 
 from trainkeel.base.errors import InputError
-
-#: The present version of each stored format. Changing one takes a migration and a new fixture.
-VERSIONS = {"bundle": 1, "checkpoint": 1, "incident": 1, "model": 1, "run": 1, "split": 1}
-VERSIONS |= {"findings": 1, "review": 1, "versions": 1}  # what only the report reads
-
-
-def stamp(kind: str) -> dict[str, Any]:
-    """The two keys that every stored format starts with."""
-    return {"format": f"trainkeel.{kind}", "version": VERSIONS[kind]}
-
-
-def check_stamp(header: Mapping[str, Any], kind: str, path: Path) -> None:
-    if header.get("format") != stamp(kind)["format"]:
-        found = header.get("format", "another kind of file")
-        raise InputError(f"{path} is not a trainkeel {kind}: it is {found}.")
-    if header["version"] > VERSIONS[kind]:
-        raise InputError(
-            f"{path} has {kind} format {header['version']}, and this trainkeel reads up to "
-            f"{VERSIONS[kind]}. Upgrade trainkeel."
-        )
+from trainkeel.base.migrations import stamp, upgrade, version_of
 
 
 def dumps(kind: str, tree: Any) -> bytes:
@@ -82,13 +63,14 @@ def _encode(kind: str, tree: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 
 def load(kind: str, path: Path) -> Any:
-    """The tree that `dumps` stored, on the CPU."""
+    """The tree that `dumps` stored, on the CPU and in the present version of its format."""
     try:
         with safe_open(path, framework="pt") as file:
             header = json.loads((file.metadata() or {}).get("trainkeel", "{}"))
-            check_stamp(header, kind, path)
+            version = version_of(kind, header, path)
             # Cloned, so that nothing depends on the file or on its alignment.
-            return _decode(header["tree"], lambda name: file.get_tensor(name).clone())
+            tree = _decode(header["tree"], lambda name: file.get_tensor(name).clone())
+        return upgrade(kind, tree, version)
     except (OSError, SafetensorError, KeyError, json.JSONDecodeError) as error:
         raise InputError(f"{path} cannot be read as a trainkeel {kind}: {error}") from None
 

@@ -10,9 +10,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from trainkeel.base import tensorfile
+from trainkeel.base import formats, tensorfile
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import sync_folder, write_whole
+from trainkeel.base.migrations import stamp
 from trainkeel.engine.config import CheckpointConfig
 
 log = logging.getLogger("trainkeel")
@@ -60,7 +61,7 @@ class Checkpoints:
             if fault := fault_in(folder):
                 log.warning("Passing over the damaged checkpoint %s: %s.", folder, fault)
             else:
-                return tensorfile.load("checkpoint", folder / STATE)
+                return formats.read_checkpoint(folder / STATE)
         if any(folder.name != _name(0) for folder in written):  # that one holds no training
             raise InputError(
                 f"every checkpoint in {self.folder} is damaged. Restore one, or start a new run "
@@ -90,7 +91,7 @@ def _write(folder: Path, step: int, state: dict[str, Any]) -> None:
         os.fsync(file.fileno())
         checksum = hashlib.file_digest(file, "sha256").hexdigest()
         about = {"step": step, "bytes": file.tell(), "sha256": checksum}
-    write_whole(folder / MANIFEST, json.dumps(tensorfile.stamp("checkpoint") | about) + "\n")
+    write_whole(folder / MANIFEST, json.dumps(stamp("checkpoint") | about) + "\n")
     sync_folder(folder.parent)
 
 

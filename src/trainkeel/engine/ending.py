@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 
-from trainkeel.base import tensorfile
+from trainkeel.base import formats
 from trainkeel.base.errors import GaveUp
 from trainkeel.engine import process
 from trainkeel.engine.keeper import HURRIED, Keeper, Outcome, Stage
@@ -77,7 +77,7 @@ def _report(keeper: Keeper, hurried: bool) -> None:
     has_review = type(state.task)._review is not Task._review
     if has_review and not hurried and (path / BEST).exists():
         with _harmless("the predictions for the report"):
-            best = tensorfile.load("model", path / BEST)
+            best = formats.read_model(path / BEST)
             keeper.folder.write_review(
                 review_text(state.task, best, state.samples, state.quarantine)
             )

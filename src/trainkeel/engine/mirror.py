@@ -7,9 +7,9 @@ import socket
 from pathlib import Path
 from uuid import uuid4
 
-from trainkeel.base import tensorfile
 from trainkeel.base.caching import cache_folder, digest, one_at_a_time
 from trainkeel.base.errors import InputError
+from trainkeel.base.migrations import stamp
 from trainkeel.base.remote import Entry, is_url, shown
 from trainkeel.base.retries import with_retries
 from trainkeel.base.uploads import Displaced, Patience, Stamp, Uploader, local_files
@@ -129,7 +129,7 @@ class Mirror(Uploader):
         process = f"process {os.getpid()} on {socket.gethostname()}"
         about = {"run": record.run, "writer": self._writer, "process": process}
         self._outbox.mkdir(exist_ok=True)
-        (self._outbox / LEASE).write_text(json.dumps(tensorfile.stamp("run") | about) + "\n")
+        (self._outbox / LEASE).write_text(json.dumps(stamp("run") | about) + "\n")
         self.remote.put(self._outbox / LEASE, LEASE)
         there[LEASE], self._claimed = Entry(None, ""), True
         return record

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Self
 from uuid import uuid4
 
-from trainkeel.base import tensorfile
+from trainkeel.base import formats
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import PARTIAL, write_whole
 from trainkeel.base.remote import Entry, Remote
@@ -63,10 +63,9 @@ def read_lease(remote: Remote, there: dict[str, Entry]) -> dict[str, str]:
     for name in (LEASE, STATUS):  # a run that was copied there by hand has no lease
         if name in there:
             content = remote.read(name)
-            with suppress(ValueError, AttributeError):
+            if formats.is_run_file(content):
                 found = json.loads(content)
-                if found.get("format") == tensorfile.stamp("run")["format"]:
-                    return {key: str(found.get(key, "")) for key in ("run", "writer", "process")}
+                return {key: str(found.get(key, "")) for key in ("run", "writer", "process")}
     if names := sorted(there.keys() - {LEASE + PARTIAL}):
         raise InputError(
             f"{remote.name} holds a {names[0]} that no trainkeel run wrote. Choose another --out."

@@ -17,6 +17,7 @@ from torch import nn
 
 from trainkeel.base import tensorfile
 from trainkeel.base.findings import Finding, grouped
+from trainkeel.base.migrations import stamp
 from trainkeel.engine.objective import evaluating
 from trainkeel.engine.sampler import spread
 from trainkeel.engine.task import Task
@@ -102,7 +103,7 @@ def _holding(model: nn.Module, weights: Mapping[str, Any]) -> Iterator[None]:
 
 
 def _text(kind: str, content: Mapping[str, Any]) -> str:
-    return json.dumps(tensorfile.stamp(kind) | _plain(content)) + "\n"
+    return json.dumps(stamp(kind) | _plain(content)) + "\n"
 
 
 def _plain(node: Any) -> Any:

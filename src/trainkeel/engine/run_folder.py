@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import json
 import logging
 import math
 import os
@@ -13,12 +12,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import yaml
-
-from trainkeel.base import tensorfile
-from trainkeel.base.documents import read_document, strict_json
+from trainkeel.base import formats, tensorfile
+from trainkeel.base.documents import strict_json
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import write_whole
+from trainkeel.base.migrations import stamp
 
 log = logging.getLogger("trainkeel")
 
@@ -109,25 +107,26 @@ class RunFolder:
 
     def status(self) -> dict[str, Any]:
         """What `status.json` holds, or nothing if it is not ours."""
-        with suppress(OSError, ValueError, AttributeError):
-            status = json.loads((self.path / "status.json").read_bytes())
-            return status if status.get("format") == tensorfile.stamp("run")["format"] else {}
+        path = self.path / "status.json"
+        with suppress(OSError):
+            if formats.is_run_file(path.read_bytes()):
+                return formats.read_status(path)
         return {}
 
     def settings_so_far(self) -> dict[str, Any]:
         """Of a run that has a checkpoint to resume from. Else nothing."""
         with suppress(InputError):
             if self._has_checkpoint():
-                return read_document(self.path / "config.yaml")
+                return formats.read_settings(self.path / "config.yaml")
         return {}
 
     def write_config(self, settings: Mapping[str, Any], beside: Mapping[str, str]) -> None:
-        text = yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
+        text = formats.settings_text(settings)
         for name, content in {"config.yaml": text, **beside}.items():
             self._write(name, content)
 
     def write_status(self, status: Mapping[str, Any]) -> None:
-        self._write("status.json", strict_json({**tensorfile.stamp("run"), **status}) + "\n")
+        self._write("status.json", strict_json({**stamp("run"), **status}) + "\n")
 
     def write_model(self, name: str, model: Mapping[str, Any]) -> bool:
         return not self.writes or self._write(name, tensorfile.dumps("model", model))
@@ -138,7 +137,7 @@ class RunFolder:
     def score_of(self, name: str) -> float:
         """Of a best model on disk, which after a kill can be newer than the checkpoint."""
         with suppress(InputError):
-            score = tensorfile.load("model", self.path / name)["score"]
+            score = formats.read_model(self.path / name)["score"]
             return math.inf if score is None else score
         return math.inf
 

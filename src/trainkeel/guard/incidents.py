@@ -9,10 +9,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
-from trainkeel.base import tensorfile
+from trainkeel.base import formats, tensorfile
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import write_whole
 from trainkeel.base.findings import Origin
+from trainkeel.base.migrations import stamp
 from trainkeel.guard.history import Alarm
 from trainkeel.guard.policy import Verdict
 
@@ -89,7 +90,7 @@ class IncidentFolder:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             incident.note(no_bundle=self._write_bundle(folder / BUNDLE, bundle))
-            record = {**tensorfile.stamp("incident"), **incident.to_dict()}
+            record = {**stamp("incident"), **incident.to_dict()}
             write_whole(folder / RECORD, json.dumps(record, indent=2) + "\n")
         except OSError as error:
             log.warning("Could not record the incident in %s: %s.", folder, error.strerror)
@@ -117,9 +118,7 @@ def read_incidents(run: Path) -> list[tuple[Path, Incident]]:
     found = []
     for folder in _folders(run / "incidents"):
         try:
-            record = json.loads((folder / RECORD).read_bytes())
-            tensorfile.check_stamp(record, "incident", folder / RECORD)
-            found.append((folder, Incident.from_dict(record)))
+            found.append((folder, Incident.from_dict(formats.read_incident(folder / RECORD))))
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

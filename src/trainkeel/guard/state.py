@@ -5,7 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
 
+from trainkeel.base import formats
 from trainkeel.base.errors import GaveUp
+from trainkeel.base.migrations import stamp
 from trainkeel.guard.config import GuardConfig
 from trainkeel.guard.controls import Controls
 from trainkeel.guard.history import History
@@ -77,6 +79,7 @@ class GuardState:
 
     def state_dict(self) -> dict[str, Any]:
         return {
+            **stamp("guard"),
             "steps": self.steps,
             "plain_path": self.plain_path,
             "fits": self.learner.fits,
@@ -89,6 +92,7 @@ class GuardState:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        state = formats.read_guard_state(state)
         self.steps, self.plain_path = state["steps"], state["plain_path"]
         self.learner.fits = state["fits"]
         self.opening = None if state["opening"] is None else list(state["opening"])

@@ -5,7 +5,7 @@ import math
 from array import array
 from codecs import BOM_UTF8
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic_core import from_json
 
-from trainkeel.base import tensorfile
-from trainkeel.base.documents import read_document
+from trainkeel.base import formats
 from trainkeel.base.errors import InputError
 from trainkeel.base.remote import shown
 from trainkeel.base.settings import flatten
@@ -39,10 +38,10 @@ class Run:
             raise InputError(f"{path} {problem}. Give the folder that the run wrote to.")
         self.path, self.hurried = path, hurried
         self.notes: list[str] = []
-        self.status = self._stored("status.json", "run")
-        self.findings = self._stored(FINDINGS, "findings")
-        self.review = self._stored(REVIEW, "review")
-        self.versions = self._stored(VERSIONS, "versions")
+        self.status = self._stored("status.json", formats.read_status)
+        self.findings = self._stored(FINDINGS, formats.read_findings)
+        self.review = self._stored(REVIEW, formats.read_review)
+        self.versions = self._stored(VERSIONS, formats.read_versions)
         #: By dotted key, as text.
         self.settings: dict[str, str] = {}
         #: By name, then by split.
@@ -51,7 +50,7 @@ class Run:
         self.incidents: dict[str, Incident] = {}
         if (path / "config.yaml").exists():
             with self.noting("config.yaml"):
-                tree = read_document(path / "config.yaml")
+                tree = formats.read_settings(path / "config.yaml")
                 self.settings = {key: _as_text(value) for key, value in flatten(tree)}
         if (path / "metrics.jsonl").exists():
             with self.noting("metrics.jsonl"):
@@ -65,27 +64,25 @@ class Run:
             yield
         except Exception as error:
             kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-            self.notes.append(f"Left out, as it cannot be read: {what} ({kind}{error!s:.300}).")
+            cause = str(error).replace(f"{self.path}/", "")  # reports get passed around
+            self.notes.append(f"Left out, as it cannot be read: {what} ({kind}{cause:.300}).")
 
     def last(self, name: str) -> float:
         """The largest value of a quantity that only grows, such as `step` or `time`."""
         curves = self.curves.get(name, {}).values()
         return max((float(np.nan_to_num(c.values, posinf=0).max()) for c in curves), default=0.0)
 
-    def _stored(self, name: str, kind: str) -> dict[str, Any]:
+    def _stored(self, name: str, read: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
         if (self.path / name).exists():
             with self.noting(name):
-                content = json.loads((self.path / name).read_bytes())
-                tensorfile.check_stamp(content, kind, Path(name))
-                return {k: v for k, v in content.items() if k not in tensorfile.stamp(kind)}
+                return read(self.path / name)
         return {}
 
     def _read_incidents(self) -> None:
         names = (p.name for p in self.path.glob("incidents/*") if p.name.isdecimal())
         for name in sorted(names, key=int):
             with self.noting(f"incident {int(name)}"):
-                record = json.loads((self.path / "incidents" / name / RECORD).read_bytes())
-                tensorfile.check_stamp(record, "incident", Path(RECORD))
+                record = formats.read_incident(self.path / "incidents" / name / RECORD)
                 self.incidents[name] = Incident.from_dict(record | {"step": int(record["step"])})
 
     def _read_curves(self, path: Path) -> None:

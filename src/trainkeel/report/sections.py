@@ -3,7 +3,7 @@
 from itertools import groupby
 from typing import Any
 
-from trainkeel.base import tensorfile
+from trainkeel.base import formats
 from trainkeel.base.findings import Origin
 from trainkeel.base.words import counted
 from trainkeel.guard import story
@@ -102,7 +102,7 @@ def _card(run: Run, name: str, incident: Incident) -> Markup:
     with run.noting(f"the bundle of incident {int(name)}"):
         wanted = incident.samples and "model.name" in run.settings and path.exists()
         if wanted and not (run.hurried and path.stat().st_size > HURRIED_BYTES):
-            drawing = picture(incident, tensorfile.load("bundle", path))
+            drawing = picture(incident, formats.read_bundle(path))
     return tag("article", tag("div", text), drawing, id=f"incident-{int(name)}")
 
 

@@ -13,7 +13,7 @@ from trainkeel.api.genome.shapes import geometry_of, shape_findings, trained_tra
 from trainkeel.api.models import Loaded, open_model
 from trainkeel.api.requests import Request
 from trainkeel.api.sections import GenomeConfig
-from trainkeel.base.documents import read_document
+from trainkeel.base import formats
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import refuse
 from trainkeel.base.settings import parse
@@ -153,6 +153,6 @@ def data_of_run(loaded: Loaded) -> GenomeDataConfig:
     """A model file holds no paths, but its run's config does."""
     with suppress(InputError):
         if loaded.from_run:
-            section = read_document(loaded.path.with_name("config.yaml")).get("data")
+            section = formats.read_settings(loaded.path.with_name("config.yaml")).get("data")
             return parse(GenomeDataConfig, section, "data")
     return GenomeDataConfig()

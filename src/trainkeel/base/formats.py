@@ -1,0 +1,120 @@
+"""One reader for each format that we store. Each gives the present version, whatever it found.
+
+The versions, and the steps between them, are in `migrations`.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainkeel.base import tensorfile
+from trainkeel.base.documents import read_document
+from trainkeel.base.errors import InputError
+from trainkeel.base.migrations import Tree, stamp, upgrade, version_of
+
+#: The stamp of `config.yaml` is a comment, so that the file is also an ordinary config.
+_SETTINGS_STAMP = re.compile(rb"^# (trainkeel\.settings), version (\d+)\s*$", re.MULTILINE)
+
+
+def read_model(path: Path) -> Tree:
+    """Read a model file: its `weights` and `record`.
+
+    One of our own models also has its `model` and `loss` sections. One from a run has the `step`,
+    `score` and validation `metrics` at which it was saved.
+    """
+    return _having(tensorfile.load("model", path), ["weights"], path)
+
+
+def read_checkpoint(path: Path) -> Tree:
+    """Read a checkpoint: the state of each part of a run, and the run's `identity`."""
+    parts = ["model", "optimizer", "scheduler", "guard", "best", "task"]
+    return _having(tensorfile.load("checkpoint", path), [*parts, "step", "identity"], path)
+
+
+def read_bundle(path: Path) -> Tree:
+    """Read an incident's bundle: the `batch`, the `weights` and what else a replay needs."""
+    return _having(tensorfile.load("bundle", path), ["weights"], path)
+
+
+def read_incident(path: Path) -> Tree:
+    """Read `incident.json`: the fields of an `Incident`."""
+    return _read_json("incident", path)
+
+
+def read_status(path: Path) -> Tree:
+    """Read `status.json`: the fields of an `Outcome`."""
+    return _read_json("run", path)
+
+
+def read_findings(path: Path) -> Tree:
+    """Read `findings.json`: the check's `summary`, and its findings in `groups` by code."""
+    return _read_json("findings", path)
+
+
+def read_review(path: Path) -> Tree:
+    """Read `review.json`: the best model's errors, as figures and tables for the report."""
+    return _read_json("review", path)
+
+
+def read_versions(path: Path) -> Tree:
+    """Read `versions.json`: the software and the machine that a run last ran on."""
+    return _read_json("versions", path)
+
+
+def read_settings(path: Path) -> Tree:
+    """Read a run's `config.yaml`. A key that was added since gets the value that the run used."""
+    settings = read_document(path)
+    header = stamp("settings") | {"version": 1}
+    if found := _SETTINGS_STAMP.search(path.read_bytes()):
+        header["version"] = int(found[2])
+    return upgrade("settings", settings, version_of("settings", header, path))
+
+
+def settings_text(settings: Mapping[str, Any]) -> str:
+    """Write the text of a run's `config.yaml`."""
+    heading = "# {format}, version {version}\n".format_map(stamp("settings"))
+    return heading + yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
+
+
+def read_split(document: Mapping[str, Any], path: Path) -> Tree:
+    """Read a split file that has been parsed. One that a user wrote has no stamp: version 1."""
+    header = {} if "format" in document else stamp("split") | {"version": 1}
+    return _unstamp("split", {**document, **header}, path)
+
+
+def read_guard_state(state: Mapping[str, Any]) -> Tree:
+    """Read what `Guard.state_dict()` gave. The first release wrote version 1 with no stamp."""
+    return _unstamp("guard", stamp("guard") | {"version": 1} | dict(state), "the guard's state")
+
+
+def is_run_file(content: bytes) -> bool:
+    """Tell whether this is the status or the lease of a run, of any version."""
+    try:
+        return bool(json.loads(content)["format"] == stamp("run")["format"])
+    except (ValueError, LookupError, TypeError):
+        return False
+
+
+def _read_json(kind: str, path: Path) -> Tree:
+    """Damage raises `OSError` or a plain `ValueError`, which a caller may pass over."""
+    content = json.loads(path.read_bytes())
+    if not isinstance(content, dict):
+        raise ValueError(f"it holds {content!r:.40}")
+    return _unstamp(kind, content, path)
+
+
+def _unstamp(kind: str, content: Tree, source: Path | str) -> Tree:
+    version = version_of(kind, content, source)
+    rest = {key: value for key, value in content.items() if key not in stamp(kind)}
+    return upgrade(kind, rest, version)
+
+
+def _having(content: Any, keys: Iterable[str], path: Path) -> Tree:
+    for key in keys:
+        if not isinstance(content, dict) or key not in content:
+            raise InputError(f"{path} is damaged: it has no '{key}'.")
+    return dict(content)
