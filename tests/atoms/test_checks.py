@@ -141,10 +141,10 @@ def test_scaled_forces_are_errors_and_hard_frames_are_kept(frames):
     assert places(check(mixed)) == [("label-coverage", None)]
 
 
-def test_one_unexplained_force_is_only_a_warning(frames):
+def test_one_unexplained_force_is_no_error(frames):
     forces = frames[2].forces.copy()
     forces[4] = [120, 0, 0]
-    assert places(check(plant(frames, 2, forces=forces))) == [("force-high", 2), ("force-net", 2)]
+    assert places(check(plant(frames, 2, forces=forces))) == [("force-net", 2), ("force-high", 2)]
 
 
 def test_absent_labels(frames):

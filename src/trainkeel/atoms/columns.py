@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 #: What a potential learns. A property model learns `targets`.
 LABELS = ("energy", "forces", "virial")
-PER_ATOM = ("species", "positions", "forces")
+PER_ATOM = ("species", "positions", "forces", "flags")
+#: The bits of an atom's `flags`, by axis: a constraint holds it, and its force is masked.
+FIXED, MASKED = np.array([[1, 2, 4], [8, 16, 32]], dtype=np.uint8)
 _BLOCK = 2**14  # atoms
 
 
@@ -26,6 +28,8 @@ class Columns:
     def __init__(self, entry: Entry, cache: Cache | None = None) -> None:
         self.arrays, self.notes, self._content = entry
         self.cache = cache
+        #: The columns that `masking` made these from.
+        self.unmasked: Columns | None = None
         self.offsets = offsets_of(self.arrays["sizes"])
         self.elements = np.array(self.notes["elements"], dtype=str)
 
@@ -42,6 +46,17 @@ class Columns:
         return Columns(
             Entry(arrays, self.notes | {"state": state.tolist()}, self._content), self.cache
         )
+
+    def noting(self, **notes: Any) -> "Columns":
+        return Columns(Entry(self.arrays, self.notes | notes, self._content), self.cache)
+
+    def masking(self, has: np.ndarray, flags: np.ndarray) -> "Columns":
+        """With fewer labels. The values stay where they are, so nothing large is copied."""
+        mask = hashlib.sha256(has.tobytes() + flags.tobytes()).hexdigest()
+        arrays = self.arrays | {"has": has, "flags": flags}
+        masked = Columns(Entry(arrays, self.notes | {"mask": mask}, self._content), self.cache)
+        masked.unmasked = self.unmasked or self
+        return masked
 
     @cached_property
     def identity(self) -> str:
@@ -135,9 +150,18 @@ def _arrays(
         "has": np.array(has, dtype=bool).reshape(-1, len(LABELS)),
         "energy": np.array([0.0 if f.energy is None else f.energy for f in frames], dtype=float),
         "forces": np.concatenate([np.empty((0, 3)), *forces]),
+        "flags": np.concatenate([np.empty(0, np.uint8), *map(_flags, frames)]),
         "virial": np.array(virials, dtype=float).reshape(-1, 3, 3),
         "weight": np.array([f.weight for f in frames], dtype=float),
     }
+
+
+def _flags(frame: "Frame") -> np.ndarray:
+    flags = np.zeros(len(frame), dtype=np.uint8)
+    for marked, bits in ((frame.fixed, FIXED), (frame.masked_forces, MASKED)):
+        if marked is not None:
+            flags |= marked @ bits
+    return flags
 
 
 def _table(rows: Sequence[np.ndarray | None]) -> np.ndarray:

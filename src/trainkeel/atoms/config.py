@@ -57,12 +57,47 @@ class LabelKeys(Section):
         return self
 
 
+EnergyUnit = Literal["eV", "meV", "Hartree", "Ry", "kcal/mol", "kJ/mol"]
+LengthUnit = Literal["Angstrom", "Bohr", "nm"]
+ForceUnit = Literal[
+    "energy/length",
+    "eV/Angstrom",
+    "meV/Angstrom",
+    "Hartree/Bohr",
+    "Hartree/Angstrom",
+    "Ry/Bohr",
+    "kcal/mol/Angstrom",
+    "kJ/mol/Angstrom",
+    "kJ/mol/nm",
+]
+StressUnit = Literal["eV/Angstrom^3", "GPa", "kbar", "bar", "energy/length^3"]
+Energies = Literal["total", "per_atom", "ignore"]
+
+
+class FileUnits(Section):
+    """What holds for some files or frames. Whatever it leaves out is as in `data.units`."""
+
+    energy: EnergyUnit | None = None
+    length: LengthUnit | None = None
+    forces: ForceUnit | None = None
+    stress: StressUnit | None = None
+    flip_stress: bool | None = None
+    flip_forces: bool | None = None
+    energies: Energies | None = None
+    #: Added to the energy for each atom, in eV: one number, or one for each element.
+    shift: float | dict[str, float] | None = None
+    #: The right name of each type that the file misnames.
+    rename: dict[str, str] | None = None
+
+
 class Units(Section):
-    energy: Literal["eV", "meV", "Hartree", "Ry", "kcal/mol", "kJ/mol"] = "eV"
+    energy: EnergyUnit = "eV"
     """Of energies and virials in the files."""
-    length: Literal["Angstrom", "Bohr", "nm"] = "Angstrom"
-    """Of positions and cells. Forces are in `energy` over `length`."""
-    stress: Literal["eV/Angstrom^3", "GPa", "kbar", "bar"] = "eV/Angstrom^3"
+    length: LengthUnit = "Angstrom"
+    """Of positions and cells."""
+    forces: ForceUnit = "energy/length"
+    """Of forces, if they are not in `energy` over `length`."""
+    stress: StressUnit = "eV/Angstrom^3"
     """Of stress labels."""
     stress_order: str | dict[str, str] | None = None
     """Of six values, if not `xx yy zz yz xz xy`; or such text by group, with a `default`."""
@@ -70,6 +105,12 @@ class Units(Section):
     """The files' stress (or virial) has the sign opposite to ours, as VASP's stress has."""
     flip_forces: bool = False
     """The files hold gradients in place of forces."""
+    energies: Energies = "total"
+    """Whether the files' energies are totals, are divided by the atoms, or are not to be read."""
+    files: dict[str, FileUnits] = Field({})
+    """Other values for some files or frames, by [path or pattern](data.md#some-files-only)."""
+    formats: list[str] | None = None
+    """The formats that these units hold for. By default, all but VASP's output."""
 
     @model_validator(mode="after")
     def _orders_are_whole(self) -> Self:

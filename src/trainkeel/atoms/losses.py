@@ -24,6 +24,7 @@ class Labels(NamedTuple):
     has: Tensor  # (frames, 3) in the order of LABELS; where false, the label is a placeholder
     inverse_volume: Tensor  # (frames,) zero for a frame with no volume, and so no stress
     weight: Tensor  # (frames,)
+    force_labels: Tensor  # (atoms, 3): the components of `forces` that count
 
 
 def collate_labels(frames: Sequence[Frame]) -> Labels:
@@ -34,6 +35,7 @@ def collate_labels(frames: Sequence[Frame]) -> Labels:
         np.array([[getattr(f, label) is not None for label in LABELS] for f in frames]),
         np.array([1 / f.volume if _has_stress(f) else 0.0 for f in frames]),
         np.array([f.weight for f in frames]),
+        np.concatenate([f.force_labels for f in frames]),
     )
     return Labels(*map(torch.tensor, arrays))
 
@@ -44,7 +46,7 @@ def term_sums(
     """The loss terms, and the sums behind the metrics. Each is (frames,)."""
     atoms, has = graph.sizes.double(), labels.has
     energy = torch.where(has[:, 0], predicted["energy"] - labels.energy, 0) / atoms
-    forces = torch.where(has[graph.frame, 1, None], predicted["forces"] - labels.forces, 0)
+    forces = torch.where(labels.force_labels, predicted["forces"] - labels.forces, 0)
 
     def by_frame(values: Tensor) -> Tensor:
         return sum_by(values.sum(dim=1), graph.frame, len(atoms))
@@ -72,7 +74,7 @@ def term_sums(
 def counts(frames: Sequence[Frame]) -> dict[str, float]:
     """How many numbers went into each sum."""
     energies = sum(f.energy is not None for f in frames)
-    forces = sum(f.forces.size for f in frames if f.forces is not None)
+    forces = sum(int(np.count_nonzero(f.force_labels)) for f in frames)
     virials = 9 * sum(f.virial is not None for f in frames)
     stresses = 9 * sum(map(_has_stress, frames))
     return {

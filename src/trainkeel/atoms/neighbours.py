@@ -131,7 +131,7 @@ class NeighbourCache:
         """Runs of the frames, each with its stored lists, if any, and its places among those."""
         start = 0
         for columns, rows in data.pieces:
-            stored = self._stored.get(columns)
+            stored = self._stored.get(columns.unmasked or columns)
             places = stored.places[rows] if stored else rows
             yield start + np.arange(len(rows)), stored if (places >= 0).all() else None, places
             start += len(rows)

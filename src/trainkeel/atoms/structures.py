@@ -1,16 +1,25 @@
 """Structures and their labels, in eV and Å. Cell vectors are rows; virial = -volume x stress."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from ase import Atoms
 from ase.data import atomic_numbers
 
-from trainkeel.atoms.columns import LABELS, PER_ATOM, Columns, blocks_of, offsets_of, widened
+from trainkeel.atoms.columns import (
+    FIXED,
+    LABELS,
+    MASKED,
+    PER_ATOM,
+    Columns,
+    blocks_of,
+    offsets_of,
+    widened,
+)
 from trainkeel.base.findings import Origin
 
 __all__ = ["LABELS", "Frame", "Structures"]
@@ -37,6 +46,8 @@ class Frame:
     id: str | None = None  # the user's name for it
     group: str | None = None  # frames of one group stay on one side of a split
     kind: str | None = None  # its `config_type`, by which errors are reported
+    fixed: np.ndarray | None = None  # (atoms, 3) of bool: held by a constraint in its file
+    masked_forces: np.ndarray | None = None  # (atoms, 3) of bool: these components are no labels
 
     def __len__(self) -> int:
         return len(self.symbols)
@@ -44,6 +55,13 @@ class Frame:
     @property
     def volume(self) -> float:
         return abs(float(np.linalg.det(self.cell)))
+
+    @property
+    def force_labels(self) -> np.ndarray:
+        """(atoms, 3) of bool: the components of the forces that count in a loss or a metric."""
+        if self.forces is None or self.masked_forces is None:
+            return np.full((len(self), 3), self.forces is not None)
+        return ~self.masked_forces
 
     @classmethod
     def from_atoms(cls, atoms: Atoms, origin: Origin) -> "Frame":
@@ -62,6 +80,18 @@ class Frame:
         return atoms
 
 
+class ReadAs(TypedDict):
+    """How some frames were read, which a cure has to build on."""
+
+    #: What was set in `data.units`.
+    units: dict[str, Any]
+    #: For each file that is not in eV and Å, the fields of its `Declaration`.
+    files: dict[str, dict[str, Any]]
+    #: The files that gave a stress, and not only a virial.
+    stresses: list[str]
+    type_maps: list[list[str]]
+
+
 def _column(name: str) -> "cached_property[np.ndarray]":
     return cached_property(lambda data: data._gather(name))
 
@@ -70,13 +100,14 @@ class Structures(Sequence[Frame]):
     """A data set as flat arrays with offsets. Indexing gives a `Frame` of views.
 
     A subset copies nothing, and an array is put together only when it is first asked for. Where
-    `has[label]` is false the label's array holds zeros, which mean nothing. `targets` and `state`
+    `has[label]` is false the label's array holds numbers that mean nothing. `targets` and `state`
     have no columns if no frame has any.
     """
 
     sizes, index_in_file, weight = _column("sizes"), _column("index_in_file"), _column("weight")
     positions, cell, pbc = _column("positions"), _column("cell"), _column("pbc")
     energy, forces, virial = _column("energy"), _column("forces"), _column("virial")
+    flags = _column("flags")
 
     def __init__(self, frames: Iterable[Frame] | Columns) -> None:
         columns = frames if isinstance(frames, Columns) else Columns.of(frames)
@@ -134,6 +165,40 @@ class Structures(Sequence[Frame]):
         """(frames,) of bool: whether a frame has any label or target."""
         return np.any(list(self.has.values()), axis=0) | ~np.isnan(self.targets).all(axis=1)
 
+    @cached_property
+    def read_as(self) -> ReadAs:
+        """Frames that no reader made count as read in eV and Å."""
+        whole = ReadAs(units={}, files={}, stresses=[], type_maps=[])
+        for columns in dict.fromkeys(columns for columns, _ in self.pieces):
+            if own := columns.notes.get("read_as"):
+                whole["units"] |= own["units"]
+                whole["files"] |= own["files"]
+                whole["stresses"] += own["stresses"]
+                whole["type_maps"] += own["type_maps"]
+        return whole
+
+    def without_labels(
+        self, labels: Mapping[str, np.ndarray], components: Mapping[int, np.ndarray]
+    ) -> "Structures":
+        """The same frames with some labels masked.
+
+        Args:
+            labels: For some of `LABELS`, (frames,) of bool: which frames lose that label.
+            components: For some frames by index, (atoms, 3) of bool: the forces that they lose.
+        """
+        sources = {c: (c.arrays["has"].copy(), c.arrays["flags"].copy()) for c, _ in self.pieces}
+        start = 0
+        for columns, rows in self.pieces:
+            has, flags = sources[columns]
+            for label, lost in labels.items():
+                has[rows[lost[start : start + len(rows)]], LABELS.index(label)] = False
+            for i, row in enumerate(rows.tolist(), start):
+                if i in components:
+                    flags[columns.offsets[row] : columns.offsets[row + 1]] |= components[i] @ MASKED
+            start += len(rows)
+        masked = {columns: columns.masking(*arrays) for columns, arrays in sources.items()}
+        return self._of([(masked[columns], rows) for columns, rows in self.pieces])
+
     def by_file(self) -> dict[str | None, np.ndarray]:
         """The indices of each file's frames. A DeePMD-kit system counts as one file."""
         order = np.argsort(self.file_index, kind="stable")
@@ -153,9 +218,10 @@ class Structures(Sequence[Frame]):
         return counts
 
     def digest(self, indices: Iterable[int]) -> str:
-        """A hash of the content of some frames, whatever their files are called."""
+        """A hash of the content of some frames, whatever their files' names or their masks."""
         digest = hashlib.sha256()
-        for f in self.subset(indices):
+        unmasked = self._of([(columns.unmasked or columns, rows) for columns, rows in self.pieces])
+        for f in unmasked.subset(indices):
             energy = None if f.energy is None else np.float64(f.energy)
             values = f.positions, f.cell, f.pbc, energy, f.forces, f.virial, f.targets
             parts = (*values, np.float64(f.weight), f.state)
@@ -226,6 +292,10 @@ def _frame(columns: Columns, i: int) -> Frame:
     arrays, notes = columns.arrays, columns.notes
     atoms = slice(columns.offsets[i], columns.offsets[i + 1])
     energy, forces, virial = arrays["has"][i].tolist()
+    fixed = masked_forces = None
+    if np.count_nonzero(flags := arrays["flags"][atoms]):
+        marks = (flags[:, None] & bits > 0 for bits in (FIXED, MASKED))
+        fixed, masked_forces = (marked if marked.any() else None for marked in marks)
     return Frame(
         origin=Origin(notes["files"][arrays["file_index"][i]], int(arrays["index_in_file"][i])),
         symbols=columns.elements.take(arrays["species"][atoms]),
@@ -241,4 +311,6 @@ def _frame(columns: Columns, i: int) -> Frame:
         id=notes["id"][i] if "id" in notes else None,
         group=notes["group"][i] if "group" in notes else None,
         kind=notes["kind"][i] if "kind" in notes else None,
+        fixed=fixed,
+        masked_forces=masked_forces,
     )

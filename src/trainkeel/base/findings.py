@@ -67,6 +67,8 @@ class Finding:
     cure: Mapping[str, Any] = field(default_factory=dict, hash=False)
     #: The user has overridden it with `--allow`, so it has no effect.
     allowed: bool = False
+    #: The label that it masks.
+    label: str | None = None
 
     @property
     def place(self) -> str:

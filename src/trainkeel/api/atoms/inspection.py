@@ -201,6 +201,7 @@ def _findings(
     if targets := getattr(config.model, "targets", None):
         both = train + valid if valid else train
         findings += checks.check_targets(both, targets, config.model.classify)
+        findings += checks.constant_targets(both, targets)
         if not config.model.classify:
             findings += checks.mistaken_kinds(both, targets, config.model.extensive)
     return findings

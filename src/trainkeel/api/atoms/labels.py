@@ -1,7 +1,8 @@
 """Fitting a config to the labels that the data has."""
 
 import logging
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from trainkeel.api.defaults import WEIGHTS
 from trainkeel.api.sections import Config
 from trainkeel.atoms import checks
+from trainkeel.atoms.checks.codes import finding
 from trainkeel.atoms.config import LossConfig
 from trainkeel.atoms.losses import TERMS
 from trainkeel.atoms.models.megnet import MEGNet
@@ -33,20 +35,40 @@ def read_labelled(sources: Sequence[Any], config: Config) -> Reading:
         [(columns, _)] = reading.structures.pieces
         reading.structures = Structures(columns.with_state(np.array([float(fidelity)])))
     _drop_overfull(reading, config.model.reach)
-    if config.model.name != "megnet":
-        if len(targets) == 1 and any("force" in key.lower() for key in reading.present):
-            message = (
-                f"{targets[0]} is taken as a property, so the forces are not read. For a "
-                f"potential, give --set data.keys.energy={targets[0]} in place of --target."
-            )
-            reading.findings.append(Finding("unused-data", "warning", message))
-        return reading
-    if not targets:
+    if config.model.name == "megnet" and not targets:
         raise InputError(f"MEGNet needs a property to learn. {target_advice(reading)}")
-    if "state" in reading.present and not _state_settings(config):
-        message = "The key 'state' is not read. Name it in data.keys.state or data.keys.fidelity."
-        reading.findings.append(Finding("unused-data", "warning", message))
+    reading.findings += _unread_inputs(reading, config)
+    if config.model.name != "megnet" and len(targets) == 1:
+        reading.findings += _unread_forces(reading, targets[0])
     return reading
+
+
+def _unread_inputs(reading: Reading, config: Config) -> Iterator[Finding]:
+    """What the labels depend on, and the model would never see."""
+    for key in reading.varying:
+        message = f"'{key}' differs between samples, but is not read"
+        if key != "state":
+            cure = "No model here takes it, so give only frames that agree in it."
+            yield finding("unread-input", f"{message}. {cure}")
+        elif config.model.name == "megnet" and not _state_settings(config):
+            message += ". Name it in data.keys.state or data.keys.fidelity."
+            yield finding("unread-input", message, cure={"data.keys.state": key})
+
+
+def _unread_forces(reading: Reading, target: str) -> Iterator[Finding]:
+    """`ccsd_energy` beside `ccsd_forces` is a potential's energy. `gap` beside them is not."""
+    forces = [key for key in reading.present if "force" in key.lower()]
+    message = f"{target} is taken as a property, so the forces are not read."
+    its_own = [
+        key for key in forces if re.sub("forces?", "energy", key.lower()).endswith(target.lower())
+    ]
+    if its_own:
+        keys = {"targets": [], "energy": target, "forces": its_own[0]}
+        cure = {f"data.keys.{name}": value for name, value in keys.items()}
+        yield finding("energy-as-property", f"{message} They are in {its_own[0]}.", cure=cure)
+    elif forces:
+        advice = f"For a potential, name {target} in data.keys.energy in place of --target."
+        yield finding("unused-data", f"{message} {advice}")
 
 
 def _drop_overfull(reading: Reading, cutoff: float) -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trainkeel.atoms.checks import labels, magnitudes
+from trainkeel.atoms.checks import labels, magnitudes, placeholders
 from trainkeel.atoms.checks.conventions import check_conventions
 from trainkeel.atoms.checks.duplicates import check_duplicates
 from trainkeel.atoms.checks.elements import (
@@ -14,10 +14,11 @@ from trainkeel.atoms.checks.elements import (
 from trainkeel.atoms.checks.energies import check_energies
 from trainkeel.atoms.checks.geometry import overlap, overlaps
 from trainkeel.atoms.checks.labels import missing_labels
+from trainkeel.atoms.checks.masks import masked
 from trainkeel.atoms.checks.start import against_start
 from trainkeel.atoms.checks.summary import summarise
 from trainkeel.atoms.checks.survey import Survey
-from trainkeel.atoms.checks.targets import check_targets, mistaken_kinds
+from trainkeel.atoms.checks.targets import check_targets, constant_targets, mistaken_kinds
 from trainkeel.atoms.neighbours import NeighbourCache, Pairs
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.findings import Finding
@@ -26,7 +27,9 @@ __all__ = [
     "against_start",
     "check_structures",
     "check_targets",
+    "constant_targets",
     "diagnose",
+    "masked",
     "missing_labels",
     "mistaken_kinds",
     "neighbour_counts",
@@ -51,6 +54,8 @@ def check_structures(
         survey = Survey(data, neighbours)
         labels.reject_unusable(survey)
         warnings = list(magnitudes.check_forces(survey))
+        placeholders.mask_forces(survey)
+        placeholders.mask_stresses(survey)
         # A file in another unit has one fault, not one in each frame.
         odd_stress, odd_energy = np.zeros((2, len(data)), dtype=bool)
         for warning, frames in check_conventions(survey):
@@ -61,12 +66,11 @@ def check_structures(
         warnings += check_energies(survey, excused=odd_energy)
         warnings += check_duplicates(survey, first_valid=len(train))
         warnings += magnitudes.net_forces(survey)
-        warnings += labels.placeholders(survey)
         warnings += labels.coverage(survey)
     if valid:
         warnings += untrained_elements(train, valid)
     # A file given for both training and validation would have each finding twice.
-    return list(dict.fromkeys([*survey.errors, *warnings]))
+    return list(dict.fromkeys([*survey.errors, *survey.masks, *warnings]))
 
 
 def diagnose(frame: Frame, pairs: Pairs) -> tuple[list[int], str] | None:

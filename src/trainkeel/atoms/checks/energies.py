@@ -8,6 +8,7 @@ import numpy as np
 from trainkeel.atoms.checks.baselines import BEYOND_CHEMISTRY, OTHER_PHASE, energy_groups
 from trainkeel.atoms.checks.codes import finding
 from trainkeel.atoms.checks.geometry import STRONGEST_BOND, force_limits
+from trainkeel.atoms.checks.placeholders import placeholder_energies
 from trainkeel.atoms.checks.survey import Survey, typical
 from trainkeel.atoms.least_squares import row_blocks
 from trainkeel.base.findings import Finding
@@ -19,6 +20,8 @@ _STRAY_SHARE = 0.02
 def check_energies(survey: Survey, excused: np.ndarray) -> Iterator[Finding]:
     """`excused` marks the frames of files that are in another unit."""
     data = survey.data
+    for i in np.flatnonzero(placeholder_energies(survey)).tolist():
+        survey.mask(i, "label-zero", "the energy is a placeholder, so it is masked", "energy")
     frames = np.flatnonzero(survey.usable("energy"))
     yield from _rounded(survey, frames)
     if len(frames) < 2:

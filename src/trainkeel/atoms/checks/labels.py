@@ -1,18 +1,14 @@
-"""Labels that are absent, not finite, or only placeholders."""
+"""Labels that are absent or not finite."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from trainkeel.atoms.checks.codes import finding
-from trainkeel.atoms.checks.geometry import Fault, first_atoms, lengths
+from trainkeel.atoms.checks.geometry import Fault
 from trainkeel.atoms.checks.survey import Survey, listing
-from trainkeel.atoms.neighbours import Pairs
-from trainkeel.atoms.structures import LABELS, Frame, Structures
+from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.findings import Finding
-
-_INTERACTING = 3.0  # Å; atoms farther apart may feel nothing of each other
-_PROBED_ATOMS = 8
 
 
 def missing_labels(
@@ -57,41 +53,14 @@ def reject_unusable(survey: Survey) -> None:
 def coverage(survey: Survey) -> Iterator[Finding]:
     data = survey.data
     for label, has in data.has.items():
-        if has.any() and len(lacking := np.flatnonzero(~has & data.labelled)):
+        # A lone atom has no force or stress to give.
+        expected = data.labelled & ((data.sizes > 1) | (label == "energy"))
+        if has.any() and len(lacking := np.flatnonzero(~has & expected)):
             yield finding(
                 "label-coverage",
                 f"{has.sum():,} of {len(data):,} frames have {label}; the loss leaves that label "
                 f"out for {survey.name(lacking)}",
             )
-
-
-def placeholders(survey: Survey) -> Iterator[Finding]:
-    """Exact zeros where atoms interact. Symmetry can cancel forces, so those must be lopsided."""
-    data = survey.data
-    zero = {
-        "energy": data.energy == 0,
-        "forces": survey.peak_force == 0,
-        "virial": ~data.virial.any(axis=(1, 2)),
-    }
-    for label in LABELS:
-        suspects = survey.usable(label) & zero[label] & (survey.closest < _INTERACTING)
-        for i in np.flatnonzero(suspects).tolist():
-            if label != "forces" or _lopsided(*survey.view(i)):
-                yield finding(
-                    "label-zero",
-                    f"the {label} label is exactly zero, and will be learnt as such; "
-                    "if it is a placeholder, remove it from the frame",
-                    data.origin(i),
-                )
-
-
-def _lopsided(frame: Frame, pairs: Pairs) -> bool:
-    """Whether a simple repulsion would move one of the first few atoms."""
-    few = first_atoms(pairs, _PROBED_ATOMS)
-    vectors = few.vectors(frame)
-    weight = (pairs.closest / lengths(vectors)) ** 8 / pairs.closest
-    push = np.array([np.bincount(few.centre, weight * v, 1) for v in vectors.T])
-    return bool(np.abs(push).max() > 0.05)
 
 
 def _word(values: np.ndarray) -> str:

@@ -10,16 +10,18 @@ import numpy as np
 
 from trainkeel.atoms.checks.codes import finding
 from trainkeel.atoms.checks.geometry import STRONGEST_BOND, Fault, force_limits, lengths, numbers
+from trainkeel.atoms.checks.masks import FIXED_ATOMS
 from trainkeel.atoms.checks.survey import Survey, typical
 from trainkeel.atoms.neighbours import Pairs
 from trainkeel.atoms.structures import Frame
-from trainkeel.base.findings import Finding
+from trainkeel.base.findings import Finding, Origin
 
 _FAR = 25  # times the usual value
 _ABSURD = 200.0  # eV/Å, for a force that no close neighbour explains
 _CRUSHING = 10.0  # eV/atom: the virial at about 100 GPa
 _LEVER = 0.3  # Å: a sixth of a bond, which turns the forces on an atom into its virial
 _UNHEARD_OF = 50.0  # eV/atom, of an energy or a virial: several times any bond's
+_BALANCED = 0.02  # the sum of the forces over the sum of their lengths
 _HOT = 3.0  # eV/Å: the median force at thousands of kelvin
 
 
@@ -65,15 +67,26 @@ def check_forces(survey: Survey) -> Iterator[Finding]:
 
 
 def net_forces(survey: Survey) -> Iterator[Finding]:
+    """A frame whose forces do not cancel, where its file's do, has wrong ones."""
     net = lengths(survey.total(survey.data.forces))
-    gross = survey.total(survey.force[:, None])[:, 0]
-    for i in np.flatnonzero(survey.usable("forces") & (net > 0.5) & (net > 0.2 * gross)).tolist():
-        yield finding(
-            "force-net",
-            f"the forces sum to {net[i]:.3g} eV/Å, where any potential gives zero; "
-            "look for constraints, an external field or a wrong column",
-            survey.data.origin(i),
-        )
+    share = net / survey.total(survey.force[:, None])[:, 0]
+    constrained = {Origin(f.file, f.index) for f in survey.masks if f.code == FIXED_ATOMS}
+    usable = survey.usable("forces") & (survey.peak_force > 0)
+    for _, frames in survey.parts:
+        frames = frames[usable[frames]]
+        odd = frames[(net[frames] > 0.5) & (share[frames] > 0.2)].tolist()
+        if not (odd := [i for i in odd if survey.data.origin(i) not in constrained]):
+            continue
+        if typical(share[frames]) > _BALANCED:
+            yield finding(
+                "force-drift",
+                f"the forces of {survey.name(np.array(odd))} sum to up to {net[odd].max():.3g} "
+                "eV/Å, where a potential gives zero; look for an external field or a wrong column",
+            )
+            continue
+        for i in odd:
+            message = f"the forces sum to {net[i]:.3g} eV/Å, where those of other frames cancel"
+            survey.mask(i, "force-net", f"{message}, so they are masked", "forces")
 
 
 def reject_stresses(survey: Survey, excused: np.ndarray) -> None:

@@ -1,6 +1,7 @@
 """The one pass over the frames, and the per-frame numbers that the checks share."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -22,6 +23,9 @@ class Survey:
         self.data = data
         self.errors: list[Finding] = []
         self.sound = np.ones(len(data), dtype=bool)
+        #: By label, the frames that have it and have not lost it to a mask.
+        self.has = {label: has.copy() for label, has in data.has.items()}
+        self.masks: list[Finding] = []
         self.owner = np.repeat(np.arange(len(data)), data.sizes)  # each atom's frame
         self.composition = data.composition()
         self.volume = np.abs(np.linalg.det(data.cell))
@@ -38,9 +42,15 @@ class Survey:
         self.sound[i] = False
         self.errors.append(finding(code, message, self.data.origin(i)))
 
+    def mask(self, i: int, code: str, message: str, label: str | None = None) -> None:
+        """With no `label`, the frame loses only some components of its forces."""
+        if label:
+            self.has[label][i] = False
+        self.masks.append(replace(finding(code, message, self.data.origin(i)), label=label))
+
     def usable(self, label: str) -> np.ndarray:
         """(frames,) of bool: has the label, and no error so far."""
-        return self.sound & self.data.has[label]
+        return self.sound & self.has[label]
 
     def view(self, i: int) -> tuple[Frame, Pairs]:
         frame = self.data[i]

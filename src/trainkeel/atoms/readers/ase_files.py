@@ -18,7 +18,7 @@ from ase.io.formats import (
     open_with_compression,
 )
 
-from trainkeel.atoms.config import DataConfig, Units
+from trainkeel.atoms.config import DataConfig
 from trainkeel.atoms.readers.extxyz import HEADER, read_extxyz
 from trainkeel.atoms.readers.frames import frames_of
 from trainkeel.atoms.readers.keys import Row
@@ -28,8 +28,8 @@ from trainkeel.atoms.readers.structure_text import parse_text
 from trainkeel.atoms.readers.text import lines_of, text_of
 from trainkeel.atoms.readers.vasp import outcar_steps, vasprun_steps
 from trainkeel.atoms.structures import Frame
+from trainkeel.atoms.units import general_values
 from trainkeel.base.errors import InputError
-from trainkeel.base.findings import Origin
 from trainkeel.base.retries import may_pass
 
 _VASP = {"vasp-out": outcar_steps, "vasp-xml": vasprun_steps}
@@ -42,14 +42,18 @@ def read_file(
     path: Path, config: DataConfig, ledger: Ledger, samples: SampleFinder, labels: bool
 ) -> Iterator[tuple[Frame, Atoms]]:
     kind = _format(path, ledger.file)
-    if kind in _VASP and config.units != Units():
+    if (
+        kind in _VASP
+        and general_values(config.units, "table", "table")
+        and not config.units.formats
+    ):
         message = "VASP's units and signs are known, so data.units is not applied to this file."
         ledger.warn("units-not-applied", message)
     name = None
     if kind in _TEXTS:  # a bare POSCAR is told from the next by its folder
         name = ledger.file if path.stem in ("POSCAR", "CONTCAR") else path.name
-    rows = (a if isinstance(a, Fault) else Row(a, id=name) for a in _guarded(path, kind, ledger))
-    yield from frames_of(rows, config, ledger, samples, labels, vasp=kind in _VASP)
+    rows = (Row(a, id=name) if isinstance(a, Atoms) else a for a in _guarded(path, kind, ledger))
+    yield from frames_of(rows, config, ledger, samples, labels, kind)
     if not ledger.count:
         raise InputError(f"{ledger.file} holds no structure. {_ADVICE}")
 
@@ -72,7 +76,7 @@ def _format(path: Path, name: str) -> str:
     raise InputError(f"{name} is in no known format. {_ADVICE}")
 
 
-def _guarded(path: Path, kind: str, ledger: Ledger) -> Iterator[Atoms | Fault]:
+def _guarded(path: Path, kind: str, ledger: Ledger) -> Iterator[Atoms | Row | Fault]:
     """The file's frames, with a `Fault` in place of each that cannot be parsed."""
     try:
         if kind == "extxyz":
@@ -81,7 +85,7 @@ def _guarded(path: Path, kind: str, ledger: Ledger) -> Iterator[Atoms | Fault]:
             yield from _from_text(path, kind, ledger)
         else:
             with _uncompressed(path) as plain:
-                yield from _frames(plain, kind, ledger)
+                yield from _frames(plain, kind)
     except Exception as error:  # ASE's parsers raise whatever they run into
         if not ledger.count:
             message = f"{ledger.file} cannot be read as {kind}: {brief(error)}. {_ADVICE}"
@@ -91,13 +95,13 @@ def _guarded(path: Path, kind: str, ledger: Ledger) -> Iterator[Atoms | Fault]:
         ledger.error(Fault("unreadable-file", message))
 
 
-def _from_text(path: Path, kind: str, ledger: Ledger) -> Iterator[Atoms | Fault]:
+def _from_text(path: Path, kind: str, ledger: Ledger) -> Iterator[Atoms | Row | Fault]:
     try:
         # A POSCAR without element names is read from disk, where ASE finds them in the POTCAR.
         beside = [path.with_name(name) for name in ("POTCAR", "OUTCAR") if kind == "vasp"]
         ledger.others.update(map(str, beside))
         if any(other.exists() for other in beside):
-            yield from _frames(path.absolute(), kind, ledger)
+            yield from _frames(path.absolute(), kind)
         else:
             yield from parse_text(text_of(path), ledger, _TEXTS[kind])
     except Fault as fault:
@@ -118,13 +122,13 @@ def _uncompressed(path: Path) -> Iterator[Path]:
         yield plain
 
 
-def _frames(path: Path, kind: str, ledger: Ledger) -> Iterator[Atoms | Fault]:
+def _frames(path: Path, kind: str) -> Iterator[Atoms | Row | Fault]:
     if kind in ("db", "json"):
         return _rows(path, kind)
     if kind == "traj":
         return _trajectory(path)
     frames = ase.io.iread(path, ":", kind, parallel=False, do_not_split_by_at_sign=True)
-    return _vasp(frames, path, kind, ledger) if kind in _VASP else frames
+    return _vasp(frames, path, kind) if kind in _VASP else frames
 
 
 def _rows(path: Path, kind: str) -> Iterator[Atoms]:
@@ -148,19 +152,10 @@ def _trajectory(path: Path) -> Iterator[Atoms | Fault]:
                 yield Fault("broken-frame", message)
 
 
-def _vasp(
-    frames: Iterator[Atoms], path: Path, kind: str, ledger: Ledger
-) -> Iterator[Atoms | Fault]:
+def _vasp(frames: Iterator[Atoms], path: Path, kind: str) -> Iterator[Row | Fault]:
     steps = _VASP[kind](path)
     for step, atoms in enumerate(islice(frames, len(steps.iterations))):
-        if not steps.converged(step):
-            ledger.warn(
-                "not-converged",
-                f"The electronic loop stopped at NELM = {steps.limit}, so the labels may be wrong. "
-                "Compute the frame again, or remove it.",
-                Origin(ledger.file, step),
-            )
-        yield atoms
+        yield Row(atoms, converged=steps.converged(step))
     if steps.cut_short:
         message = "The file ends inside this ionic step. Let the run finish, or copy it again."
         yield Fault("truncated-frame", message)

@@ -2,32 +2,18 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
-from ase import units as ase_units
 
 from trainkeel.atoms.config import Units
 from trainkeel.atoms.readers.geometry import geometry_fault
 from trainkeel.atoms.readers.ledger import Fault, Ledger
 from trainkeel.atoms.structures import Frame
+from trainkeel.atoms.units import Declaration, Selection, general_values
 from trainkeel.base.findings import Origin
 
 MAX_ATOMS = 1_000_000
-_FACTORS = {
-    "eV": 1.0,
-    "meV": 1e-3,
-    "Hartree": ase_units.Hartree,
-    "Ry": ase_units.Rydberg,
-    "kcal/mol": ase_units.kcal / ase_units.mol,
-    "kJ/mol": ase_units.kJ / ase_units.mol,
-    "Angstrom": 1.0,
-    "Bohr": ase_units.Bohr,
-    "nm": ase_units.nm,
-    "eV/Angstrom^3": 1.0,
-    "GPa": ase_units.GPa,
-    "kbar": 1e3 * ase_units.bar,
-    "bar": ase_units.bar,
-}
 
 
 def require_few_atoms(count: int) -> None:
@@ -37,17 +23,31 @@ def require_few_atoms(count: int) -> None:
 
 
 class Assembler:
-    def __init__(self, units: Units, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._length = _FACTORS[units.length]
-        energy = _FACTORS[units.energy]
-        stress_sign = -1 if units.flip_stress else 1
-        self._factors = {
-            "energy": energy,
-            "forces": energy / self._length * (-1 if units.flip_forces else 1),
-            "virial": energy * stress_sign,
-            "stress": _FACTORS[units.stress] * stress_sign,
-        }
+    """For the frames of one file, whose labels are in the format `file_format`."""
+
+    def __init__(self, units: Units, ledger: Ledger, file_format: str) -> None:
+        self._units, self._ledger, self._format = units, ledger, file_format
+        selections = ((Selection.of_file(key, ledger.file), v) for key, v in units.files.items())
+        self._overrides = [(s, v.model_dump(exclude_none=True)) for s, v in selections if s]
+        self._overrides.sort(key=lambda pair: not pair[0].is_whole)  # so that single frames win
+        self._known: dict[Any, tuple[Declaration, dict[str, float]]] = {}
+
+    def _declared(
+        self, index: int, kind: str | None, geometry: str
+    ) -> tuple[Declaration, dict[str, float]]:
+        """How a frame is read, and the factors that follow from that."""
+        held = tuple(selection.holds(index, kind) for selection, _ in self._overrides)
+        if (held, geometry) not in self._known:
+            labels = geometry if geometry == "atoms" else self._format
+            values = general_values(self._units, labels, geometry)
+            self._ledger.formats.update((labels, geometry))
+            self._ledger.declared = dict(values)
+            for (selection, override), holds in zip(self._overrides, held, strict=True):
+                values |= override if holds else {}
+                self._ledger.declared |= override if selection.is_whole else {}
+            declaration = Declaration(**values)
+            self._known[held, geometry] = declaration, declaration.factors()
+        return self._known[held, geometry]
 
     def __call__(
         self,
@@ -57,21 +57,31 @@ class Assembler:
         cell: np.ndarray,
         pbc: np.ndarray,
         labels: Mapping[str, np.ndarray],
+        kind: str | None = None,
+        geometry: str | None = None,
     ) -> Frame:
-        """Labels are flat float64 arrays of the right size. An unusable frame raises `Fault`."""
+        """Labels are flat float64 arrays of the right size. An unusable frame raises `Fault`.
+
+        `kind` is the frame's `config_type`, and `geometry` the format of a table's structure.
+        """
         require_few_atoms(len(symbols))
-        positions, cell = _scaled(positions, self._length), _scaled(cell, self._length)
+        declared, factors = self._declared(origin.index, kind, geometry or self._format)
+        positions, cell = _scaled(positions, factors["length"]), _scaled(cell, factors["length"])
+        if declared.rename:
+            symbols = np.array([declared.rename.get(name, name) for name in symbols.tolist()])
+        if declared.energies == "ignore":
+            labels = {label: values for label, values in labels.items() if label != "energy"}
         bare = Frame(origin, symbols, positions, cell, pbc)
         if finding := geometry_fault(bare):
             raise Fault(finding.code, finding.message)
-        given = {k: _scaled(v, self._factors[k]) for k, v in labels.items() if not is_blank(v)}
+        given = {k: _scaled(v, factors[k]) for k, v in labels.items() if not is_blank(v)}
         if "energy" in labels and "energy" not in given:
             if not given:
                 message = "The energy is NaN, and there is no other label. Remove the frame."
                 raise Fault("nan-energy", message)
             message = "The energy is NaN, so only the frame's other labels are used."
             self._ledger.warn("nan-energy", message, origin)
-        energy = float(given["energy"][0]) if "energy" in given else None
+        energy = _total(float(given["energy"][0]), symbols, declared) if "energy" in given else None
         forces = given["forces"].reshape(-1, 3) if "forces" in given else None
         virial = _virial(bare, given.get("stress"), given.get("virial"))
         return Frame(origin, symbols, positions, cell, pbc, energy, forces, virial)
@@ -84,6 +94,14 @@ def is_blank(values: np.ndarray) -> bool:
 
 def _scaled(values: np.ndarray, factor: float) -> np.ndarray:
     return values if factor == 1 else values * factor
+
+
+def _total(energy: float, symbols: np.ndarray, declared: Declaration) -> float:
+    if declared.energies == "per_atom":
+        energy *= len(symbols)
+    if isinstance(declared.shift, dict):
+        return energy + sum(declared.shift.get(name, 0.0) for name in symbols.tolist())
+    return energy + declared.shift * len(symbols) if declared.shift else energy
 
 
 def _virial(

@@ -21,7 +21,7 @@ from trainkeel.atoms.readers.reading import Reader, Reading, read
 from trainkeel.atoms.readers.search import sources
 from trainkeel.atoms.readers.structure_files import StructureFiles
 from trainkeel.atoms.readers.trees import Folder, Group
-from trainkeel.atoms.structures import Frame, Structures
+from trainkeel.atoms.structures import Frame
 from trainkeel.base.caching import digest, has_settled
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding
@@ -57,7 +57,7 @@ def _read(paths: list[str], config: DataConfig, type_names: Sequence[str] | None
     frames = (frame for frame, _ in reader.frames())
     head = take_atoms(frames, SMALL)
     if sum(map(len, head)) < SMALL:
-        return Reading(Structures(head), **reader.account())
+        return Reading.of(Columns.of(head), reader.account())
 
     def fill(add: Add) -> Any:
         with counting("Read into the cache") as advance:
@@ -82,8 +82,8 @@ def _counted(frames: Iterable[Frame], advance: Callable[[int], None]) -> Iterato
 def _reading(entry: Entry, cache: Cache) -> Reading:
     columns, account, _ = entry.notes
     findings = [Finding(*values) for values in account["findings"]]
-    structures = Structures(Columns(entry._replace(notes=columns), cache))
-    return Reading(structures, **account | {"findings": findings})
+    stored = Columns(entry._replace(notes=columns), cache)
+    return Reading.of(stored, account | {"findings": findings})
 
 
 def _listing(paths: list[str], config: DataConfig) -> tuple[list[Any], list[str]]:

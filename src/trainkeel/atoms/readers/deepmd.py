@@ -1,6 +1,7 @@
 """One DeePMD-kit system: npy sets or raw text, plain or mixed-type, in a folder or in HDF5."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -12,11 +13,12 @@ from trainkeel.atoms.structures import Frame
 
 _LABELS = {"energy": "energy", "force": "forces", "virial": "virial"}
 _TYPES = "real_atom_types"
-# These change what DeePMD-kit learns, or are a label under a name that it does not know either.
-_UNUSED = {
-    *("fparam", "aparam", "numb_copy", "atom_ener", "atom_pref", "spin", "force_mag", "efield"),
-    *("hessian", "drdq", "energies", "forces", "virials", "stress"),
-}
+# The energy depends on these, so frames that differ in them have labels of different functions.
+_CONDITIONS = {"fparam", "aparam", "spin", "efield"}
+# DeePMD-kit weights its loss by these.
+_WEIGHTS = {"numb_copy", "atom_pref"}
+# Labels that we do not learn, or under a name that DeePMD-kit does not know either.
+_UNUSED = {"atom_ener", "force_mag", "hessian", "drdq", "energies", "forces", "virials", "stress"}
 _MAX_TYPES = 10_000
 
 
@@ -33,16 +35,29 @@ def read_system(
         yield from system.frames(part, f"{name}/", ".npy")
     if not sets:
         yield from system.frames(tree, "", ".raw")
-    entries = {entry for part in sets.values() or [tree] for entry in part.entries}
-    if unused := sorted(e for e in entries if e[:-4] in _UNUSED and e.endswith((".npy", ".raw"))):
+    if labels:
+        _note_unread(list(sets.values()) or [tree], ledger)
+
+
+def _note_unread(parts: Sequence[Tree], ledger: Ledger) -> None:
+    known = _UNUSED | _CONDITIONS | _WEIGHTS
+    files = [(part, e) for part in parts for e in part.entries if e.endswith((".npy", ".raw"))]
+    files = [(part, entry) for part, entry in files if entry[:-4] in known]
+    if unused := sorted({entry for _, entry in files}):
         ledger.warn("unused-data", f"Not read, and so without effect: {', '.join(unused)}.")
+    for part, entry in files:
+        if entry[:-4] in _CONDITIONS | _WEIGHTS:
+            with suppress(Fault):  # a file that cannot be read shows no difference
+                for row in part.rows(entry):
+                    values = np.unique(row)  # one value for all atoms, however many they are
+                    ledger.note_condition(entry[:-4], values if len(values) == 1 else row)
 
 
 class _System:
     def __init__(
         self, tree: Tree, units: Units, names: Sequence[str] | None, ledger: Ledger, labels: bool
     ) -> None:
-        self._ledger, self._assemble = ledger, Assembler(units, ledger)
+        self._ledger, self._assemble = ledger, Assembler(units, ledger, "deepmd")
         self._labels = _LABELS if labels else {}
         self._pbc = np.full(3, "nopbc" not in tree.entries)
         self._types = _read_types(tree)

@@ -6,6 +6,7 @@ from numbers import Real
 
 import numpy as np
 from ase import Atoms
+from ase.constraints import FixAtoms, FixCartesian, FixScaled
 
 from trainkeel.atoms.config import DataConfig, Units
 from trainkeel.atoms.readers.assembly import Assembler
@@ -15,6 +16,9 @@ from trainkeel.atoms.readers.ledger import Fault, Ledger
 from trainkeel.atoms.readers.samples import SampleFinder
 from trainkeel.atoms.readers.sites import require_order
 from trainkeel.atoms.structures import Frame
+from trainkeel.atoms.units import VASP_OUTPUTS, holds_for
+
+_UNCONVERGED = "The electronic loop stopped at NELM, so the labels are wrong. Compute it again."
 
 
 def frames_of(
@@ -23,12 +27,11 @@ def frames_of(
     ledger: Ledger,
     samples: SampleFinder,
     labels: bool,
-    *,
-    vasp: bool = False,
+    file_format: str,
 ) -> Iterator[tuple[Frame, Atoms]]:
-    """The usable rows of one file. With `vasp` it is VASP's own output, whose units are known."""
-    units = Units() if vasp else config.units
-    assemble = Assembler(units, ledger)
+    """The usable rows of one file. `file_format` is ASE's name for it, or `table`."""
+    assemble, vasp = Assembler(config.units, ledger, file_format), file_format in VASP_OUTPUTS
+    units = config.units if holds_for(config.units, file_format) else Units()
     finder = LabelFinder(config.keys, units, ledger) if labels and not config.keys.targets else None
     for row in rows:
         origin = ledger.next_origin()
@@ -47,14 +50,30 @@ def frames_of(
             if found is None:
                 continue
             symbols = np.array(atoms.get_chemical_symbols(), dtype=str)
-            frame = assemble(origin, symbols, atoms.positions, atoms.cell.array, atoms.pbc, found)
+            geometry = atoms.positions, atoms.cell.array, atoms.pbc
+            frame = assemble(origin, symbols, *geometry, found, fields["kind"], row.format)
         except Fault as fault:
             ledger.error(fault, origin)
         else:
             _keep_scalars(row)
-            yield replace(frame, **fields), atoms
+            if labels and not row.converged:
+                ledger.object_to("not-converged", _UNCONVERGED, origin)
+            yield replace(frame, fixed=_fixed(atoms), **fields), atoms
     if finder:
         finder.close()
+
+
+def _fixed(atoms: Atoms) -> np.ndarray | None:
+    """(atoms, 3) of bool: the directions that a constraint holds. None if there is none."""
+    if not atoms.constraints:
+        return None
+    fixed = np.zeros((len(atoms), 3), dtype=bool)
+    for constraint in atoms.constraints:
+        if isinstance(constraint, FixAtoms):
+            fixed[constraint.index] = True
+        elif isinstance(constraint, FixCartesian | FixScaled):
+            fixed[constraint.index] |= constraint.mask
+    return fixed
 
 
 def _occupancies(atoms: Atoms) -> list[tuple[str, dict]]:

@@ -25,6 +25,8 @@ class Row:
     columns: Mapping[str, Any] = field(default_factory=dict)  # nested ones as `outputs.energy`
     id: str | None = None  # unless a key holds one
     group: str | None = None  # likewise
+    format: str | None = None  # of a table's structure
+    converged: bool = True
 
 
 class Entries(dict[str, Any]):

@@ -1,5 +1,6 @@
 """Finds a potential's labels among whatever a sample carries."""
 
+import math
 import re
 from functools import lru_cache
 from numbers import Real
@@ -11,6 +12,7 @@ from trainkeel.atoms.config import LabelKeys, Units
 from trainkeel.atoms.readers.assembly import is_blank
 from trainkeel.atoms.readers.keys import Entries, as_text
 from trainkeel.atoms.readers.ledger import Fault, Ledger, brief
+from trainkeel.atoms.units import ENERGIES
 
 _NOUNS = {
     "energy": "energy|toten",
@@ -27,6 +29,7 @@ _NAMES = {
 _HINTS = {"energy": "energ", "forces": "force|grad", "stress": "stress", "virial": "virial"}
 # A list of labels is called so, but so are ASE's values for each atom. The size tells which.
 _PLURALS = {"energy": ("energies", {1}), "stress": ("stresses", {6, 9})}
+_ENTROPY_MATTERS = 0.005  # eV/atom, which is more than a good potential is off by
 _UNSTATED = (
     "The file does not state the unit, sign or order of 'virial_stress'{}. For mlearn's silicon, "
     "give --set data.keys.stress=virial_stress --set data.units.stress=kbar "
@@ -54,7 +57,8 @@ class LabelFinder:
         self._present: dict[str, str] = {}
         self._found: set[str] = set()
         self._questions: dict[str, Fault] = {}
-        self._free_energy_differs = False
+        self._entropy: list[float] = []  # each frame's `energy` less its `free_energy`, in eV/atom
+        self._to_ev = ENERGIES[units.energy]
 
     def __call__(
         self, entries: Entries, atoms: int, group: str | None, *, vasp: bool
@@ -79,9 +83,8 @@ class LabelFinder:
                 self._questions.setdefault(label, self._question(label, list(values)))
         if candidates["energy"] == ["energy"] and not self._declared["energy"]:
             free = entries.get("free_energy")
-            self._free_energy_differs |= isinstance(free, Real) and bool(
-                abs(float(free) - float(labels["energy"][0])) > 1e-6
-            )
+            if isinstance(free, Real) and math.isfinite(gap := labels["energy"][0] - float(free)):
+                self._entropy.append(float(gap) * self._to_ev / atoms)
         return labels if clear else None
 
     def close(self) -> None:
@@ -104,12 +107,22 @@ class LabelFinder:
         if self._present and not self._found and not any(self._declared.values()):
             cure = "Name a property with --target, or a potential's labels in data.keys."
             self._ledger.warn("unread-label", f"No label was found. Keys present: {listed}. {cure}")
-        if self._free_energy_differs:
-            self._ledger.warn(
-                "unread-label",
-                "'energy' is used, but 'free_energy' differs, and forces usually belong to that. "
-                "Choose one with data.keys.energy.",
-            )
+        self._question_free_energy()
+
+    def _question_free_energy(self) -> None:
+        """A difference that is the same in every frame has no gradient, and so does no harm."""
+        if not any(abs(gap) > 1e-7 for gap in self._entropy):
+            return
+        spread = max(self._entropy) - min(self._entropy)
+        message = (
+            f"'energy' differs from 'free_energy', by amounts that vary by {1000 * spread:.2g} "
+            "meV/atom, and forces belong to the free energy."
+        )
+        if spread > _ENTROPY_MATTERS and "forces" in self._found:
+            cure = {"data.keys.energy": "free_energy"}
+            self._ledger.object_to("free-energy", message, cure=cure)
+        else:
+            self._ledger.warn("unread-label", f"{message} Choose one with data.keys.energy.")
 
     def _question_conventions(self) -> None:
         if unmet := [name for name in self._orders if name not in {"default", *self._groups}]:

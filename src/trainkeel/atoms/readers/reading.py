@@ -1,13 +1,14 @@
 """Reads many paths in one pass, and gathers what was found wrong on the way."""
 
 import logging
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from ase import Atoms
 
+from trainkeel.atoms.columns import Columns
 from trainkeel.atoms.config import DataConfig
 from trainkeel.atoms.readers.ase_files import read_file
 from trainkeel.atoms.readers.csv_files import convert_numbers
@@ -20,7 +21,7 @@ from trainkeel.atoms.readers.search import sources
 from trainkeel.atoms.readers.table_files import load_table, table_format
 from trainkeel.atoms.readers.tables import rows_of, structure_column
 from trainkeel.atoms.readers.trees import File, Tree
-from trainkeel.atoms.structures import Frame, Structures
+from trainkeel.atoms.structures import Frame, ReadAs, Structures
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding, render
 from trainkeel.base.retries import with_retries
@@ -45,6 +46,16 @@ class Reading:
     """Every key that some row has."""
     type_maps: list[list[str]] = field(default_factory=list)
     """Each different `type_map.raw`, in order."""
+    formats: list[str] = field(default_factory=list)
+    """ASE's names of the formats met, and `deepmd`, `table`, `pymatgen` and `atoms` (in memory)."""
+    varying: list[str] = field(default_factory=list)
+    """Those of `fparam`, MEGNet's `state` and the like that differ between samples."""
+
+    @classmethod
+    def of(cls, columns: Columns, account: Mapping[str, Any]) -> "Reading":
+        """From the frames of a `Reader` and its account."""
+        fields = dict(account)
+        return cls(Structures(columns.noting(read_as=fields.pop("read_as"))), **fields)
 
 
 def read(
@@ -62,7 +73,7 @@ def read(
 
     def attempt() -> Reading:
         reader = Reader(paths, config, type_names, labels)
-        return Reading(Structures(frame for frame, _ in reader.frames()), **reader.account())
+        return Reading.of(Columns.of(frame for frame, _ in reader.frames()), reader.account())
 
     return with_retries(attempt)
 
@@ -128,13 +139,26 @@ class Reader:
         self._samples.close()
 
     def account(self) -> dict[str, Any]:
-        """The fields of a `Reading` beside the structures."""
+        """The fields of a `Reading` beside the structures, and their `Structures.read_as`."""
         keys: dict[str, list[str]] = {}
         for label, key in dict.fromkeys(pair for ledger in self._ledgers for pair in ledger.keys):
             keys.setdefault("virial" if label == "stress" else label, []).append(key)
         maps = dict.fromkeys(tuple(ledger.type_map) for ledger in self._ledgers if ledger.type_map)
+        conditions: dict[str, set[str]] = {}
+        for ledger in self._ledgers:
+            for key, values in ledger.conditions.items():
+                conditions.setdefault(key, set()).update(values)
+        read_as = ReadAs(
+            units=self._config.units.model_dump(mode="json", exclude_defaults=True),
+            files={ledger.file: ledger.declared for ledger in self._ledgers if ledger.declared},
+            stresses=[lg.file for lg in self._ledgers if "stress" in dict(lg.keys.keys())],
+            type_maps=list(map(list, maps)),
+        )
         return {
-            "type_maps": list(map(list, maps)),
+            "read_as": read_as,
+            "type_maps": read_as["type_maps"],
+            "formats": sorted({name for ledger in self._ledgers for name in ledger.formats}),
+            "varying": sorted(key for key, values in conditions.items() if len(values) > 1),
             "findings": _once(self.findings),
             "total": sum(ledger.count for ledger in self._ledgers),
             "files": [ledger.file for ledger in self._ledgers],
@@ -174,7 +198,7 @@ def _file(
     column = structure_column(table, config.keys.structure, insist=labels)
     if kind == "csv":
         convert_numbers(table, column, config.keys)
-    return frames_of(rows_of(table, column, ledger), config, ledger, samples, labels)
+    return frames_of(rows_of(table, column, ledger), config, ledger, samples, labels, "table")
 
 
 def _once(findings: list[Finding]) -> list[Finding]:

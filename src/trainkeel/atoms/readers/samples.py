@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -116,6 +117,9 @@ class SampleFinder:
 
     def _survey(self, entries: Entries, ledger: Ledger) -> None:
         self._files[ledger.file] = None
+        if (state := entries.get("state")) is not None:
+            with suppress(Fault):  # text is no state of MEGNet's
+                ledger.note_condition("state", [_required("state", v) for v in _leaves(state)])
         for key, value in entries.items():
             if (found := number(value)) is None or not math.isnan(found):
                 self._present[key] = None

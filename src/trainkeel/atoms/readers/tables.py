@@ -23,11 +23,12 @@ from trainkeel.atoms.readers.ledger import Fault, Ledger, brief
 from trainkeel.atoms.readers.samples import ID_NAMES
 from trainkeel.atoms.readers.sites import from_sites, has_sites
 from trainkeel.atoms.readers.structure_files import StructureFiles
-from trainkeel.atoms.readers.structure_text import parse_text
+from trainkeel.atoms.readers.structure_text import kind_of, parse_text
 from trainkeel.atoms.readers.text import text_of
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Origin
 
+_FORMATS = {"XYZ": "extxyz", "CIF": "cif", "POSCAR": "vasp"}
 FILE_NAMES = ("file", "filename", "file_name", "path", "cif", "cif_id", *ID_NAMES)
 
 
@@ -109,41 +110,44 @@ def _row(record: Record, column: str, files: StructureFiles, ledger: Ledger) -> 
     if isinstance(cell, str) and cell.lstrip().startswith("{"):
         cell = _printed(cell)
     if isinstance(cell, Atoms):
-        atoms = _copy(cell, ledger)
+        atoms, kind = _copy(cell, ledger), "atoms"
     elif has_sites(cell):
-        atoms, rest = from_sites(cell)
+        (atoms, rest), kind = from_sites(cell), "pymatgen"
         # Under the column's name only where the row has such a key of its own.
         for key, value in flatten(rest):
             columns[f"{column}.{key}" if key in columns else key] = value
     elif isinstance(cell, str) and "\n" in cell.strip():
-        atoms = _only(parse_text(cell, ledger))
+        atoms, kind = _from_text(cell, ledger)
     elif name := _name(cell):
         ledger.label = label or name
-        atoms, label, columns = _from_file(name, files, ledger), name, {column: name, **columns}
+        atoms, kind = _from_file(name, files, ledger)
+        label, columns = name, {column: name, **columns}
     else:
         found = "is empty" if as_text(cell) is None else f"is '{brief(cell, 40)}'"
         raise Fault("broken-frame", f"'{column}' {found}. Give a structure, or remove the row.")
-    return Row(atoms, columns, label, record.group)
+    return Row(atoms, columns, label, record.group, kind)
 
 
 def _name(cell: Any) -> str | None:
     return as_text(cell) if isinstance(cell, str | int) and not isinstance(cell, bool) else None
 
 
-def _from_file(name: str, files: StructureFiles, ledger: Ledger) -> Atoms:
+def _from_file(name: str, files: StructureFiles, ledger: Ledger) -> tuple[Atoms, str]:
     ledger.others.update(map(str, files.places(name)))
     path = files.find(name)
     try:
-        return _only(parse_text(text_of(path), ledger))
+        return _from_text(text_of(path), ledger)
     except (Fault, InputError) as error:
         message = f"{path.name}: {error}" if isinstance(error, Fault) else str(error)
         raise Fault(getattr(error, "code", "broken-frame"), message) from None
 
 
-def _only(found: list[Atoms]) -> Atoms:
-    if found[1:]:
+def _from_text(text: str, ledger: Ledger) -> tuple[Atoms, str]:
+    """The one structure in a text, and ASE's name for its format."""
+    found = parse_text(text, ledger)
+    if len(found) > 1:
         raise Fault("broken-frame", f"It holds {len(found)} structures. Give one for each row.")
-    return found[0]
+    return found[0], _FORMATS[kind_of(text) or "POSCAR"]
 
 
 def _printed(text: str) -> Any:

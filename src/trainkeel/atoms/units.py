@@ -1,0 +1,132 @@
+"""Declared units: what they are worth, and which files and frames they hold for."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ase import units as ase_units
+
+from trainkeel.atoms.config import FileUnits, Units
+
+#: Each unit in eV and Å.
+ENERGIES = {
+    "eV": 1.0,
+    "meV": 1e-3,
+    "Hartree": ase_units.Hartree,
+    "Ry": ase_units.Rydberg,
+    "kcal/mol": ase_units.kcal / ase_units.mol,
+    "kJ/mol": ase_units.kJ / ase_units.mol,
+}
+LENGTHS = {"Angstrom": 1.0, "Bohr": ase_units.Bohr, "nm": ase_units.nm}
+STRESSES = {
+    "eV/Angstrom^3": 1.0,
+    "GPa": ase_units.GPa,
+    "kbar": 1e3 * ase_units.bar,
+    "bar": ase_units.bar,
+}
+VASP_OUTPUTS = ("vasp-out", "vasp-xml")
+#: These fix no units. `table` stands for a table's columns, whatever its structures are.
+_WITHOUT_UNITS = ("extxyz", "table")
+_SLICE = re.compile(r"(\d*):(\d*)")
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """How one frame is read. The fields are those of `FileUnits`."""
+
+    energy: str = "eV"
+    length: str = "Angstrom"
+    forces: str = "energy/length"
+    stress: str = "eV/Angstrom^3"
+    flip_stress: bool = False
+    flip_forces: bool = False
+    energies: str = "total"
+    shift: float | dict[str, float] | None = None
+    rename: dict[str, str] | None = None
+
+    def factors(self) -> dict[str, float]:
+        """What turns the file's length and each of its labels into eV, Å and ASE's signs."""
+        energy, length = ENERGIES[self.energy], LENGTHS[self.length]
+        above, _, below = self.forces.rpartition("/")
+        force = ENERGIES.get(above, energy) / LENGTHS.get(below, length)
+        stress_sign = -1 if self.flip_stress else 1
+        return {
+            "length": length,
+            "energy": energy,
+            "forces": -force if self.flip_forces else force,
+            "virial": energy * stress_sign,
+            "stress": STRESSES.get(self.stress, energy / length**3) * stress_sign,
+        }
+
+
+def remembered_units(units: Units, formats: Iterable[str]) -> Units:
+    """The units that a model keeps, for a run whose readings had these `Reading.formats`.
+
+    They hold for the formats that have no units of their own, and for those that the run itself
+    read so. They name no file. Units that a user gives anew hold for every format, so whoever
+    puts them in the place of these also resets `formats`.
+    """
+    general = units.model_copy(update={"files": {}, "formats": None})
+    if general == Units():
+        return general
+    declared_for = [name for name in formats if holds_for(units, name)]
+    return general.model_copy(update={"formats": sorted({*_WITHOUT_UNITS, *declared_for})})
+
+
+def holds_for(units: Units, file_format: str) -> bool:
+    return file_format not in VASP_OUTPUTS and file_format in (units.formats or [file_format])
+
+
+def general_values(units: Units, labels: str, geometry: str) -> dict[str, Any]:
+    """The fields of a `Declaration` for labels in one format and positions in another."""
+    values = units.model_dump(include=set(FileUnits.model_fields), exclude_defaults=True)
+    formats = dict.fromkeys(values, labels) | {"length": geometry}
+    return {key: value for key, value in values.items() if holds_for(units, formats[key])}
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A key of `data.units.files`: a path or pattern, and after an `@` some of its frames."""
+
+    pattern: str
+    indices: frozenset[int] = frozenset()
+    slices: tuple[range, ...] = ()
+    kinds: frozenset[str] = frozenset()
+
+    @classmethod
+    def of_file(cls, key: str, file: str) -> "Selection | None":
+        """What the key selects in that file, or None if it is about other files."""
+        if names_file(key, file):
+            return cls(key)
+        pattern, _, frames = key.rpartition("@")
+        if not (pattern and names_file(pattern, file)):
+            return None
+        words = {word.strip() for word in frames.split(",")}
+        ends = [match.groups() for word in words if (match := _SLICE.fullmatch(word))]
+        return cls(
+            pattern,
+            frozenset(int(word) for word in words if word.isdecimal()),
+            tuple(range(int(start or 0), int(stop or 2**62)) for start, stop in ends),
+            frozenset(word for word in words if not word.isdecimal()),
+        )
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self.indices or self.kinds)
+
+    def holds(self, index: int, kind: str | None) -> bool:
+        if self.is_whole or index in self.indices or kind in self.kinds:
+            return True
+        return any(index in run for run in self.slices)
+
+
+def names_file(pattern: str, file: str) -> bool:
+    """Whether a path or pattern is the file, the end of its path, or a folder above it."""
+    # Not `Path.resolve`: a link is known by the name that it was given under.
+    path, literal = (os.path.abspath(name) for name in (file, pattern))  # noqa: PTH100
+    if path == literal or path.startswith((f"{literal}/", f"{literal}#")):
+        return True
+    return any(fnmatchcase(path, f"{start}{pattern}") for start in ("", "*/"))
