@@ -54,7 +54,14 @@ optimizer:
 
 - Paths are relative to the file, or failing that to the working directory.
 - `--set KEY=VALUE` changes any key, as in `--set model.fitting.layers=[64,64]`. A flag such as
-  `--lr` wins over `--set`, which wins over the file.
+  `--lr` wins over `--set`, which wins over the file, then what [`--init`](runs.md#fine-tuning)
+  inherits, then the defaults.
+- `--set` of a section, as in `schedule={name: cosine}`, changes the keys that it names, and
+  `schedule=null` clears it. `--allow` adds to the file's `check.allow`.
+- Of two ways to say one thing, such as `train.steps` and `train.epochs`, the one that wins takes
+  the other's place, and the log says so.
+- A key that the others leave without effect is refused, with the `--set KEY=null` that withdraws
+  it, unless it has its default value. A default that does not fit is left out.
 - An unknown key is refused, with the nearest known one.
 - Times are seconds, or text such as `90s`, `1h30m` or `23:50:00`.
 - Each run writes its fully resolved config to `config.yaml`, which is itself a valid config.

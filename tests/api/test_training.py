@@ -143,7 +143,6 @@ def test_flags_take_the_place_of_their_rivals_in_the_config():
     source = {"train": {"epochs": 3}, "schedule": {"final_lr": 1e-5, "decay_steps": 10}}
     config = assemble(source, {"train.steps": 7, "schedule.final_ratio": 0.1})
     assert (config.train.epochs, config.schedule.final_lr) == (None, None)
-    assert assemble(source, {"schedule.name": "constant"}).schedule.decay_steps is None
 
 
 def test_the_calculator_takes_a_run_folder(alloy_run, alloy_file):

@@ -96,7 +96,7 @@ HONOURED = [
         {"training.validation_data": {"systems": ["v"], "batch_size": 2, "numb_batch": 40}},
         {"data.valid": ["v"], "data.valid_batch_size": 2, "train.valid_batches": 40},
     ),
-    ({"training.stop_batch": 1e6}, {"train.steps": 10**6}),
+    ({"training.numb_steps": 1e6, "training.stop_batch": 1e6}, {"train.steps": 10**6}),
     ({"training.numb_steps": None, "training.num_epochs": 2.5}, {"train.epochs": 2.5}),
     ({"training.disp_freq": 7}, {"log.every": 7, "train.validate_every": 7}),
     ({"training.disp_file": "../out/curve.txt"}, {"log.lcurve": "curve.txt"}),

@@ -1,52 +1,124 @@
-"""The whole config, assembled from a file, flags and `--set`."""
+"""The whole config, in one merge.
 
+From the bottom up, its layers are: the recipe, or a foreign program's defaults; what a fine-tune
+inherits from its start; the file; `--set` and the flags. On a resume, the run's own settings take
+the place of the first two.
+"""
+
+import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainkeel.api.defaults import defaults_for
+from trainkeel.api.domains import domain
+from trainkeel.api.layers import Layer, as_layer, put_over, put_under, remove, spelt_out
 from trainkeel.api.models import name_of, open_model
 from trainkeel.api.paths import local, locate_paths
+from trainkeel.api.resuming import Earlier, is_left_to_data
 from trainkeel.api.sections import Config, config_class, known_name
 from trainkeel.api.targets import default_model, inherit_targets, settle_targets
+from trainkeel.api.unread import settle_unread
 from trainkeel.atoms.readers import is_table_json
 from trainkeel.base.documents import read_document
 from trainkeel.base.errors import InputError
 from trainkeel.base.remote import is_url
 from trainkeel.base.settings import assign, lookup, parse
-from trainkeel.genome.losses import READS
 from trainkeel.interop import baskerville_params as baskerville
 from trainkeel.interop import deepmd_input as deepmd
+from trainkeel.interop.keras_seqnn import is_keras_seqnn
+
+log = logging.getLogger("trainkeel")
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
-_DIALECTS = (
-    (deepmd.is_deepmd_input, deepmd.is_deepmd_key, deepmd.translate),
-    (baskerville.is_baskerville_params, baskerville.is_baskerville_key, baskerville.translate),
-)
-#: Setting one of a pair takes the place of the other.
-_RIVALS = {
-    "train.steps": "train.epochs",
-    "schedule.final_lr": "schedule.final_ratio",
-    "schedule.warmup_steps": "schedule.warmup_ratio",
-    "schedule.half_period": "schedule.half_period_epochs",
-    "training.numb_steps": "training.numb_epoch",
-    "learning_rate.stop_lr": "learning_rate.stop_lr_ratio",
-    "learning_rate.warmup_steps": "learning_rate.warmup_ratio",
-}
-_RIVALS |= {b: a for a, b in _RIVALS.items()}
+#: The labels of a potential, which a property model does not inherit.
+_LABEL_KEYS = [f"data.keys.{label}" for label in ("energy", "forces", "stress", "virial")]
 
 
-def assemble(source: ConfigSource, settings: Mapping[str, Any], resumed: Any = None) -> Config:
-    """`settings` has dotted keys, and wins over the source.
+class Merged(NamedTuple):
+    config: Config
+    #: The keys that the user wrote, in the file or on the command line.
+    written: Layer
+    #: Those that came from the model that the run starts from.
+    inherited: Layer
+    #: What to tell the user.
+    notes: list[str]
 
-    A resumed run gives its `model` section, as the model that it began from may be gone.
+
+class _Request(NamedTuple):
+    """What the user asks for: the file, with the command line over it."""
+
+    name: str
+    tree: dict[str, Any]
+    #: For a foreign config, its own program's defaults.
+    implied: Layer
+    has_recipe: bool
+    notes: list[str]
+
+
+def assemble(
+    source: ConfigSource, settings: Mapping[str, Any], defaults: Mapping[str, Any] = {}
+) -> Config:
+    """Give the config of `merge`, and log its notes."""
+    merged = merge(source, settings, defaults=defaults)
+    for note in merged.notes:
+        log.info(note)
+    return merged.config
+
+
+def merge(
+    source: ConfigSource,
+    settings: Mapping[str, Any],
+    earlier: Earlier | None = None,
+    defaults: Mapping[str, Any] = {},
+) -> Merged:
+    """Merge the layers. A default that does not fit is left out, and a user's key is refused.
+
+    Args:
+        source: A file, or its contents.
+        settings: `--set` and the flags, by dotted key.
+        earlier: The run that is being resumed. The model that it began from may be gone.
+        defaults: Sections that go over the recipe, such as those that a model file holds.
     """
-    settings = dict(settings)
+    name, tree, implied, has_recipe, notes = _request(source, as_layer(settings))
+    resumed = earlier.settings.get("model") if earlier else None
+    model = _name_model(tree, resumed)
+    start = None if resumed else _start(tree)
+    if model != "seqnn":
+        had = resumed or (dict(start.config) if start else {})
+        if lookup(tree, "train.init") and model != "deeppot" and had.get("targets"):
+            inherit_targets(tree, list(had["targets"]))
+        settle_targets(tree)
+    written = as_layer(tree)
+    if earlier and not earlier.is_of_kind(tree["model"]):
+        earlier = None  # it is refused later, with the differences
+    if earlier and earlier.withdrawn(written):
+        start = _start(tree)
+
+    inherited = _inherited(start, tree)
+    layers = [as_layer(defaults), inherited, implied, defaults_for(tree) if has_recipe else {}]
+    recipe, own = layers[-1], as_layer(earlier.settings) if earlier else {}
+    if earlier:
+        kept, withdrawn = earlier.kept(written), earlier.withdrawn(written)
+        notes += _tell_kept(tree, layers, kept)
+        put_over(tree, earlier.resolved(written))
+        # A key that the run lacks was added later, and has its field's default.
+        layers = [kept, *(_only(layer, (own.keys() - kept.keys()) | withdrawn) for layer in layers)]
+    filled = [put_under(tree, layer) for layer in layers]
+    name = f"{name} with the options given" if settings else name
+    notes += settle_unread(tree, written, recipe, own, name)
+    inherited = {} if earlier else _only(filled[1], as_layer(tree).keys())
+    if inherited:
+        notes.append(f"Inherited from {lookup(tree, 'train.init')}: {spelt_out(inherited)}.")
+    return Merged(parse(config_class(tree["model"]), tree, name), written, inherited, notes)
+
+
+def _request(source: ConfigSource, settings: Layer) -> _Request:
     folder: Path | str
     if isinstance(source, str | os.PathLike):
         if Path(source).is_dir():
@@ -56,54 +128,41 @@ def assemble(source: ConfigSource, settings: Mapping[str, Any], resumed: Any = N
     else:
         name, folder, tree = "config", Path(), deepcopy(dict(source or {}))
 
-    keeps_its_own = deepmd.is_deepmd_input(tree)
-    for is_theirs, is_their_key, translate in _DIALECTS:
-        if is_theirs(tree):
-            _override(tree, {key: settings.pop(key) for key in list(settings) if is_their_key(key)})
-            tree = translate(tree, name)
+    displaced: Layer = {}
+    unwritten: list[str] = []
+    is_deepmd = deepmd.is_deepmd_input(tree)
+    if is_deepmd:
+        theirs = _take(settings, deepmd.is_deepmd_key)
+        displaced |= put_over(tree, deepmd.in_spelling_of(tree, theirs))
+        tree, unwritten = deepmd.translate(tree, name), deepmd.unwritten_keys(tree)
+    elif baskerville.is_baskerville_params(tree):
+        put_over(tree, _take(settings, baskerville.is_baskerville_key))
+        tree, unwritten = baskerville.translate(tree, name), baskerville.unwritten_keys(tree)
+    implied = {key: remove(tree, key) for key in unwritten if lookup(tree, key) is not None}
     if isinstance(tree.get("model"), str):
         tree["model"] = {"name": tree["model"]}
+    if isinstance(settings.get("model"), str):
+        settings = {"model.name": settings.pop("model")} | settings
     locate_paths(tree, folder)
 
-    _drop_replaced(tree, settings)
-    _override(tree, settings)
-    baskerville.widen_epsilon(tree, settings)
-    if _name_model(tree, resumed) != "seqnn":
-        if had := _start_targets(tree, resumed):
-            inherit_targets(tree, had)
-        settle_targets(tree)
-    for key, value in () if keeps_its_own else defaults_for(tree).items():
-        if all(lookup(tree, rival, ...) is ... for rival in (key, _RIVALS.get(key, key))):
-            assign(tree, key, value)
-    return parse(
-        config_class(tree["model"]), tree, f"{name} with the options given" if settings else name
-    )
+    if settings.get("check.allow") and (allowed := lookup(tree, "check.allow")):
+        settings["check.allow"] = _as_list(allowed) + _as_list(settings["check.allow"])
+    displaced |= put_over(tree, deepcopy(settings))
+    baskerville.widen_epsilon(implied, tree)
+    notes = [f"The options given take the place of {spelt_out(displaced)}."] if displaced else []
+    return _Request(name, tree, implied, not is_deepmd, notes)
 
 
-def _drop_replaced(tree: dict[str, Any], settings: Mapping[str, Any]) -> None:
-    """With another schedule, optimizer or loss, the keys of the old one would be refused."""
-
-    def changes(key: str, default: str) -> bool:
-        return settings.get(key, old := lookup(tree, key, default)) != old
-
-    if changes("schedule.name", "exponential"):
-        tree["schedule"] = {}
-    stale = []
-    if changes("optimizer.name", "adam"):
-        adam = ["optimizer.beta1", "optimizer.beta2", "optimizer.epsilon"]
-        stale += adam if settings["optimizer.name"] == "sgd" else ["optimizer.momentum"]
-        stale += ["optimizer.convention"] * (settings["optimizer.name"] == "soap")
-    if changes("loss.kind", ""):
-        read = READS.get(str(settings["loss.kind"]), ())
-        stale += [f"loss.{key}" for keys in READS.values() for key in keys if key not in read]
-    for key in stale:
-        _remove(tree, key)
+def _take(settings: Layer, is_wanted: Callable[[str], bool]) -> Layer:
+    return {key: settings.pop(key) for key in list(settings) if is_wanted(key)}
 
 
-def _remove(tree: dict[str, Any], key: str) -> None:
-    section, _, leaf = key.partition(".")
-    if isinstance(tree.get(section), dict):
-        tree[section].pop(leaf, None)
+def _only(layer: Layer, keys: Container[str]) -> Layer:
+    return {key: value for key, value in layer.items() if key in keys}
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _name_model(tree: dict[str, Any], resumed: Any) -> str:
@@ -116,11 +175,43 @@ def _name_model(tree: dict[str, Any], resumed: Any) -> str:
     return name
 
 
-def _start_targets(tree: Mapping[str, Any], resumed: Any) -> list[str]:
-    if isinstance(init := lookup(tree, "train.init"), str) and tree["model"]["name"] != "deeppot":
-        with suppress(InputError):  # said later, unless there is a run to resume
-            return list((resumed or dict(open_model(init).model.config)).get("targets", []))
-    return []
+def _start(tree: Mapping[str, Any]) -> Any:
+    """Open the model of `train.init`. If that fails or it is another kind, that is said later."""
+    if isinstance(init := lookup(tree, "train.init"), str):
+        with suppress(InputError):
+            if not is_keras_seqnn(Path(local(init))):  # large, and with no record
+                model = open_model(init).model
+                return model if model.config.name == tree["model"]["name"] else None
+    return None
+
+
+def _inherited(start: Any, tree: Mapping[str, Any]) -> Layer:
+    if (record := getattr(start, "record", None)) is None:
+        return {}
+    layer = as_layer(domain(tree["model"]["name"]).inherited(record))
+    # `inherit_targets` has seen to the targets, whose order is the model's.
+    foreign = ["data.keys.targets", *(_LABEL_KEYS if tree["model"].get("targets") else ())]
+    return _only(layer, layer.keys() - foreign)
+
+
+def _tell_kept(tree: dict[str, Any], layers: list[Layer], kept: Layer) -> list[str]:
+    """Say where the run's own settings differ from those that a new run would get."""
+    fresh, written = deepcopy(tree), as_layer(tree)
+    try:
+        for layer in layers:
+            put_under(fresh, layer)
+        settle_unread(fresh, {}, {}, {}, "")
+        anew = as_layer(parse(config_class(fresh["model"]), fresh, "").model_dump(mode="json"))
+    except InputError:
+        return []
+    from_start = ("model.",) if lookup(tree, "train.init") else ()
+    differing = {
+        key: value
+        for key, value in put_under(deepcopy(tree), kept).items()
+        if anew.get(key, value) != value
+        and not (key in written or key.startswith(from_start) or is_left_to_data(key, anew[key]))
+    }
+    return [f"The run keeps its own {spelt_out(differing)}."] if differing else []
 
 
 def is_config(path: Path) -> bool:
@@ -135,10 +226,3 @@ def is_config(path: Path) -> bool:
     opens_json = head.lstrip().startswith(("{", "//", "/*"))
     has_section = re.search(rf"""^\s*["']?({sections})["']?\s*:""", head, re.MULTILINE)
     return opens_json or bool(has_section) or path.suffix.lower() in (".yaml", ".yml")
-
-
-def _override(tree: dict[str, Any], settings: Mapping[str, Any]) -> None:
-    for key, value in settings.items():
-        if (rival := _RIVALS.get(key)) and rival not in settings:
-            _remove(tree, rival)
-        assign(tree, key, value)

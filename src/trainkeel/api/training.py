@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from trainkeel.api.checking import inspect
-from trainkeel.api.config import ConfigSource, assemble
+from trainkeel.api.config import ConfigSource, merge
 from trainkeel.api.domains import domain
 from trainkeel.api.paths import fetched, portable
 from trainkeel.api.requests import Data, Inspection, data_settings
+from trainkeel.api.resuming import Earlier, given_text
 from trainkeel.api.sections import Config
 from trainkeel.base.console import speaking
 from trainkeel.base.errors import InputError
@@ -21,7 +22,7 @@ from trainkeel.base.settings import lookup
 from trainkeel.engine import process
 from trainkeel.engine.mirror import local_folder, pulled
 from trainkeel.engine.review import findings_text
-from trainkeel.engine.run_folder import FINDINGS, RunFolder
+from trainkeel.engine.run_folder import FINDINGS, GIVEN, RunFolder
 from trainkeel.engine.trainer import Outcome, Trainer
 
 log = logging.getLogger("trainkeel")
@@ -82,9 +83,13 @@ def train_run(
     with joined() as ranks, speaking(ranks.leads):
         if out is None and isinstance(config, str | os.PathLike):
             out = Path("runs", Path(config).stem)
-        so_far = ranks.lead(lambda: {} if out is None else RunFolder(pulled(out)).settings_so_far())
-        chosen = ranks.everywhere(lambda: assemble(config, overrides, so_far.get("model")))
-        out = Path("runs", chosen.model.name) if out is None else out
+        elif out is None:
+            out = Path("runs", ranks.everywhere(lambda: merge(config, overrides)).config.model.name)
+        earlier = ranks.lead(lambda: _earlier(RunFolder(pulled(out))))
+        merged = ranks.everywhere(lambda: merge(config, overrides, earlier))
+        for note in merged.notes:
+            log.info(note)
+        chosen = merged.config
         so_far = ranks.lead(lambda: _claim(RunFolder(local_folder(out), chosen.log.lcurve)))
         chosen = chosen.for_ranks(lookup(so_far, "train.batches_joined", ranks.size))
         device = ranks.everywhere(lambda: process.choose_device(chosen.train.device))
@@ -93,9 +98,16 @@ def train_run(
             task = ranks.everywhere(inspection.task)
         findings = findings_text(inspection.summary, inspection.findings)
         task.files = {**task.files, FINDINGS: findings}
+        if not so_far:
+            task.files = {**task.files, GIVEN: given_text(merged.written)}
         trainer = Trainer(task, portable(inspection.config, chosen, tables), out=out)
         trainer._started = started  # a batch system's clock runs while the data is read
         return trainer.run()
+
+
+def _earlier(folder: RunFolder) -> Earlier | None:
+    settings = folder.settings_so_far()
+    return Earlier(settings, folder.given_so_far()) if settings else None
 
 
 def _claim(folder: RunFolder) -> dict[str, Any]:

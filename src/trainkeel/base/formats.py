@@ -32,7 +32,12 @@ def read_model(path: Path) -> Tree:
 def read_checkpoint(path: Path) -> Tree:
     """Read a checkpoint: the state of each part of a run, and the run's `identity`."""
     parts = ["model", "optimizer", "scheduler", "guard", "best", "task"]
-    return _having(tensorfile.load("checkpoint", path), [*parts, "step", "identity"], path)
+    checkpoint = _having(tensorfile.load("checkpoint", path), [*parts, "step", "identity"], path)
+    identity = checkpoint["identity"]
+    header = stamp("settings") | {"version": identity["settings_version"]}
+    version = version_of("settings", header, path)
+    identity["settings"] = upgrade("settings", identity["settings"], version)
+    return checkpoint
 
 
 def read_bundle(path: Path) -> Tree:
@@ -48,6 +53,11 @@ def read_incident(path: Path) -> Tree:
 def read_status(path: Path) -> Tree:
     """Read `status.json`: the fields of an `Outcome`."""
     return _read_json("run", path)
+
+
+def read_given(path: Path) -> Tree:
+    """Read `given.json`: the `settings` that the user gave when the run began, by dotted key."""
+    return _having(_read_json("given", path), ["settings"], path)
 
 
 def read_findings(path: Path) -> Tree:

@@ -21,7 +21,8 @@ def _model_2(model: Tree) -> Tree:
 
 
 def _checkpoint_2(checkpoint: Tree) -> Tree:
-    """The best models that it holds become version 2."""
+    """The best models that it holds become version 2, and its settings name their version."""
+    checkpoint["identity"]["settings_version"] = 1
     best = checkpoint["best"]
     best["models"] = {head: _model_2(model) for head, model in best["models"].items()}
     return checkpoint
@@ -32,6 +33,7 @@ STEPS: dict[str, list[Callable[[Tree], Tree]]] = {
     "bundle": [],
     "checkpoint": [_checkpoint_2],
     "findings": [],
+    "given": [],
     "guard": [],
     "incident": [],
     "model": [_model_2],

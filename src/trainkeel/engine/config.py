@@ -107,6 +107,11 @@ class CheckpointConfig(Section):
     """How many to keep. At least two, so that a damaged one has one before it."""
 
 
+def rate_factor(law: str, ranks: int) -> float:
+    """Give the factor on the learning rates for a value of `train.scale_lr`."""
+    return {"none": 1, "sqrt": ranks**0.5, "linear": ranks}[law]
+
+
 class EngineConfig(Section):
     """All that `Trainer` needs beside the task."""
 
@@ -121,7 +126,7 @@ class EngineConfig(Section):
         """With `ranks` spelt out, so that a resume on other ranks is still the same run."""
         if self.train.batches_joined != "ranks":
             return self
-        factor = {"none": 1, "sqrt": count**0.5, "linear": count}[self.train.scale_lr]
+        factor = rate_factor(self.train.scale_lr, count)
         rates = {key: getattr(self.schedule, key) for key in ("final_lr", "max_lr")}
         changes = {
             "train": {"batches_joined": count, "scale_lr": "none"},

@@ -26,7 +26,7 @@ def open_run(task: Task, plan: Plan, device: torch.device, keeper: Keeper) -> St
     settings = config.model_dump(mode="json")
     identity = ranks.lead(lambda: resume.identity(task, settings, plan.steps, device, ranks.size))
     if saved := keeper.newest():
-        resume.check_same_run(saved["identity"], identity, keeper.folder.path)
+        resume.check_same_run(saved["identity"], identity, type(config), keeper.folder.path)
         state.load_state_dict(saved)
         _tell_resume(state, plan, saved["identity"], depends_on_length(config.schedule))
     else:

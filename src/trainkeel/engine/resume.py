@@ -2,27 +2,41 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 
 from trainkeel.base.errors import InputError
+from trainkeel.base.migrations import stamp
 from trainkeel.base.settings import flatten
+from trainkeel.engine.config import EngineConfig
 from trainkeel.engine.task import Task
 
 log = logging.getLogger("trainkeel")
 
-#: Settings that may change, by the start of their key. Data is compared by content, not by path,
-#: the length by the steps that it comes to, and a start model only matters at the start.
-_FREE = (
-    *("checkpoint.", "log.", "check.allow", "data.train", "data.valid.", "data.patterns"),
+#: Settings, by the start of their key, that say how and where a run works and not what it learns.
+#: Data is compared by content and not by path.
+_OPERATIONAL = (
+    *("checkpoint.", "log.", "data.train.", "data.valid.", "data.patterns"),
     *("data.split.file", "data.trust_pickle", "data.cache"),
     *("train.compile", "train.workers", "train.checkpointing"),
     *("data.fasta", "data.intervals", "transfer.params"),
-    *("train.max_time", "train.device", "train.threads", "train.steps", "train.epochs"),
+    *("train.max_time", "train.device", "train.threads"),
     *("guard.snapshot_memory_mb", "guard.bundle_disk_mb"),
 )
+#: These may change too. The length is compared by the steps that it comes to.
+_ADJUSTABLE = (
+    *("train.steps", "train.epochs", "check.allow"),
+    *("guard.recoveries", "guard.quarantine", "guard.collapse_steps", "guard.snapshot_every"),
+)
+
+
+def is_operational(key: str) -> bool:
+    """Tell whether a dotted key belongs to one command, and not to the run."""
+    return f"{key}.".startswith(_OPERATIONAL)
 
 
 def identity(
@@ -36,25 +50,34 @@ def identity(
         "PyTorch version": str(torch.__version__),
     }
     data = task.fingerprint()
-    return {"settings": settings, "data": data, "total_steps": steps, "platform": platform}
+    stored = {"settings": settings, "settings_version": stamp("settings")["version"]}
+    return stored | {"data": data, "total_steps": steps, "platform": platform}
 
 
-def check_same_run(saved: Mapping[str, Any], present: Mapping[str, Any], folder: Path) -> None:
-    """Refuse, with the differences, unless one identity continues the other."""
+def check_same_run(
+    saved: Mapping[str, Any], present: Mapping[str, Any], kind: type[EngineConfig], folder: Path
+) -> None:
+    """Refuse, with the differences, unless one identity continues the other.
+
+    `kind` is the class of the present config. A key that was added to it after the checkpoint was
+    saved had its default.
+    """
     before, now = dict(flatten(saved["settings"])), dict(flatten(present["settings"]))
+    with suppress(ValidationError):
+        completed = kind.model_validate(saved["settings"]).model_dump(mode="json")
+        before = dict(flatten(completed)) | before
     # Patience counts validations, so with it their interval changes the result.
     counted = now["train.patience"] or now["schedule.name"] == "plateau"
-    free = _FREE if counted else (*_FREE, "train.validate_every")
+    free = _ADJUSTABLE if counted else (*_ADJUSTABLE, "train.validate_every")
     changes = _data_changes(saved["data"], present["data"]) + [
         f"{key} was {before[key]}, and is now {now[key]}"
         for key in now
-        # A key that the checkpoint lacks was added to trainkeel later.
-        if key in before and before[key] != now[key] and not f"{key}.".startswith(free)
+        if before.get(key, now[key]) != now[key] and key not in free and not is_operational(key)
     ]
     if present["total_steps"] < saved["total_steps"]:
         changes.append(f"it had {saved['total_steps']} steps, and now has {present['total_steps']}")
     if changes:
-        more = [f"and {len(changes) - 10} more"] if changes[10:] else []
+        more = [f"and {len(changes) - 10} more"] if len(changes) > 10 else []
         raise InputError(
             "\n  ".join([f"{folder} holds a run that differs from this one:", *changes[:10], *more])
             + "\nUndo that to resume, or choose another --out; --init starts from its best model."

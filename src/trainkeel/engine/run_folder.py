@@ -22,6 +22,7 @@ log = logging.getLogger("trainkeel")
 
 BEST, LAST = "best.safetensors", "last.safetensors"
 PARTS = "split-used.json"
+GIVEN = "given.json"
 REPORT = "report.html"
 #: What only the report reads.
 FINDINGS, REVIEW, VERSIONS = "findings.json", "review.json", "versions.json"
@@ -29,6 +30,7 @@ _OURS = (
     BEST,
     LAST,
     PARTS,
+    GIVEN,
     FINDINGS,
     REVIEW,
     VERSIONS,
@@ -119,6 +121,12 @@ class RunFolder:
             if self._has_checkpoint():
                 return formats.read_settings(self.path / "config.yaml")
         return {}
+
+    def given_so_far(self) -> dict[str, Any] | None:
+        """The settings that the user gave when the run began, or None if that is not known."""
+        with suppress(OSError, ValueError):
+            return formats.read_given(self.path / GIVEN)["settings"]
+        return None
 
     def write_config(self, settings: Mapping[str, Any], beside: Mapping[str, str]) -> None:
         text = formats.settings_text(settings)

@@ -89,12 +89,20 @@ def translate(tree: Mapping[str, Any], source: str) -> dict[str, Any]:
     }
 
 
-def widen_epsilon(tree: dict[str, Any], given: Mapping[str, Any]) -> None:
-    """With loss scaling, Baskerville's Adam has a larger epsilon."""
-    theirs = lookup(tree, "optimizer.convention") == "keras" and "optimizer.epsilon" not in given
+def unwritten_keys(tree: Mapping[str, Any]) -> list[str]:
+    """List the keys of the translation that hold Baskerville's defaults, not the user's values."""
+    optional = {"momentum": "optimizer.momentum", "decay_rate": "schedule.decay_rate"}
+    keys = ["optimizer.convention", "optimizer.epsilon", "optimizer.clip_units"]
+    keys += [ours for theirs, ours in optional.items() if theirs not in tree.get("train", {})]
+    return [*keys, "loss.lopsided_weights"]
+
+
+def widen_epsilon(defaults: dict[str, Any], tree: Mapping[str, Any]) -> None:
+    """With loss scaling, Baskerville's Adam has a larger epsilon. `defaults` has dotted keys."""
+    theirs = lookup(tree, "optimizer.convention", defaults.get("optimizer.convention")) == "keras"
     scaled = lookup(tree, "train.mixed_precision") == "float16"
-    if theirs and scaled and lookup(tree, "optimizer.epsilon") == 1e-7:
-        tree["optimizer"]["epsilon"] = 1e-4
+    if theirs and scaled and "optimizer.epsilon" in defaults:
+        defaults["optimizer.epsilon"] = 1e-4
 
 
 def _train(tree: Mapping[str, Any], source: str) -> _Train:

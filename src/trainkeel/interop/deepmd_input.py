@@ -8,8 +8,9 @@ from typing import Any
 from trainkeel.atoms.config import LossConfig
 from trainkeel.atoms.models.deeppot_config import DeepPotConfig
 from trainkeel.base.errors import InputError
+from trainkeel.base.settings import lookup
 from trainkeel.interop import deepmd_keys as keys
-from trainkeel.interop.deepmd_layout import known_keys, read_input
+from trainkeel.interop.deepmd_layout import known_keys, read_input, spellings
 from trainkeel.optim.config import OptimizerConfig
 
 log = logging.getLogger("trainkeel")
@@ -41,6 +42,32 @@ def is_deepmd_key(dotted_key: str) -> bool:
         if section == shared:
             return name in known_keys(theirs) and name not in ours.model_fields
     return section in known_keys(keys.Input)
+
+
+def in_spelling_of(document: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Rename dotted keys to the spelling that the document has, so that they replace its values."""
+    renamed = {}
+    for key, value in settings.items():
+        names = spellings(key)
+        present = [name for name in names if lookup(document, name, ...) is not ...]
+        renamed |= dict.fromkeys(present or [key], value)
+    return renamed
+
+
+def unwritten_keys(document: Mapping[str, Any]) -> list[str]:
+    """List the keys of the translation that hold DeePMD-kit's defaults, not the user's values."""
+    sources = {
+        "schedule.decay_steps": ["learning_rate.decay_steps"],
+        "schedule.final_lr": ["learning_rate.stop_lr"],
+        "train.scale_lr": ["learning_rate.scale_by_worker"],
+        "data.system_weights": ["training.auto_prob", "training.sys_probs"],
+    }
+    unwritten = [
+        ours
+        for ours, theirs in sources.items()
+        if all(lookup(document, name) is None for key in theirs for name in spellings(key))
+    ]
+    return [*unwritten, "loss.huber_delta"]  # DeePMD-kit accepts one that it does not use
 
 
 def translate(document: Mapping[str, Any], source: str) -> dict[str, Any]:

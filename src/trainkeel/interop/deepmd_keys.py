@@ -163,7 +163,7 @@ class LearningRate(Part):
     decay_steps: PositiveInt = 5000
     decay_rate: float | None = Field(None, gt=0, le=1)
     smooth: bool = False
-    scale_by_worker: Literal["linear", "sqrt", "none"] = "linear"
+    scale_by_worker: Literal["linear", "sqrt", "none"] = "none"  # as `dp --pt` trains
     warmup_steps: NonNegativeInt = 0
     warmup_ratio: Fraction | None = None
     warmup_start_factor: NonNegativeFloat = 0.0

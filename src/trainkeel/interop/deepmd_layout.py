@@ -1,14 +1,11 @@
 """From any layout of a DeePMD-kit input, comments and old names included, to its typed sections."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trainkeel.base.errors import InputError, suggest
 from trainkeel.base.settings import parse
 from trainkeel.interop.deepmd_keys import Data, Input, Optimizer, Part
-
-log = logging.getLogger("trainkeel")
 
 #: Keys that older versions kept directly under `training`, and the sections that hold them now.
 _DATA_KEYS = (*Data.model_fields, *Data.aliases, "set_prefix")
@@ -20,6 +17,11 @@ _OPTIMIZER_KEYS = (
     "weight_decay",
     *Optimizer.ignored.split(),
 )
+_MOVED = {
+    "training.training_data": _DATA_KEYS,
+    "learning_rate": _WARMUP_KEYS,
+    "optimizer": _OPTIMIZER_KEYS,
+}
 
 
 def read_input(document: Mapping[str, Any], source: str) -> Input:
@@ -45,6 +47,24 @@ def known_keys(part: type[Part]) -> list[str]:
     return [*names, "type"] if part.types and "type" not in names else names
 
 
+def spellings(key: str) -> list[str]:
+    """List every dotted name of the setting that `key` names: in any layout, and by any alias."""
+    section, _, leaf = key.rpartition(".")
+    if section == "training":
+        section = next((place for place, keys in _MOVED.items() if leaf in keys), section)
+        leaf = "type" if leaf == "opt_type" else leaf
+    part: type[Part] = Input
+    for name in section.split("."):
+        if name not in _parts(part):
+            return [key]
+        part = _parts(part)[name]
+    leaf = part.aliases.get(leaf, leaf)
+    names = [leaf, *(alias for alias, name in part.aliases.items() if name == leaf)]
+    older = ["opt_type" if (section, name) == ("optimizer", "type") else name for name in names]
+    moved = [f"training.{name}" for name in older if name in _MOVED.get(section, ())]
+    return [f"{section}.{name}" for name in names] + moved
+
+
 def _without_comments(node: Any) -> Any:
     if not isinstance(node, Mapping):
         return node
@@ -63,7 +83,10 @@ def _modernise(tree: dict[str, Any], source: str) -> dict[str, Any]:
             section = holder[name] = holder.get(name) or {}
             new, value = "type" if old == "opt_type" else old, training.pop(old)
             if isinstance(section, dict) and section.setdefault(new, value) != value:
-                log.warning(f"{source}: {name}.{new} is used in place of the older training.{old}.")
+                raise InputError(
+                    f"{source}: {name}.{new} is {section[new]!r:.60}, but its older form "
+                    f"training.{old} is {value!r:.60}. Keep one."
+                )
     return tree
 
 
@@ -107,10 +130,10 @@ def _honoured(part: type[Part], tree: Any, prefix: str, problems: list[str]) -> 
         if name in _parts(part):
             kept[name] = _honoured(_parts(part)[name], value, f"{prefix}{name}.", problems)
         elif name in part.model_fields:
-            # The last one wins, so that `--set` works whichever name the file has.
             if name in kept and kept[name] != value:
-                log.warning(
-                    f"{prefix}{key} = {value!r} replaces {kept[name]!r}, given by another name."
+                problems.append(
+                    f"{prefix}{key} is {value!r:.60}, but under another name it is "
+                    f"{kept[name]!r:.60}. Keep one."
                 )
             kept[name] = _type(part, value) if name == "type" else value
         elif key not in known_keys(part):

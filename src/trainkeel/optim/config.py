@@ -1,7 +1,7 @@
 """The settings of the optimizer and its schedule."""
 
-from collections.abc import Iterable
-from typing import Literal, Self
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -53,14 +53,21 @@ class OptimizerConfig(Section):
     clip_global_norm: PositiveFloat | None = None
     """Limit the norm of the whole gradient. Applied last."""
 
+    @staticmethod
+    def unread(values: Mapping[str, Any]) -> dict[str, str]:
+        """Give the keys that these values leave without effect, each with the reason."""
+        name = str(values["name"])
+        unused = {"sgd": ("beta1", "beta2", "epsilon"), "soap": ("momentum", "convention")}
+        keys = unused.get(name, ("momentum",) if name.startswith("adam") else ())
+        unread = dict.fromkeys(keys, f"with the optimizer '{name}'")
+        if values["clip_adaptive"] is None:
+            unread["clip_units"] = "without clip_adaptive"
+        return unread
+
     @model_validator(mode="after")
     def _check_use(self) -> Self:
-        unused = ("beta1", "beta2", "epsilon") if self.name == "sgd" else ("momentum",)
-        refuse_unused(self, unused, f"with the optimizer '{self.name}'")
-        if self.name == "soap":
-            refuse_unused(self, ["convention"], "with the optimizer 'soap'")
-        if self.clip_adaptive is None:
-            refuse_unused(self, ["clip_units"], "without clip_adaptive")
+        for key, why in self.unread(dict(self)).items():
+            refuse_unused(self, [key], why)
         return self
 
 
@@ -102,15 +109,26 @@ class ScheduleConfig(Section):
     gamma: float = Field(1.0, gt=0, le=1)
     """`cyclical` with `exponential`: the factor."""
 
+    @staticmethod
+    def unread(values: Mapping[str, Any]) -> dict[str, str]:
+        """Give the keys that these values leave without effect, each with the reason."""
+        name, policy = str(values["name"]), values["policy"]
+        unread = {}
+        if policy != "exponential":
+            unused = ("gamma", "scale_mode") if policy == "triangular" else ("gamma",)
+            unread |= dict.fromkeys(unused, f"with the policy '{policy}'")
+        for key in dict.fromkeys(key for keys in _READS.values() for key in keys):
+            if name in _READS and key not in _READS[name]:
+                readers = ", ".join(other for other, keys in _READS.items() if key in keys)
+                unread[key] = f"with the schedule '{name}' (it is for {readers})"
+        if not values["warmup_steps"] and not values["warmup_ratio"]:
+            unread["warmup_from"] = "without warmup_steps or warmup_ratio"
+        return unread
+
     @model_validator(mode="after")
     def _check_use(self) -> Self:
-        others = [key for keys in _READS.values() for key in keys if key not in _READS[self.name]]
-        refuse_unused(self, others, f"with the schedule '{self.name}'")
-        if self.policy != "exponential":
-            unused = ("gamma", "scale_mode") if self.policy == "triangular" else ("gamma",)
-            refuse_unused(self, unused, f"with the policy '{self.policy}'")
-        if not self.warmup_steps and not self.warmup_ratio:
-            refuse_unused(self, ["warmup_from"], "without warmup_steps or warmup_ratio")
+        for key, why in self.unread(dict(self)).items():
+            refuse_unused(self, [key], why)
         return self
 
     @model_validator(mode="after")

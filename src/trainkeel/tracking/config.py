@@ -10,7 +10,7 @@ from trainkeel.base.settings import Section
 _TAKEN = {
     "checkpoints", "config.yaml", "findings.json", "incidents", "lock", "metrics.jsonl",
     "report.html", "review.json", "split-used.json", "status.json", "stop", "tensorboard",
-    "versions.json", "writer.json",
+    "given.json", "versions.json", "writer.json",
 }  # fmt: skip
 _LONGEST_NAME = 200  # bytes; file systems allow 255
 

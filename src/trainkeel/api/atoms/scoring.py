@@ -90,7 +90,7 @@ def reading_config(loaded: Loaded, request: Request) -> Config:
     ]:
         log.info("Reading as the run did, with %s. --set changes that.", ", ".join(inherited))
     section = loaded.model.config.model_dump(mode="json")
-    config = assemble(stored | {"model": section}, settings)
+    config = assemble({"model": section}, settings, defaults=stored)
     if not (keys.get("targets") or "data.keys.targets" in settings):  # a peer's names are no keys
         config = with_targets(config, [])
     require_its_state(loaded.model, config)

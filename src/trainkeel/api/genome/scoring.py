@@ -116,10 +116,8 @@ def _config(loaded: Loaded, request: Request) -> GenomeConfig:
     if not loaded.model.heads:
         raise InputError(f"{loaded.path} holds only a trunk. Give it a head with train --init.")
     loss, cache = loaded.settings.get("loss", {}), data_of_run(loaded).cache
-    if request.settings.get("loss.kind", loss.get("kind")) != loss.get("kind"):
-        loss = {}
     data = {"cache": cache} if cache and Path(cache).is_dir() else {}
-    config = assemble({"model": "seqnn", "loss": loss, "data": data}, request.settings)
+    config = assemble({"model": "seqnn", "data": data}, request.settings, defaults={"loss": loss})
     assert isinstance(config, GenomeConfig)
     return config
 

@@ -1,0 +1,82 @@
+"""A run keeps its own settings, so a default that has changed since is no changed setting."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trainkeel.api.layers import Layer, as_layer, rivals
+from trainkeel.base.migrations import stamp
+from trainkeel.base.settings import lookup
+from trainkeel.engine.config import rate_factor
+from trainkeel.engine.resume import is_operational
+
+_RATES = ("optimizer.lr", "schedule.final_lr", "schedule.max_lr")
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The run that a command resumes."""
+
+    #: Its `config.yaml`, fully resolved.
+    settings: Mapping[str, Any]
+    #: The keys that its user gave when it began. The first release did not record them.
+    given: Mapping[str, Any] | None = None
+
+    def is_of_kind(self, model: Mapping[str, Any]) -> bool:
+        """Tell whether its settings suit this `model` section at all."""
+        own = self.settings.get("model", {})
+        same_outputs = bool(own.get("targets")) == bool(model.get("targets"))
+        return own.get("name") == model["name"] and same_outputs
+
+    def withdrawn(self, written: Mapping[str, Any]) -> set[str]:
+        """Give the keys that the user set then and does not set now, with their rivals."""
+        gone = (self.given or {}).keys() - written.keys()
+        return gone | {rival for key in gone for rival in rivals(key)}
+
+    def kept(self, written: Mapping[str, Any]) -> Layer:
+        """Give the settings that take the place of the defaults.
+
+        A withdrawn key is not among them. It goes back to its default, so the change is noticed.
+        """
+        withdrawn = self.withdrawn(written)
+        own = as_layer(self.settings).items()
+        kept = {k: v for k, v in own if k not in withdrawn and not is_operational(k)}
+        if written.get("train.batches_joined") != "ranks":
+            return kept
+        if self.given is None:
+            kept["train.scale_lr"] = self._scaling(written.get("optimizer.lr"))
+        if written.get("train.scale_lr", kept.get("train.scale_lr")) in ("linear", "sqrt"):
+            # The run's own rates have been multiplied already.
+            return {key: value for key, value in kept.items() if key not in _RATES}
+        return kept
+
+    def resolved(self, written: Mapping[str, Any]) -> Layer:
+        """Give the run's answers for what the user left to the data, then as now."""
+        own, then = as_layer(self.settings), written if self.given is None else self.given
+        return {
+            key: own[key]
+            for key, value in written.items()
+            if key in own and is_left_to_data(key, value) and then.get(key, value) == value
+        }
+
+    def _scaling(self, asked: Any) -> str:
+        """Find the `train.scale_lr` that led from the rate asked for to the run's own."""
+        rate = lookup(self.settings, "optimizer.lr")
+        ranks = lookup(self.settings, "train.batches_joined")
+        for law in ("linear", "sqrt") if ranks > 1 and isinstance(asked, int | float) else ():
+            if math.isclose(asked * rate_factor(law, ranks), rate):
+                return law
+        return "none"
+
+
+def is_left_to_data(key: str, value: Any) -> bool:
+    """Tell whether this value asks for the setting to be worked out from the data."""
+    return key.startswith(("model.", "loss.")) and (value is None or str(value).startswith("auto"))
+
+
+def given_text(written: Mapping[str, Any]) -> str:
+    """Write the text of `given.json`, from which a resume knows what its user had set."""
+    given = {key: value for key, value in written.items() if not is_operational(key)}
+    return json.dumps(stamp("given") | {"settings": given}, default=str) + "\n"
