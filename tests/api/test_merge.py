@@ -56,6 +56,12 @@ def values(config, expected):
         ({"train": {"epochs": 3}}, {"train": {"steps": 5}}, {"train.epochs": None}),
         ({"check": {"allow": "a"}}, {"check.allow": ["b"]}, {"check.allow": ["a", "b"]}),
         ({"schedule": {"decay_steps": 9}}, {}, {"schedule.name": "exponential"}),
+        ({}, {"schedule.name": "plateau"}, {"schedule.warmup_ratio": None}),
+        (
+            {"schedule": {"name": "plateau", "warmup_ratio": 0}},
+            {},
+            {"schedule.warmup_ratio": 0, "schedule.warmup_steps": 0},
+        ),
         (M3GNET, {"loss.kind": "mae"}, {"loss.huber_delta": 0.01}),
         (
             DEEPMD,

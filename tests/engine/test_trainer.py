@@ -11,7 +11,7 @@ from support import Regression, records, regression_data, same, small_net, weigh
 from torch import nn
 
 from trainkeel import GaveUp, InputError, Task, Trainer
-from trainkeel.base import tensorfile
+from trainkeel.base import formats, tensorfile
 from trainkeel.base.settings import assign
 from trainkeel.engine.run_folder import RunFolder
 
@@ -75,6 +75,7 @@ def test_a_stopped_run_resumes_bit_for_bit(tmp_path, settings):
     for name in ("best", "last"):
         assert same(weights(whole, name), weights(broken, name))
     assert without_clock(records(whole)) == without_clock(records(broken))
+    assert (whole / "steps.bin").read_bytes() == (broken / "steps.bin").read_bytes()
 
 
 def test_the_stop_file_and_the_time_limit(tmp_path):
@@ -150,6 +151,56 @@ def test_a_longer_run_extends_and_says_that_the_schedule_moves(tmp_path, caplog)
 
 
 @pytest.mark.parametrize(
+    "settings",
+    [
+        {"schedule.name": "plateau", "schedule.patience": 1, "optimizer.lr": 0.3},
+        {"schedule.name": "constant", "train.patience": 3, "optimizer.lr": 0.3},
+    ],
+    ids=["plateau", "patience"],
+)
+def test_an_extended_run_is_the_unbroken_one(tmp_path, settings):
+    settings = settings | {"train.validate_every": 5, "guard.enabled": False}
+    whole = run(tmp_path / "whole", settings | {"train.steps": 120})
+    for steps in (*range(3, 120, 9), 120):
+        parts = run(tmp_path / "parts", settings | {"train.steps": steps})
+    rates = [formats.read_steps(o.out / "steps.bin")["lr"].tolist() for o in (whole, parts)]
+    assert whole.step < 120 or len(set(rates[0])) > 2
+    assert rates[0] == rates[1]
+    assert same(weights(whole.out), weights(parts.out))
+
+
+def unvalidated(task):
+    task.valid = ()
+    return task
+
+
+def break_the_loss(task):
+    task.loss = lambda batch: {"square": Regression.loss(task, batch)["square"] * torch.nan}
+
+
+def test_the_finished_model_stands_until_an_extension_finishes(tmp_path):
+    run(tmp_path, task=unvalidated(Regression()))
+    finished, longer = weights(tmp_path, "best"), {"train.steps": 200}
+    assert run(tmp_path, longer, unvalidated(stopping(75))).state == "stopped"
+    assert same(finished, weights(tmp_path, "best"))
+    assert not same(finished, weights(tmp_path, "last"))
+    with pytest.raises(GaveUp):
+        run(tmp_path, longer, unvalidated(Hooked(90, break_the_loss)))
+    assert same(finished, weights(tmp_path, "best"))
+    run(tmp_path, longer, unvalidated(Regression()))
+    assert same(weights(tmp_path, "last"), weights(tmp_path, "best"))
+    assert same(finished, weights(tmp_path / "finished-60", "best"))
+
+
+def test_an_extension_keeps_the_finished_best_and_last(tmp_path):
+    run(tmp_path, task=overfitting(Regression()))
+    before = {name: weights(tmp_path, name) for name in ("best", "last")}
+    run(tmp_path, {"train.steps": 70}, overfitting(Regression()))
+    assert not same(before["best"], before["last"])
+    assert all(same(kept, weights(tmp_path / "finished-60", n)) for n, kept in before.items())
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"optimizer.lr": 0.5}, "optimizer.lr was 0.02, and is now 0.5"),
@@ -200,6 +251,7 @@ def test_a_damaged_checkpoint_is_passed_over_aloud(tmp_path, damage, caplog):
     assert "damaged checkpoint" in caplog.text
     assert same(weights(tmp_path / "whole"), weights(tmp_path / "broken"))
     assert without_clock(records(tmp_path / "whole")) == without_clock(records(tmp_path / "broken"))
+    assert formats.read_steps(tmp_path / "broken/steps.bin")["step"].tolist() == list(range(1, 61))
 
 
 def test_with_every_checkpoint_damaged_the_run_is_not_overwritten(tmp_path):

@@ -37,6 +37,8 @@ RECIPES = {
 }
 #: A trained net is thrown off by the rate that suits a fresh one.
 FINE_TUNING_LR = 5e-4
+#: In steps. Under `plateau` the length is only a limit, which no rate should depend on.
+PLATEAU_WARMUP = 100
 #: A potential's loss, as [start, end]. A term that has no labels drops out.
 WEIGHTS = {
     "deeppot": {"energy": (0.02, 1.0), "forces": (1000.0, 1.0), "virial": (0.02, 1.0)},
@@ -60,5 +62,7 @@ def defaults_for(tree: Mapping[str, Any]) -> dict[str, Any]:
         defaults["optimizer.beta2"] = 0.99
     if any(lookup(tree, f"schedule.{key}") for key in ("decay_steps", "decay_rate")):
         defaults["schedule.name"] = "exponential"
+    if lookup(tree, "schedule.name") == "plateau":
+        defaults |= {"schedule.warmup_ratio": None, "schedule.warmup_steps": PLATEAU_WARMUP}
     tuned = lookup(tree, "train.init")
     return defaults | ({"optimizer.lr": FINE_TUNING_LR} if tuned else dict(recipe.model))

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
 from trainkeel.base import tensorfile
@@ -18,6 +19,8 @@ from trainkeel.base.migrations import Tree, stamp, upgrade, version_of
 
 #: The stamp of `config.yaml` is a comment, so that the file is also an ordinary config.
 _SETTINGS_STAMP = re.compile(rb"^# (trainkeel\.settings), version (\d+)\s*$", re.MULTILINE)
+#: A row of `steps.bin`. The loss is the batch's, with the weights that its terms had then.
+STEP = np.dtype([("step", "<u4"), ("objective", "<f4"), ("grad_norm", "<f4"), ("lr", "<f4")])
 
 
 def read_model(path: Path) -> Tree:
@@ -94,6 +97,23 @@ def read_split(document: Mapping[str, Any], path: Path) -> Tree:
     """Read a split file that has been parsed. One that a user wrote has no stamp: version 1."""
     header = {} if "format" in document else stamp("split") | {"version": 1}
     return _unstamp("split", {**document, **header}, path)
+
+
+def read_steps(path: Path) -> np.ndarray:
+    """Read `steps.bin`: (steps,) of `STEP`, less a last row that a kill cut short.
+
+    It holds a line of JSON with its stamp, and then the rows.
+    """
+    header, _, rows = path.read_bytes().partition(b"\n")
+    if not isinstance(found := json.loads(header), dict):
+        raise ValueError(f"it begins with {found!r:.40}")
+    table = np.frombuffer(rows, STEP, count=len(rows) // STEP.itemsize)
+    return _unstamp("steps", found | {"rows": table}, path)["rows"]
+
+
+def steps_header() -> bytes:
+    """Write the first line of `steps.bin`."""
+    return json.dumps(stamp("steps")).encode() + b"\n"
 
 
 def read_guard_state(state: Mapping[str, Any]) -> Tree:

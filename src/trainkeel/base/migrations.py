@@ -21,10 +21,12 @@ def _model_2(model: Tree) -> Tree:
 
 
 def _checkpoint_2(checkpoint: Tree) -> Tree:
-    """The best models that it holds become version 2, and its settings name their version."""
+    """Its best models become version 2, and it gains what an extension needs."""
+    checkpoint["finished_at"] = None
     checkpoint["identity"]["settings_version"] = 1
     best = checkpoint["best"]
     best["models"] = {head: _model_2(model) for head, model in best["models"].items()}
+    best["marks"] = {head: model["score"] for head, model in best["models"].items()}
     return checkpoint
 
 
@@ -41,6 +43,7 @@ STEPS: dict[str, list[Callable[[Tree], Tree]]] = {
     "run": [],
     "settings": [],
     "split": [],
+    "steps": [],
     "versions": [],
 }
 

@@ -126,6 +126,8 @@ class Keeper:
 
     def log_step(self, result: StepResult, last: bool) -> None:
         state, logs = self.state, self.config.log
+        if self.tracker:
+            self.tracker.note_step(state.step, result.loss, result.grad_norm, result.lr)
         if state.step % logs.every == 0 or state.step == 1 or last:
             latest = {"lr": result.lr, "grad_norm": result.grad_norm, "samples": state.samples}
             self.record("train", state.take_recent() | latest)

@@ -28,6 +28,9 @@ def open_run(task: Task, plan: Plan, device: torch.device, keeper: Keeper) -> St
     if saved := keeper.newest():
         resume.check_same_run(saved["identity"], identity, type(config), keeper.folder.path)
         state.load_state_dict(saved)
+        is_done = plan.is_done(state.step, state.best.validations_since)
+        if state.step >= saved["identity"]["total_steps"] and not is_done:
+            state.extend()
         _tell_resume(state, plan, saved["identity"], depends_on_length(config.schedule))
     else:
         state.agree()
@@ -47,4 +50,6 @@ def _tell_resume(state: State, plan: Plan, before: Mapping[str, Any], stretches:
         log.info("Extending the run from %d to %d steps.", before["total_steps"], plan.steps)
         if stretches:
             log.info("That moves the schedule: the learning rate is now %.3g.", state.lr)
+    if state.finished_at is not None:
+        log.info("The finished model stays in finished-%d/.", state.finished_at)
     log.info("This run is done." if done else f"Resuming after step {state.step}.")

@@ -17,6 +17,7 @@ from trainkeel.base.documents import strict_json
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import write_whole
 from trainkeel.base.migrations import stamp
+from trainkeel.tracking.steps import STEPS
 
 log = logging.getLogger("trainkeel")
 
@@ -37,6 +38,7 @@ _OURS = (
     "config.yaml",
     "metrics.jsonl",
     "status.json",
+    STEPS,
     "checkpoints",
     "tensorboard",
 )
@@ -138,6 +140,19 @@ class RunFolder:
 
     def write_model(self, name: str, model: Mapping[str, Any]) -> bool:
         return not self.writes or self._write(name, tensorfile.dumps("model", model))
+
+    def write_finished(self, step: int, models: Mapping[str, Mapping[str, Any]]) -> None:
+        """Keep the model files, by name, with which the run ended at this step."""
+        folder = self.path / f"finished-{step}"
+        try:
+            folder.mkdir(exist_ok=True)
+            for name, model in models.items():
+                write_whole(folder / name, tensorfile.dumps("model", model))
+        except OSError as error:
+            raise InputError(
+                f"cannot keep the finished model in {folder}: {error.strerror}. Make room, so that "
+                "extending the run does not lose it."
+            ) from None
 
     def write_review(self, text: str) -> None:
         self._write(REVIEW, text)

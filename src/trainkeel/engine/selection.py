@@ -18,6 +18,8 @@ class Best:
         self.folder = folder
         #: What the model files hold. They are in the checkpoint too, so a lost file comes back.
         self.models: dict[str, dict[str, Any]] = {}
+        #: Patience knows only the regular validations: their best scores, and how many came since.
+        self._marks: dict[str, float] = {}
         self._waits: dict[str, int] = {}
         self._on_disk: dict[str, float] = {}
 
@@ -31,15 +33,25 @@ class Best:
         heads = [wait for name, wait in self._waits.items() if name]
         return min(heads, default=self._waits.get("", 0))
 
-    def offer(self, step: int, metrics: Mapping[str, float]) -> None:
-        """The task's model, as it is now, has these validation metrics."""
+    def offer(self, step: int, metrics: Mapping[str, float], regular: bool) -> None:
+        """Let the task's model, as it is now, compete with these validation metrics.
+
+        Patience passes over a validation that is not `regular`, which a longer run would not have.
+        """
         file: dict[str, Any] = {}
         for name, score in self.task.scores(metrics).items():
-            self._waits[name] = self._waits.get(name, 0) + 1
+            if regular:
+                self._count(name, score)
             if math.isfinite(score) and score < self.models.get(name, {}).get("score", math.inf):
                 file = file or model_file(self.task, step, metrics)
-                self.models[name], self._waits[name] = file | {"score": score}, 0
+                self.models[name] = file | {"score": score}
         self.write()
+
+    def _count(self, name: str, score: float) -> None:
+        if math.isfinite(score) and score < self._marks.get(name, math.inf):
+            self._marks[name], self._waits[name] = score, 0
+        else:
+            self._waits[name] = self._waits.get(name, 0) + 1
 
     def write(self) -> bool:
         """Whether the best models are on disk. A worse one never replaces one there."""
@@ -53,10 +65,10 @@ class Best:
         return whole
 
     def state_dict(self) -> dict[str, Any]:
-        return {"models": self.models, "waits": self._waits}
+        return {"models": self.models, "marks": self._marks, "waits": self._waits}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.models, self._waits = state["models"], state["waits"]
+        self.models, self._marks, self._waits = state["models"], state["marks"], state["waits"]
         self._on_disk = {name: self.folder.score_of(best_file(name)) for name in self.models}
         self.write()
 

@@ -14,7 +14,7 @@ from trainkeel.engine.config import EngineConfig
 from trainkeel.engine.ema import Average
 from trainkeel.engine.objective import Totals
 from trainkeel.engine.plan import Plan
-from trainkeel.engine.run_folder import BEST, LAST, RunFolder
+from trainkeel.engine.run_folder import BEST, LAST, RunFolder, best_file
 from trainkeel.engine.selection import Best, model_file
 from trainkeel.engine.task import Task
 from trainkeel.guard.guard import Guard
@@ -36,6 +36,8 @@ class State:
         self.task, self._ranks = task, ranks
         self.step = 0
         self.samples = 0
+        #: While a finished run is being extended, the step at which it had finished.
+        self.finished_at: int | None = None
         #: This rank's training loss since the last record.
         self.recent = Totals()
         self.best = Best(task, folder)
@@ -120,6 +122,16 @@ class State:
     def finish(self) -> None:
         self.guard.finish()
         self.guard._supervisor.judge_result()
+        self.finished_at = None
+
+    def extend(self) -> None:
+        """Keep the models of a finished run, before it trains on."""
+        with self.averaged():
+            last = model_file(self.task, self.step, {})
+        best = {best_file(name): model for name, model in self.best.models.items()}
+        files = {LAST: last, BEST: last} | best
+        self._ranks.lead(lambda: self._folder.write_finished(self.step, files))
+        self.finished_at = self.step
 
     def agree(self) -> None:
         """Start from the leader's weights, whatever each rank's script has drawn."""
@@ -133,28 +145,34 @@ class State:
         """The model holds the weights that are validated and saved."""
         return self.average.applied() if self.average else nullcontext()
 
+    @property
+    def _last_is_best(self) -> bool:
+        """So it is with nothing to validate on, but a finished model stands until the next one."""
+        return not self.best.model and self.finished_at is None
+
     def write_models(self) -> bool:
         with self.averaged():
             last = model_file(self.task, self.step, {})
-        # With nothing to validate on, best means last.
-        names = [LAST] if self.best.model else [LAST, BEST]
+        names = [LAST, BEST] if self._last_is_best else [LAST]
         return all(self._folder.write_model(name, last) for name in names) and self.best.write()
 
     def keep_proven_model(self) -> None:
         """After giving up with nothing validated, the state that the guard went back to is best."""
-        if self.guard._state.acts and not self.best.model:
+        if self.guard._state.acts and self._last_is_best:
             with self.averaged():
                 step = self.guard._state.snapshots.safe.get("step", 0)
                 self._folder.write_model(BEST, model_file(self.task, step, {}))
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: part.state_dict() for name, part in self._parts.items()}
+        counts = {"step": self.step, "samples": self.samples, "finished_at": self.finished_at}
         recent = self._ranks.gather(vars(self.recent.on_cpu()))
-        return state | {"step": self.step, "samples": self.samples, "recent": recent}
+        return state | counts | {"recent": recent}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, part in self._parts.items():
             part.load_state_dict(state[name])
         self.step, self.samples = state["step"], state["samples"]
+        self.finished_at = state["finished_at"]
         own = state["recent"][self._ranks.rank :: self._ranks.size]
         self.recent = Totals.of([Totals(**totals) for totals in own])

@@ -96,11 +96,14 @@ class Trainer:
             return
         own = self._plan.valid_batches[ranks.rank :: ranks.size]
         workers = self._config.train.workers
+        # One that only closes the run must leave no trace on the rates or the patience of a longer.
+        regular = state.step % self._plan.validate_every == 0
         with state.averaged():
             totals = ranks.each(lambda: evaluate(task, task.valid, own, workers).on_cpu())
             metrics = Totals.of(totals).report(task, state.rate)
-            state.best.offer(state.step, metrics)
-        state.scheduler.observe(metrics.get("loss", math.nan))
+            state.best.offer(state.step, metrics, regular)
+        if regular:
+            state.scheduler.observe(metrics.get("loss", math.nan))
         self._keeper.record("valid", metrics)
 
     @property

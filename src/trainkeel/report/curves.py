@@ -60,7 +60,11 @@ def learning(run: Run) -> list[Any]:
     splits = {split for name in names for split in run.curves[name]}
     entries = [entry for split, entry in _SPLITS.items() if split in splits]
     key = legend(entries + [("alarm", "incident")] * bool(run.incidents))
-    return [key, *grid(names, partial(_plot, run))]
+    dense = []
+    if run.batch_loss:
+        lines = [(_SPLITS["train"][0], run.batch_loss)]
+        dense = [plot("loss", ("Loss of each step's batch", None), lines, run.incidents)]
+    return [key, dense and tag("div.grid", dense), *grid(names, partial(_plot, run))]
 
 
 def optimizer(run: Run) -> list[Any]:
@@ -81,7 +85,7 @@ def grid(names: list[str], draw: Callable[[str], Markup]) -> list[Any]:
 def _plot(run: Run, name: str) -> Markup:
     curves = run.curves[name]
     lines = [(style, curves[split]) for split, (style, _) in _SPLITS.items() if split in curves]
-    return plot(name, title_of(name, run), lines, run.incidents)
+    return plot(name, title_of(name, run), lines, run.incidents, numbered=not run.batch_loss)
 
 
 def plot(
@@ -89,19 +93,21 @@ def plot(
     title: tuple[str, str | None],
     lines: list[tuple[str, Curve]],
     incidents: Mapping[str, Incident],
+    numbered: bool = True,
 ) -> Markup:
-    """Each line comes with its style. The loss gets the page's width."""
+    """Each line comes with its style. The loss gets the page's width, and may number incidents."""
     wide, caption = name == "loss", None
+    numbered &= wide
     last = max([1, *(c.steps[-1] for _, c in lines), *(i.step for i in incidents.values())])
     y = Scale.around((curve.values for _, curve in lines), may_log=True)
     if name.partition("/")[0] == "r2" and y.low < -1.5 and y.high > 0:
         # One early value of -1000 would flatten all that matters.
         y = Scale.around(curve.values.clip(-1) for _, curve in lines)
         caption = "Values below −1 are drawn at the lower edge."
-    x, top = Scale(0, float(last), whole=True), 30 if wide and incidents else 10
+    x, top = Scale(0, float(last), whole=True), 30 if numbered and incidents else 10
     axes = Axes(x, y, WIDE if wide else SMALL, ("step", ""), top)
     marks = [axes.line(*curve, style) for style, curve in lines]
-    picture = axes.draw(f"{title[0]} by step", _flags(axes, incidents, wide), marks)
+    picture = axes.draw(f"{title[0]} by step", _flags(axes, incidents, numbered), marks)
     unit = ", ".join(filter(None, [title[1], "log scale" if y.log else None]))
     return figure(titled(title[0], unit), picture, caption, wide)
 

@@ -21,6 +21,7 @@ from trainkeel.base.settings import flatten
 from trainkeel.base.words import counted
 from trainkeel.engine.run_folder import FINDINGS, REVIEW, VERSIONS
 from trainkeel.guard.incidents import RECORD, Incident
+from trainkeel.tracking.steps import STEPS
 
 #: The most of any one file that is read when a signal has come, and time is short.
 HURRIED_BYTES = 16 * 2**20
@@ -46,6 +47,8 @@ class Run:
         self.settings: dict[str, str] = {}
         #: By name, then by split.
         self.curves: dict[str, dict[str, Curve]] = {}
+        #: The loss of each step's batch. A run of the first release has none.
+        self.batch_loss: Curve | None = None
         #: By the name of their folder, in order.
         self.incidents: dict[str, Incident] = {}
         if (path / "config.yaml").exists():
@@ -55,6 +58,9 @@ class Run:
         if (path / "metrics.jsonl").exists():
             with self.noting("metrics.jsonl"):
                 self._read_curves(path / "metrics.jsonl")
+        if (path / STEPS).exists():
+            with self.noting(STEPS):
+                self._read_steps(path / STEPS)
         self._read_incidents()
 
     @contextmanager
@@ -84,6 +90,19 @@ class Run:
             with self.noting(f"incident {int(name)}"):
                 record = formats.read_incident(self.path / "incidents" / name / RECORD)
                 self.incidents[name] = Incident.from_dict(record | {"step": int(record["step"])})
+
+    def _read_steps(self, path: Path) -> None:
+        """These take the place of the sparser records, from the first step that they cover."""
+        rows = formats.read_steps(path)
+        if not len(rows):
+            return
+        steps = rows["step"].astype(float)
+        self.batch_loss = Curve(steps, rows["objective"].astype(float))
+        for name in ("grad_norm", "lr"):
+            splits = self.curves.setdefault(name, {})
+            sparse = np.stack(splits.get("train", Curve(steps[:0], steps[:0])))
+            before = sparse[:, sparse[0] < steps[0]]
+            splits["train"] = Curve(*np.concatenate([before, [steps, rows[name]]], axis=1))
 
     def _read_curves(self, path: Path) -> None:
         every = math.ceil((path.stat().st_size + 1) / HURRIED_BYTES) if self.hurried else 1

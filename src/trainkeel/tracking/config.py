@@ -8,9 +8,9 @@ from trainkeel.base.files import PARTIAL
 from trainkeel.base.settings import Section
 
 _TAKEN = {
-    "checkpoints", "config.yaml", "findings.json", "incidents", "lock", "metrics.jsonl",
-    "report.html", "review.json", "split-used.json", "status.json", "stop", "tensorboard",
-    "given.json", "versions.json", "writer.json",
+    "checkpoints", "config.yaml", "findings.json", "given.json", "incidents", "lock",
+    "metrics.jsonl", "report.html", "review.json", "split-used.json", "status.json", "steps.bin",
+    "stop", "tensorboard", "versions.json", "writer.json",
 }  # fmt: skip
 _LONGEST_NAME = 200  # bytes; file systems allow 255
 

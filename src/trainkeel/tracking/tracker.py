@@ -17,6 +17,7 @@ from trainkeel.base.uploads import Uploader
 from trainkeel.tracking.config import LogConfig
 from trainkeel.tracking.progress import Progress
 from trainkeel.tracking.record import Record, Value, plain
+from trainkeel.tracking.steps import STEPS, StepsFile
 from trainkeel.tracking.text import LearningCurve, MetricsFile
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class Tracker:
         self._warned: set[str] = set()
         metrics = MetricsFile(folder / "metrics.jsonl", start_step)
         self._files: list[MetricsFile | LearningCurve | EventFile] = [metrics]
+        self._steps = StepsFile(folder / STEPS, start_step)
         if config.lcurve:
             self._files.append(LearningCurve(folder / config.lcurve, start_step, terms, validates))
         self._events: EventFile | None = None
@@ -102,6 +104,10 @@ class Tracker:
         if monotonic() >= self._next_draw:
             self._draw()
 
+    def note_step(self, step: int, objective: float, grad_norm: float, lr: float) -> None:
+        """Keep a step's numbers for the report. They are written with the next record."""
+        self._steps.add_step(step, objective, grad_norm, lr)
+
     def record(self, step: int, split: str, values: Mapping[str, Any]) -> None:
         with self._shield("a record"):
             record = Record(int(step), str(split), self.elapsed, self._plain(values))
@@ -129,7 +135,7 @@ class Tracker:
             self._uploads.poke()
 
     def _flush(self, *, durable: bool = False) -> None:
-        for file in self._files:
+        for file in (*self._files, self._steps):
             with self._shield(file.name):
                 file.flush(durable=durable)
 
