@@ -57,7 +57,7 @@ optimizer:
   `--lr` wins over `--set`, which wins over the file, then what [`--init`](runs.md#fine-tuning)
   inherits, then the defaults.
 - `--set` of a section, as in `schedule={name: cosine}`, changes the keys that it names, and
-  `schedule=null` clears it. `--allow` adds to the file's `check.allow`.
+  `schedule=null` clears it. `check.allow` and `data.units.files` add to the file's.
 - Of two ways to say one thing, such as `train.steps` and `train.epochs`, the one that wins takes
   the other's place, and the log says so.
 - A key that the others leave without effect is refused, with the `--set KEY=null` that withdraws

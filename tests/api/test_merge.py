@@ -3,6 +3,7 @@
 import json
 import logging
 import shlex
+from unittest.mock import ANY
 
 import pytest
 from support import TINY, same, weights
@@ -55,6 +56,11 @@ def values(config, expected):
         ({"train": {"epochs": 3}}, {"train.steps": None}, {"train.epochs": 3}),
         ({"train": {"epochs": 3}}, {"train": {"steps": 5}}, {"train.epochs": None}),
         ({"check": {"allow": "a"}}, {"check.allow": ["b"]}, {"check.allow": ["a", "b"]}),
+        (
+            {"data": {"units": {"files": {"a.xyz": {"energy": "Ry"}}}}},
+            {"data.units.files": {"b.xyz": {"energy": "meV"}}},
+            {"data.units.files": {"a.xyz": ANY, "b.xyz": ANY}},
+        ),
         ({"schedule": {"decay_steps": 9}}, {}, {"schedule.name": "exponential"}),
         ({}, {"schedule.name": "plateau"}, {"schedule.warmup_ratio": None}),
         (

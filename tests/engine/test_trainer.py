@@ -142,6 +142,19 @@ def test_with_no_validation_best_means_last(tmp_path):
     assert same(weights(tmp_path, "best"), weights(tmp_path, "last"))
 
 
+def test_a_run_whose_validation_never_gives_a_score_is_not_done(tmp_path):
+    task = Regression()
+    task.valid[3] = (task.valid[3][0], torch.tensor([torch.nan]))
+    with pytest.raises(GaveUp, match="no validation gave a score"):
+        run(tmp_path, {"train.patience": 2}, task)
+
+
+def test_no_run_begins_without_its_config(tmp_path):
+    (tmp_path / "config.yaml.partial").mkdir()  # so that writing it fails
+    with pytest.raises(InputError, match="cannot save"):
+        run(tmp_path)
+
+
 def test_a_longer_run_extends_and_says_that_the_schedule_moves(tmp_path, caplog):
     run(tmp_path)
     with caplog.at_level(logging.INFO, "trainkeel"):

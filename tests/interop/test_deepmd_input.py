@@ -161,6 +161,13 @@ def test_version_1_layout():
     assert document == before
 
 
+def test_a_key_that_the_others_leave_without_effect_is_named(caplog):
+    native(changed({"learning_rate": {"type": "cosine", "decay_steps": 7, "smooth": False}}))
+    assert caplog.messages == [
+        "input.json: learning_rate.decay_steps has no effect with the type cosine."
+    ]
+
+
 def test_a_term_with_one_prefactor_is_on_and_said_aloud(caplog):
     assert native(changed({"loss.limit_pref_v": 1}))["loss.virial"] == [0, 1]
     assert "loss.start_pref_v is 0 and limit_pref_v is 1. The term is on" in caplog.text

@@ -145,9 +145,7 @@ def _request(source: ConfigSource, settings: Layer) -> _Request:
         settings = {"model.name": settings.pop("model")} | settings
     locate_paths(tree, folder)
 
-    if settings.get("check.allow") and (allowed := lookup(tree, "check.allow")):
-        settings["check.allow"] = _as_list(allowed) + _as_list(settings["check.allow"])
-    displaced |= put_over(tree, deepcopy(settings))
+    displaced |= put_over(tree, deepcopy(settings | _added(tree, settings)))
     baskerville.widen_epsilon(implied, tree)
     notes = [f"The options given take the place of {spelt_out(displaced)}."] if displaced else []
     return _Request(name, tree, implied, not is_deepmd, notes)
@@ -159,6 +157,17 @@ def _take(settings: Layer, is_wanted: Callable[[str], bool]) -> Layer:
 
 def _only(layer: Layer, keys: Container[str]) -> Layer:
     return {key: value for key, value in layer.items() if key in keys}
+
+
+def _added(tree: Mapping[str, Any], settings: Layer) -> Layer:
+    """Give the keys that collect the cures of findings, where an option adds to the file."""
+    added: Layer = {}
+    for key in ("check.allow", "data.units.files"):
+        old, new = lookup(tree, key), settings.get(key)
+        if old and new:
+            are_mappings = isinstance(old, Mapping) and isinstance(new, Mapping)
+            added[key] = old | new if are_mappings else _as_list(old) + _as_list(new)
+    return added
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -45,7 +45,7 @@ def settle_unread(
         if written.get(key) is None or value in (_default(tree, key), recipe.get(key)):
             remove(tree, key)
         elif key in _HARMLESS:
-            notes.append(sentence)
+            notes += [sentence] if value else []
         else:
             refused[key] = sentence
     if refused:

@@ -1,6 +1,7 @@
 """How a run ends: done, stopped, given up or failed. Each leaves a status and a report."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -16,9 +17,16 @@ from trainkeel.engine.task import Task
 log = logging.getLogger("trainkeel")
 
 
-def done(keeper: Keeper, planned_steps: int) -> Outcome:
+def done(keeper: Keeper, planned_steps: int, valid_loss: float | None) -> Outcome:
+    """End a run that has taken its last step. `valid_loss` is that of its last validation."""
     state = keeper.state
     state.finish()
+    if not state.best.model and valid_loss is not None and not math.isfinite(valid_loss):
+        raise GaveUp(
+            f"The validation loss is {valid_loss}, and no validation gave a score, so no model "
+            "could be chosen. Look for NaN or Inf in the validation data."
+        )
+    state.finished_at = None
     if not (keeper.save() and keeper.ranks.lead(state.write_models)):
         raise GaveUp(
             f"The last step is done, but its result could not be saved in {keeper.folder.path}."

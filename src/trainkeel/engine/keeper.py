@@ -98,11 +98,13 @@ class Keeper:
     ) -> None:
         self.state, self._identity = state, identity
         self.checkpoints.last = state.step if saved else None
+        described = True
         if self.ranks.leads:
             self.checkpoints.go_on_from(self.checkpoints.last)
             self.status("running", "")  # first, as it is what marks the folder as ours
             versions = {VERSIONS: versions_text(identity["platform"])}
-            self.folder.write_config(identity["settings"], {**state.task.files, **versions})
+            files = {**state.task.files, **versions}
+            described = self.folder.write_config(identity["settings"], files) or bool(saved)
             tracker = Tracker(
                 self.folder.path,
                 self.config.log,
@@ -113,7 +115,8 @@ class Keeper:
                 validates=validates,
             )
             self.tracker = self._held.enter_context(tracker)
-        if not self.save():
+        # A resume and a test rely on the config and the split, so no run begins without them.
+        if not (self.ranks.lead(lambda: described) and self.save()):
             raise InputError(
                 f"cannot save a checkpoint in {self.folder.path}. Choose another --out."
             )

@@ -130,10 +130,12 @@ class RunFolder:
             return formats.read_given(self.path / GIVEN)["settings"]
         return None
 
-    def write_config(self, settings: Mapping[str, Any], beside: Mapping[str, str]) -> None:
+    def write_config(self, settings: Mapping[str, Any], beside: Mapping[str, str]) -> bool:
+        """Write the settings and the texts beside them. Returns whether all were written."""
         text = formats.settings_text(settings)
-        for name, content in {"config.yaml": text, **beside}.items():
-            self._write(name, content)
+        texts = {"config.yaml": text, **beside}.items()
+        kept = [self._write(name, content) for name, content in texts]
+        return all(kept)
 
     def write_status(self, status: Mapping[str, Any]) -> None:
         self._write("status.json", strict_json({**stamp("run"), **status}) + "\n")

@@ -122,7 +122,6 @@ class State:
     def finish(self) -> None:
         self.guard.finish()
         self.guard._supervisor.judge_result()
-        self.finished_at = None
 
     def extend(self) -> None:
         """Keep the models of a finished run, before it trains on."""

@@ -40,6 +40,7 @@ class Trainer:
     ) -> None:
         self._started = time.monotonic()
         self._task, self._out = task, out
+        self._valid_loss: float | None = None
         self._config = config = parse(EngineConfig, config, "Trainer").for_ranks(world_size())
         self._settings = config.model_dump(mode="json")
         self._plan = plan = Plan(task, config)
@@ -76,7 +77,7 @@ class Trainer:
             if state.step % self._plan.validate_every == 0 or self._is_done:
                 self._validate()
             keeper.log_step(result, last=self._is_done)
-        return ending.done(keeper, self._plan.steps)
+        return ending.done(keeper, self._plan.steps, self._valid_loss)
 
     def _train_step(self) -> StepResult:
         task, state, step = self._task, self._state, self._state.step
@@ -104,6 +105,7 @@ class Trainer:
             state.best.offer(state.step, metrics, regular)
         if regular:
             state.scheduler.observe(metrics.get("loss", math.nan))
+        self._valid_loss = metrics.get("loss")
         self._keeper.record("valid", metrics)
 
     @property

@@ -77,6 +77,8 @@ def translate(document: Mapping[str, Any], source: str) -> dict[str, Any]:
     batch_size = training.training_data.batch_size
     frames = given.model.data_stat_nbatch * (batch_size if isinstance(batch_size, int) else 1)
     version_1 = "systems" in (document.get("training") or {})
+    for key, why in _unread(given, version_1).items():
+        log.warning("%s: %s has no effect %s.", source, key, why)
     return {
         "model": translate_model(given.model) | {"statistics_frames": frames},
         "data": _data(training.training_data, training.validation_data, source),
@@ -99,6 +101,28 @@ def translate(document: Mapping[str, Any], source: str) -> dict[str, Any]:
             "lcurve": PureWindowsPath(training.disp_file).name or None,
         },
     }
+
+
+def _unread(given: keys.Input, version_1: bool) -> dict[str, str]:
+    """Give the keys that the others leave without effect, each with the reason."""
+    rate, training = given.learning_rate, given.training
+    unread = {}
+    if rate.type == "cosine":
+        stairs = ("learning_rate.decay_steps", "learning_rate.decay_rate", "learning_rate.smooth")
+        unread |= dict.fromkeys(stairs, "with the type cosine")
+    elif version_1 and rate.decay_rate:
+        ends = ("learning_rate.stop_lr", "learning_rate.stop_lr_ratio")
+        unread |= dict.fromkeys(ends, "beside decay_rate in the version 1 layout")
+    if not (rate.warmup_steps or rate.warmup_ratio):
+        unread["learning_rate.warmup_start_factor"] = "without a warm-up"
+    if not given.loss.use_huber:
+        unread["loss.huber_delta"] = "without use_huber"
+    if not training.enable_ema:
+        unread["training.ema_decay"] = "without enable_ema"
+    if training.training_data.sys_probs:
+        unread["training.training_data.auto_prob"] = "beside sys_probs"
+    changed = given.model_dump(exclude_defaults=True)
+    return {key: why for key, why in unread.items() if lookup(changed, key) is not None}
 
 
 def translate_model(model: keys.Model) -> dict[str, Any]:
