@@ -34,12 +34,11 @@ def read_model(path: Path) -> Tree:
 
 def read_checkpoint(path: Path) -> Tree:
     """Read a checkpoint: the state of each part of a run, and the run's `identity`."""
-    parts = ["model", "optimizer", "scheduler", "guard", "best", "task"]
-    checkpoint = _having(tensorfile.load("checkpoint", path), [*parts, "step", "identity"], path)
-    identity = checkpoint["identity"]
-    header = stamp("settings") | {"version": identity["settings_version"]}
-    version = version_of("settings", header, path)
-    identity["settings"] = upgrade("settings", identity["settings"], version)
+    checkpoint: Tree = tensorfile.load("checkpoint", path)
+    if identity := checkpoint.get("identity"):
+        header = stamp("settings") | {"version": identity["settings_version"]}
+        version = version_of("settings", header, path)
+        identity["settings"] = upgrade("settings", identity["settings"], version)
     return checkpoint
 
 
