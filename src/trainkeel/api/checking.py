@@ -52,9 +52,11 @@ def _is_table(name: str) -> bool:
     return path.is_dir() or (path.is_file() and table_format(path) is not None)
 
 
-def inspect(config: Config, tables: Mapping[str, Any] = {}, resumed: Any = None) -> Inspection:
-    """`resumed` is the `model` section of the run that is being resumed."""
+def inspect(
+    config: Config, tables: Mapping[str, Any] = {}, resumed: Any = None, folder: Path | None = None
+) -> Inspection:
+    """`resumed` is the `model` section of the run in `folder`, if that is being resumed."""
     if not config.data.train:
         raise InputError("there is no training data. Give a config, or --data PATH.")
     require_allowable(config.check.allow, domain(config.model.name).CODES)
-    return domain(config.model.name).inspect(config, tables, resumed)
+    return domain(config.model.name).inspect(config, tables, resumed, folder)

@@ -75,7 +75,7 @@ class _SharedInspection:
         self._inspection: Inspection | None = None
 
     def __call__(
-        self, ranks: Ranks, config: Config, tables: Mapping[str, Any], resumed: Any
+        self, ranks: Ranks, config: Config, tables: Mapping[str, Any], resumed: Any, folder: Path
     ) -> Inspection:
         # Under one fixed seed, so that the split depends on neither a member nor the list of them.
         tree = config.model_dump(exclude_unset=True)
@@ -86,7 +86,7 @@ class _SharedInspection:
         if self._inspection is None or key != self._key:
             self._key, self._inspection = key, None  # or the data would be in memory twice
             common = type(config).model_validate(tree)
-            self._inspection = inspect_once(ranks, common, tables, resumed)
+            self._inspection = inspect_once(ranks, common, tables, resumed, folder)
         found = self._inspection.config
         train = found.train.model_copy(update={"seed": config.train.seed})
         return replace(self._inspection, config=found.model_copy(update={"train": train}))

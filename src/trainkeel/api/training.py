@@ -77,7 +77,7 @@ def train_run(
     tables: Mapping[str, Any],
     out: str | os.PathLike[str] | None,
     started: float,
-    inspector: Callable[[Ranks, Config, Mapping[str, Any], Any], Inspection],
+    inspector: Callable[[Ranks, Config, Mapping[str, Any], Any, Path], Inspection],
 ) -> Outcome:
     """The members of an ensemble share the clock and the inspector."""
     with joined() as ranks, speaking(ranks.leads):
@@ -94,7 +94,7 @@ def train_run(
         chosen = chosen.for_ranks(lookup(so_far, "train.batches_joined", ranks.size))
         device = ranks.everywhere(lambda: process.choose_device(chosen.train.device))
         with process.torch_settings(chosen.train, device):
-            inspection = inspector(ranks, chosen, tables, so_far.get("model"))
+            inspection = inspector(ranks, chosen, tables, so_far.get("model"), local_folder(out))
             task = ranks.everywhere(inspection.task)
         findings = findings_text(inspection.summary, inspection.findings)
         task.files = {**task.files, FINDINGS: findings}
@@ -116,12 +116,12 @@ def _claim(folder: RunFolder) -> dict[str, Any]:
 
 
 def inspect_once(
-    ranks: Ranks, config: Config, tables: Mapping[str, Any], resumed: Any
+    ranks: Ranks, config: Config, tables: Mapping[str, Any], resumed: Any, folder: Path
 ) -> Inspection:
     """The leader checks the data and fills the caches. The others take its findings."""
 
     def look(inspector: Callable[..., Inspection]) -> Inspection:
-        return inspector(fetched(config, with_start=not resumed), tables, resumed)
+        return inspector(fetched(config, with_start=not resumed), tables, resumed, folder)
 
     own = ranks.everywhere(lambda: _accept(look(inspect)) if ranks.leads else None)
     verdict = ranks.lead(lambda: getattr(own, "verdict", None))  # a genome's check is cached

@@ -9,6 +9,7 @@ import torch
 
 from trainkeel.base.errors import GaveUp
 from trainkeel.base.ranks import Ranks
+from trainkeel.base.record import Record
 from trainkeel.base.tensorfile import cpu_copy
 from trainkeel.engine.config import EngineConfig
 from trainkeel.engine.ema import Average
@@ -166,7 +167,9 @@ class State:
         state = {name: part.state_dict() for name, part in self._parts.items()}
         counts = {"step": self.step, "samples": self.samples, "finished_at": self.finished_at}
         recent = self._ranks.gather(vars(self.recent.on_cpu()))
-        return state | counts | {"recent": recent}
+        record = getattr(self.task.model, "record", None)
+        known = record.to_dict() if isinstance(record, Record) else None
+        return state | counts | {"recent": recent, "record": known}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, part in self._parts.items():

@@ -4,6 +4,7 @@ import logging
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,9 @@ class Verdict:
     rows: list[tuple[int, np.ndarray] | None]
     checksums: list[int]
 
-    def follow(self, config: Config, tables: Mapping[str, Any], resumed: Any) -> AtomsInspection:
+    def follow(
+        self, config: Config, tables: Mapping[str, Any], resumed: Any, folder: Path | None = None
+    ) -> AtomsInspection:
         """It has no findings to tell, which only the leader does."""
         origin, config = starting_model(config, resumed)
         readings, neighbours = _read(config, tables)
@@ -90,7 +93,9 @@ class Verdict:
         )
 
 
-def inspect(config: Config, tables: Mapping[str, Any], resumed: Any) -> AtomsInspection:
+def inspect(
+    config: Config, tables: Mapping[str, Any], resumed: Any, folder: Path | None = None
+) -> AtomsInspection:
     origin, config = starting_model(config, resumed)
     model, (readings, neighbours) = config.model, _read(config, tables)
     findings = [finding for reading in readings for finding in reading.findings]

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainkeel.api.genome.finetune import fit_heads, hand_over, starting_model
@@ -71,7 +72,9 @@ class GenomeInspection(Inspection):
         )
 
 
-def inspect(config: GenomeConfig, tables: Mapping[str, Any], resumed: Any) -> GenomeInspection:
+def inspect(
+    config: GenomeConfig, tables: Mapping[str, Any], resumed: Any, folder: Path | None = None
+) -> GenomeInspection:
     if tables:
         raise InputError(
             "SeqNN reads its data from files. Give Baskerville folders or targets tables."
