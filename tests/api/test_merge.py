@@ -6,7 +6,7 @@ import shlex
 from unittest.mock import ANY
 
 import pytest
-from support import TINY, same, weights
+from support import TINY, same, weights, write_alloys
 
 import trainkeel
 from trainkeel.api import defaults
@@ -191,6 +191,24 @@ def test_a_flag_that_is_left_out_is_a_changed_setting(alloy_file, tmp_path):
     assert formats.read_settings(tmp_path / "config.yaml")["train"]["max_time"] is None
     given = json.loads((tmp_path / "given.json").read_text())["settings"]
     assert (given["train.steps"], "data.train" in given) == (2, False)
+
+
+def test_other_data_in_the_folder_of_a_run_is_told_so(alloy_file, tmp_path):
+    def swap(frames):
+        for atoms in frames:
+            atoms.symbols[0] = "Xe"
+
+    trainkeel.train(data=alloy_file, steps=1, settings=TINY, out=tmp_path / "run")
+    other = write_alloys(tmp_path / "other.extxyz", spoil=swap)
+    with pytest.raises(InputError, match="run holds a run"):
+        trainkeel.train(data=other, steps=1, settings=TINY, out=tmp_path / "run")
+
+
+def test_a_changed_key_of_a_deepmd_input_is_not_taken_for_a_default():
+    began = merge(DEEPMD | {"loss": {"use_huber": True, "huber_delta": 0.2}}, {})
+    earlier = Earlier(began.config.model_dump(mode="json"), began.written)
+    now = merge(DEEPMD | {"loss": {"use_huber": True, "huber_delta": 0.4}}, {}, earlier)
+    assert now.config.loss.huber_delta == 0.4
 
 
 def test_a_released_run_keeps_what_no_longer_is_the_default():

@@ -19,7 +19,7 @@ from trainkeel.api.domains import domain
 from trainkeel.api.layers import Layer, as_layer, put_over, put_under, remove, spelt_out
 from trainkeel.api.models import name_of, open_model
 from trainkeel.api.paths import local, locate_paths
-from trainkeel.api.resuming import Earlier, is_left_to_data
+from trainkeel.api.resuming import FROM_DATA, Earlier
 from trainkeel.api.sections import Config, config_class, known_name
 from trainkeel.api.targets import default_model, inherit_targets, settle_targets
 from trainkeel.api.unread import settle_unread
@@ -95,25 +95,24 @@ def merge(
             inherit_targets(tree, list(had["targets"]))
         settle_targets(tree)
     written = as_layer(tree)
+    name = f"{name} with the options given" if settings else name
     if earlier and not earlier.is_of_kind(tree["model"]):
         earlier = None  # it is refused later, with the differences
     if earlier and earlier.withdrawn(written):
         start = _start(tree)
 
-    inherited = _inherited(start, tree)
-    layers = [as_layer(defaults), inherited, implied, defaults_for(tree) if has_recipe else {}]
-    recipe, own = layers[-1], as_layer(earlier.settings) if earlier else {}
+    recipe = defaults_for(tree) if has_recipe else {}
+    lower = [as_layer(defaults), implied, recipe]
+    inherited: Layer = {}
     if earlier:
-        kept, withdrawn = earlier.kept(written), earlier.withdrawn(written)
-        notes += _tell_kept(tree, layers, kept)
-        put_over(tree, earlier.resolved(written))
-        # A key that the run lacks was added later, and has its field's default.
-        layers = [kept, *(_only(layer, (own.keys() - kept.keys()) | withdrawn) for layer in layers)]
-    filled = [put_under(tree, layer) for layer in layers]
-    name = f"{name} with the options given" if settings else name
+        notes += _resume(tree, earlier, [_inherited(start, tree), *lower])
+    else:
+        inherited = put_under(tree, _inherited(start, tree))
+        for layer in lower:
+            put_under(tree, layer)
+    own = as_layer(earlier.settings) if earlier else {}
     notes += settle_unread(tree, written, recipe, own, name)
-    inherited = {} if earlier else _only(filled[1], as_layer(tree).keys())
-    if inherited:
+    if inherited := _only(inherited, as_layer(tree)):
         notes.append(f"Inherited from {lookup(tree, 'train.init')}: {spelt_out(inherited)}.")
     return Merged(parse(config_class(tree["model"]), tree, name), written, inherited, notes)
 
@@ -203,24 +202,33 @@ def _inherited(start: Any, tree: Mapping[str, Any]) -> Layer:
     return _only(layer, layer.keys() - foreign)
 
 
-def _tell_kept(tree: dict[str, Any], layers: list[Layer], kept: Layer) -> list[str]:
-    """Say where the run's own settings differ from those that a new run would get."""
-    fresh, written = deepcopy(tree), as_layer(tree)
-    try:
-        for layer in layers:
-            put_under(fresh, layer)
-        settle_unread(fresh, {}, {}, {}, "")
-        anew = as_layer(parse(config_class(fresh["model"]), fresh, "").model_dump(mode="json"))
-    except InputError:
-        return []
-    from_start = ("model.",) if lookup(tree, "train.init") else ()
+def _resume(tree: dict[str, Any], earlier: Earlier, defaults: list[Layer]) -> list[str]:
+    """Fill the tree with the run's own settings, and say where a new run would get others."""
+    written, anew = as_layer(tree), _as_new(deepcopy(tree), defaults)
+    put_over(tree, earlier.resolved(written))
+    kept = earlier.kept(written)
+    filled = put_under(tree, kept)
+    # Any other key was added after the run began, so it has its field's default.
+    left = (as_layer(earlier.settings).keys() - kept.keys()) | earlier.withdrawn(written)
+    for layer in defaults:
+        put_under(tree, _only(layer, left))
+    expected = (*FROM_DATA, "model.") if lookup(tree, "train.init") else FROM_DATA
     differing = {
         key: value
-        for key, value in put_under(deepcopy(tree), kept).items()
-        if anew.get(key, value) != value
-        and not (key in written or key.startswith(from_start) or is_left_to_data(key, anew[key]))
+        for key, value in filled.items()
+        if anew.get(key, value) != value and not key.startswith(expected)
     }
     return [f"The run keeps its own {spelt_out(differing)}."] if differing else []
+
+
+def _as_new(tree: dict[str, Any], defaults: list[Layer]) -> Layer:
+    """Give the settings that a new run would have, or none if it would be refused."""
+    with suppress(InputError):
+        for layer in defaults:
+            put_under(tree, layer)
+        settle_unread(tree, written={}, recipe={}, own={}, source="")
+        return as_layer(parse(config_class(tree["model"]), tree, "").model_dump(mode="json"))
+    return {}
 
 
 def is_config(path: Path) -> bool:

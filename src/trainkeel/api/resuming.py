@@ -12,6 +12,11 @@ from trainkeel.base.settings import lookup
 from trainkeel.engine.config import rate_factor
 from trainkeel.engine.resume import is_operational
 
+#: Settings that are worked out from the data where the user leaves them open.
+FROM_DATA = (
+    *("model.elements", "model.sel", "model.extensive", "model.fidelities", "model.state_features"),
+    *("loss.energy", "loss.forces", "loss.virial", "loss.stress"),
+)
 _RATES = ("optimizer.lr", "schedule.final_lr", "schedule.max_lr")
 
 
@@ -58,7 +63,7 @@ class Earlier:
         return {
             key: own[key]
             for key, value in written.items()
-            if key in own and is_left_to_data(key, value) and then.get(key, value) == value
+            if key in own and key in FROM_DATA and _is_open(value) and then.get(key, value) == value
         }
 
     def _scaling(self, asked: Any) -> str:
@@ -71,9 +76,8 @@ class Earlier:
         return "none"
 
 
-def is_left_to_data(key: str, value: Any) -> bool:
-    """Tell whether this value asks for the setting to be worked out from the data."""
-    return key.startswith(("model.", "loss.")) and (value is None or str(value).startswith("auto"))
+def _is_open(value: Any) -> bool:
+    return value is None or str(value).startswith("auto")
 
 
 def given_text(written: Mapping[str, Any]) -> str:

@@ -3,7 +3,8 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from trainkeel.base.console import speaking
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import advice, faulty_samples, render
 from trainkeel.base.ranks import Ranks, joined
+from trainkeel.base.remote import shown
 from trainkeel.base.settings import lookup
 from trainkeel.engine import process
 from trainkeel.engine.mirror import local_folder, pulled
@@ -93,7 +95,7 @@ def train_run(
         so_far = ranks.lead(lambda: _claim(RunFolder(local_folder(out), chosen.log.lcurve)))
         chosen = chosen.for_ranks(lookup(so_far, "train.batches_joined", ranks.size))
         device = ranks.everywhere(lambda: process.choose_device(chosen.train.device))
-        with process.torch_settings(chosen.train, device):
+        with process.torch_settings(chosen.train, device), _naming(out if earlier else None):
             inspection = inspector(ranks, chosen, tables, so_far.get("model"), local_folder(out))
             task = ranks.everywhere(inspection.task)
         findings = findings_text(inspection.summary, inspection.findings)
@@ -103,6 +105,20 @@ def train_run(
         trainer = Trainer(task, portable(inspection.config, chosen, tables), out=out)
         trainer._started = started  # a batch system's clock runs while the data is read
         return trainer.run()
+
+
+@contextmanager
+def _naming(resumed: str | os.PathLike[str] | None) -> Iterator[None]:
+    """Data is checked against the settings of the run that is resumed, so a refusal names it."""
+    try:
+        yield
+    except InputError as error:
+        if resumed is None:
+            raise
+        raise InputError(
+            f"{shown(os.fspath(resumed))} holds a run, which is resumed with its own settings. If "
+            f"this one differs from it, choose another --out.\n{error}"
+        ) from None
 
 
 def _earlier(folder: RunFolder) -> Earlier | None:

@@ -12,7 +12,10 @@ from trainkeel.genome.losses import READS
 from trainkeel.optim.config import OptimizerConfig, ScheduleConfig
 
 #: The run is just what was asked for without these, so they are only mentioned.
-_HARMLESS = ("data.valid_fraction", "train.min_steps", "train.min_epochs")
+_HARMLESS = (
+    *("data.valid_fraction", "train.min_steps", "train.min_epochs"),
+    *("loss.kind", "model.readout"),
+)
 #: These sections' own classes refuse a key that has no effect, so no run has one.
 _STRICT = ("optimizer.", "schedule.")
 
@@ -39,15 +42,15 @@ def settle_unread(
     notes, refused = [], {}
     for key, why in _unread(tree).items():
         value = lookup(tree, key)
-        if value is not None and value == own.get(key) and not key.startswith(_STRICT):
-            continue
+        is_chosen = written.get(key) not in (None, _default(tree, key), recipe.get(key))
+        is_the_runs = value is not None and value == own.get(key) and not key.startswith(_STRICT)
         sentence = f"{key} is {value!r}, which has no effect {why}."
-        if written.get(key) is None or value in (_default(tree, key), recipe.get(key)):
-            remove(tree, key)
-        elif key in _HARMLESS:
-            notes += [sentence] if value else []
-        else:
+        if key in _HARMLESS:
+            notes += [sentence] if is_chosen and value else []
+        elif is_chosen and not is_the_runs:
             refused[key] = sentence
+        elif not is_the_runs:
+            remove(tree, key)
     if refused:
         cure = f"Remove that, or add: {as_flags(dict.fromkeys(refused))}"
         raise InputError(f"{source}: " + "\n  ".join(refused.values()) + f"\n{cure}")
@@ -80,6 +83,9 @@ def _unread(tree: Mapping[str, Any]) -> dict[str, str]:
         return unread
     needs(kind == "huber", f"with the loss '{kind}'", "loss.huber_delta")
     needs(not value("model.targets"), "on a property", "loss.relative_forces")
+    needs(not value("model.classify"), "on a classifier, which has the cross-entropy", "loss.kind")
+    is_intensive = value("model.targets") and not value("model.extensive")
+    needs(is_intensive, "on a model that adds up its atoms", "model.readout")
     needs(value("data.by_system"), "without data.by_system: true", "data.system_weights")
     needs(value("data.split.folds"), "without data.split.folds", "data.split.fold")
     needs(not value("data.valid"), "beside data.valid", "data.valid_fraction")

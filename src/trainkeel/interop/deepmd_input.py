@@ -67,7 +67,8 @@ def unwritten_keys(document: Mapping[str, Any]) -> list[str]:
         for ours, theirs in sources.items()
         if all(lookup(document, name) is None for key in theirs for name in spellings(key))
     ]
-    return [*unwritten, "loss.huber_delta"]  # DeePMD-kit accepts one that it does not use
+    # DeePMD-kit accepts a `huber_delta` that it does not use.
+    return unwritten if lookup(document, "loss.use_huber") else [*unwritten, "loss.huber_delta"]
 
 
 def translate(document: Mapping[str, Any], source: str) -> dict[str, Any]:
