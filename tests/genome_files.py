@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 import pybigtools
 
-from trainkeel.genome.checks import check_dataset
+from trainkeel.genome.checks import check_dataset, leaks
 from trainkeel.genome.data_config import GenomeDataConfig
 from trainkeel.genome.readers import open_dataset, tfrecord
 from trainkeel.genome.windows import Geometry
@@ -140,7 +140,9 @@ def opened(path, cache, geometry=GEOMETRY, **keys):
 
 def checked(dataset, counts=True):
     valid = dataset.split("valid") if "valid" in dataset.splits else None
-    return check_dataset(dataset, dataset.split("train"), valid, counts)[0]
+    train = dataset.split("train")
+    findings = check_dataset(dataset, train, valid, counts).findings
+    return findings + (leaks(train, valid, "validates") if valid else [])
 
 
 def codes(findings):

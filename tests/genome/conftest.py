@@ -1,5 +1,6 @@
 import json
 import logging
+import shlex
 import sys
 from pathlib import Path
 
@@ -29,6 +30,10 @@ class Program:
 
     def json(self, *arguments, status=0):
         return json.loads(self(*arguments, "--json", status=status))
+
+    def cure(self):
+        """The flags that the last refusal offered, as a shell would take them."""
+        return shlex.split(self.said.split("To cure this, add: ")[1].splitlines()[0])
 
     def train(self, *arguments, data=(), settings=None, out="run", status=0):
         sources = [word for path in data for word in ("--data", path)]

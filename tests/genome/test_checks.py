@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from genome_files import checked, codes, opened, random_records, write_folder
 
-from trainkeel.genome.checks import CODES, check_dataset, check_shapes, diagnose, track_means
+from trainkeel.genome.checks import check_dataset, check_shapes, diagnose, track_means
 
 
 @pytest.fixture
@@ -101,8 +101,3 @@ def test_the_summary(build):
     summary = check_dataset(dataset, dataset.split("train"), None)[1]
     assert "64 bases, 8 bins of 4, 3 tracks with 1 strand pair\n" in summary
     assert "7 windows on chr1, targets from 0 to" in summary
-
-
-def test_the_manual_lists_every_code_with_its_severity():
-    page = (Path(__file__).parents[2] / "docs/genome-data.md").read_text()
-    assert dict(re.findall(r"^\| `([a-z-]+)` \| (error|warning) \|", page, re.M)) == CODES

@@ -65,8 +65,8 @@ def test_each_head_is_tested_with_its_own_best_model(run, run3, sets):
             assert scores["pearsonr"] == pytest.approx(top, abs=1e-5)
             assert f"best-{head}.safetensors" in run.said
             assert "warning" not in run.said
-    run("test", run3, sets[2], "--head", 1)
-    assert "human was trained on track 0 (a+), where the data has track 0 (m0)" in run.said
+    run("test", run3, sets[2], "--head", 1, status=2)
+    assert "the head human never learnt track 0 (m0)" in run.said
 
 
 def test_an_ensemble_takes_the_strand_pairs_of_its_own_head(run, run3, sets):
@@ -122,9 +122,9 @@ def test_predicting_leaves_the_callers_model_as_it_was(run3, sets):
     [
         ("test RUN HUMAN --head 7", "there is no head 7. The model has 0 (a), 1 (human)"),
         ("test RUN HUMAN --head 0", "gives (8, 2)"),
-        ("test RUN other", "the heads 1 and 2 suit the data's tracks. Say which with --head"),
+        ("test RUN other", "never learnt track 0 (x)"),
+        ("test RUN other --allow track-unknown", "the heads 1 and 2 suit the data's tracks"),
         ("test RUN HUMAN --split tset", "has no split 'tset'"),
-        ("test RUN HUMAN HUMAN", "one data set at a time"),
         ("test RUN HUMAN --shifts 0,-64", "--shifts has -64, but a window has only 64 bases"),
         ("test RUN HUMAN --params p.json", "--params is for Baskerville's .h5 weights"),
         ("test RUN other --head 1 --out other/targets.txt", "would be lost"),

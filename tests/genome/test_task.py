@@ -13,7 +13,8 @@ from trainkeel.genome.losses import TrackLossConfig
 from trainkeel.genome.seqnn.config import from_baskerville
 from trainkeel.genome.strands import reverse_complement, shifted
 from trainkeel.genome.task import GenomeTask
-from trainkeel.genome.windows import Tracks, Window
+from trainkeel.genome.tracks import Tracks
+from trainkeel.genome.windows import Window
 from trainkeel.interop.keras_seqnn import from_keras_layout, load_keras
 
 

@@ -41,7 +41,7 @@ def test_three_data_sets_each_train_their_own_head(run3):
     for epoch in (heads[:11], heads[11:22]):
         assert [epoch.count(head) for head in ("a", "human", "mouse")] == [2, 6, 3]
     assert heads[:11] != heads[11:22]
-    assert [t["strand_pair"] for t in best(run3)["tracks"]] == [None, (1, 0, 2), None]
+    assert [t["strand_pair"] for t in best(run3)["record"]["tracks"]] == [None, (1, 0, 2), None]
     assert not list(run3.glob("incidents/*"))
     for head in ("a", "human", "mouse"):
         top = max(records(run3, "valid"), key=lambda record: record[f"pearsonr/{head}"])
@@ -261,7 +261,9 @@ def test_test_keeps_to_the_fold_that_training_held_out(run, tmp_path):
     model = shutil.copy(out / "best.safetensors", tmp_path)
     assert run.json("test", model, data)["windows"] == 6
     assert run.json("test", model, data, "--split", "valid")["windows"] == 7
-    assert run.json("test", model, data, "--set", "data.fold=0")["windows"] == 4
+    other = run.json("test", model, data, "--set", "data.fold=0")
+    assert (other["frames"], other["trained"]["frames"]) == (0, 4)
+    assert "pearsonr" not in other
 
 
 @pytest.mark.parametrize(

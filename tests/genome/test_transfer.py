@@ -50,12 +50,14 @@ def test_a_head_is_kept_only_for_the_tracks_that_it_learnt(run, run3, sets, tmp_
     assert list(trainkeel.load(again).config.heads) == ["new1", "new0"]
 
 
-def test_a_config_takes_the_heads_of_the_same_names(run, run3, sets, tmp_path):
+def test_a_config_takes_the_heads_of_the_same_tracks(run, run3, sets, tmp_path):
     params = write_params(tmp_path / "p.json", head_rat=final(2), activation="relu")
-    out = run.train(params, "--init", run3, *STILL, data=[sets[1], sets[0]])
+    data = [sets[1], write_learnable(tmp_path / "rat", seed=4, names="pq")]
+    run.train(params, "--init", run3, *STILL, data=data, status=2)
+    assert "were trained with activation gelu (here relu)" in run.said
+    out = run.train(params, "--init", run3, *STILL, *run.cure(), data=data)
     assert same(part(weights(out), "heads.0"), part(state(run3), "heads.1"))
     assert "The head rat starts afresh" in run.said
-    assert "were trained with activation gelu (here relu)" in run.said
     write_params(params, norm_type="layer")
     run.train(params, "--init", run3, data=sets[1:2], out="other", status=2)
     assert "running_mean is (8,) there, and absent here" in run.said

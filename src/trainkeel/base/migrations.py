@@ -16,7 +16,9 @@ Tree = dict[str, Any]
 
 def _model_2(model: Tree) -> Tree:
     """What a model knew of its data moves into its record."""
-    record = {key: model.pop(key) for key in ("data", "tracks") if key in model}
+    record: Tree = {key: model.pop(key) for key in ("data", "tracks") if key in model}
+    if "tracks" in record:
+        record["loss"] = model["loss"]
     return model | {"record": record}
 
 

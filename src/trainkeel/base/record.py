@@ -42,6 +42,10 @@ class Record:
     # Genome models.
     #: For each head, the fields of its `Tracks`.
     tracks: list[dict[str, Any]] = field(default_factory=list)
+    #: The `loss` section that it was trained with, which decides how it is scored.
+    loss: Mapping[str, Any] = field(default_factory=dict)
+    #: For each data set, its ancestors' included, the fields of its `Footprint`.
+    footprints: list[dict[str, np.ndarray]] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {item.name: getattr(self, item.name) for item in fields(self)}

@@ -39,7 +39,11 @@ def test(
     if (tracks := metrics.pop("tracks", None)) and not out:
         rows = [list(tracks[0]), *([_cell(value) for value in row.values()] for row in tracks)]
         options.say("".join("\t".join(row) + "\n" for row in rows))
+    metrics.pop("groups", None)
+    trained = metrics.pop("trained", None)
     options.say(options.metric_lines(metrics))
+    if trained:
+        options.say(f"Trained on:\n{options.metric_lines(trained)}")
 
 
 def _cell(value: Any) -> str:

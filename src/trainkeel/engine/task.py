@@ -126,6 +126,10 @@ class Task:
         """JSON from which the model can be built again. It is stored with the weights."""
         return {}
 
+    def for_replay(self) -> dict[str, Any]:
+        """What an incident's bundle needs beside `describe`, to build the task again."""
+        return {}
+
     def pack(self, samples: Sequence[Any]) -> Any:
         """Samples as tensors and JSON, for an incident's bundle."""
         return self.collate(samples)

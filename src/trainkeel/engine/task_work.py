@@ -118,4 +118,5 @@ class TaskWork(Work):
                 **self.task.state_dict(),
             },
             **self.task.describe(),
+            **self.task.for_replay(),
         }

@@ -23,6 +23,10 @@ def _as_names(value: Any) -> Any:
 Names = Annotated[list[str], BeforeValidator(_as_names)]
 
 
+def folds_of(splits: Sequence[str]) -> list[str]:
+    return [name for name in splits if re.fullmatch(r"fold\d+", name)]
+
+
 class _SourceKeys(Section):
     fasta: str | None = None
     """The genome, for a targets table whose tracks are read from their own files."""
@@ -52,7 +56,7 @@ class SourceConfig(_SourceKeys):
 
     def roles(self, splits: Sequence[str]) -> dict[str, list[str]]:
         """Which of a data set's splits are for `train`, `valid` and `test`. Some may have none."""
-        folds = [name for name in splits if re.fullmatch(r"fold\d+", name)]
+        folds = folds_of(splits)
         only_folds = folds and "train" not in splits and self.train_split is None
         if self.fold is not None or only_folds:
             roles = self._fold_roles(folds)
@@ -91,6 +95,11 @@ class GenomeDataConfig(_SourceKeys):
     """One source for each head: a path, or a section with `path` and keys of its own."""
     cache: str | None = None
     """Where decoded records and indexes are kept. By default `~/.cache/trainkeel`."""
+
+    @property
+    def sources(self) -> list[SourceConfig]:
+        """Each with only its own keys."""
+        return [SourceConfig(path=s) if isinstance(s, str) else s for s in self.train]
 
     def resolve(self, source: str | SourceConfig) -> SourceConfig:
         """The source with these defaults filled in."""

@@ -12,6 +12,11 @@ _HEAD = struct.Struct("<16sQ")
 _VALUES_AT_ONCE = 2**20
 
 
+def identify(bases: np.ndarray) -> tuple[bytes, int]:
+    """Give a fingerprint of the bases, and how many of them are N."""
+    return hashlib.sha256(bases.tobytes()).digest()[:16], int((bases == N).sum())
+
+
 class Profile(NamedTuple):
     fingerprint: bytes
     """Of the bases."""
@@ -32,8 +37,7 @@ class Profile(NamedTuple):
                 part = targets[start : start + rows].astype(np.float32)  # float16 is slow to reduce
                 low, high = np.minimum(low, part.min(0)), np.maximum(high, part.max(0))
                 total += part.sum(0, dtype=np.float64)
-        fingerprint = hashlib.sha256(bases.tobytes()).digest()[:16]
-        return cls(fingerprint, int((bases == N).sum()), low, high, total / bins)
+        return cls(*identify(bases), low, high, total / bins)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:

@@ -11,7 +11,8 @@ from trainkeel.engine.review import bars, worst
 from trainkeel.engine.sampler import spread
 from trainkeel.genome import metrics
 from trainkeel.genome.seqnn.model import SeqNN
-from trainkeel.genome.windows import Joined, Tracks, Window
+from trainkeel.genome.tracks import Tracks
+from trainkeel.genome.windows import Joined, Window
 
 #: For each head. That is eight of Borzoi's windows.
 _MOST_BASES, _MOST_WINDOWS = 2**22, 256

@@ -20,7 +20,8 @@ from trainkeel.genome.losses import TrackLossConfig, sample_losses
 from trainkeel.genome.review import review
 from trainkeel.genome.seqnn.model import SeqNN
 from trainkeel.genome.strands import reverse_complement, shifted, turned_back
-from trainkeel.genome.windows import Interval, Joined, Sample, Tracks, Window
+from trainkeel.genome.tracks import Tracks
+from trainkeel.genome.windows import Interval, Joined, Sample, Window
 from trainkeel.guard.history import LEARNING
 from trainkeel.guard.work import Diagnosis
 
@@ -45,13 +46,11 @@ class GenomeTask(Task):
         loss: TrackLossConfig,
         augment: AugmentConfig,
         frozen_trunk: bool = False,
-        sources: Sequence[Mapping[str, Any]] = (),
     ) -> None:
-        """`sources` says how each head's data was read and split, for the model file."""
         super().__init__(model, Joined(train), Joined(valid))
         self._tracks, self._loss, self._augment = tracks, loss, augment
         self._names = list(model.config.heads)[: len(tracks)]
-        self._frozen_trunk, self._sources = frozen_trunk, list(sources)
+        self._frozen_trunk = frozen_trunk
         model.trunk.requires_grad_(not frozen_trunk)
         self._seed, self._flip, self._shift = 0, False, 0
         self._means: dict[int, Tensor] = {}
@@ -166,9 +165,10 @@ class GenomeTask(Task):
         return {
             "model": self.model.config.model_dump(mode="json"),
             "loss": self._loss.model_dump(mode="json"),
-            "data": self._sources,
-            "tracks": [asdict(tracks) for tracks in self._tracks],
         }
+
+    def for_replay(self) -> dict[str, Any]:
+        return {"tracks": [asdict(tracks) for tracks in self._tracks]}
 
     def pack(self, samples: Sequence[Sample]) -> list[dict[str, Any]]:
         return [

@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, Self
+from functools import cached_property
+from itertools import accumulate, compress, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,10 @@ from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding, Origin
 from trainkeel.base.words import listing
 from trainkeel.genome.profiles import Profile
+from trainkeel.genome.tracks import Tracks
+
+#: The fingerprint of every window that is mostly N. Two gaps are alike, and no leak.
+GAP = 0
 
 
 class Geometry(NamedTuple):
@@ -59,35 +64,11 @@ class Window:
     """(bins, tracks) float16."""
 
 
-@dataclass(frozen=True)
-class Tracks:
-    index: tuple[int, ...]
-    """Each track's number in the first column of its table."""
-    identifiers: tuple[str, ...]
-    descriptions: tuple[str, ...]
-    strand_pair: tuple[int, ...] | None = None
-    """The position, among these tracks, of each one's other strand; its own if it has none."""
-
-    @classmethod
-    def unnamed(cls, count: int) -> Self:
-        return cls(tuple(range(count)), tuple(f"t{i}" for i in range(count)), ("",) * count)
-
-    def __len__(self) -> int:
-        return len(self.index)
-
-    def may_be(self, other: "Tracks") -> bool:
-        """Whether there are as many, with the same names if both have names."""
-        names = {self.identifiers, other.identifiers} - {self.unnamed(len(self)).identifiers}
-        return len(self) == len(other) and len(names) < 2
-
-    def label(self, position: int) -> str:
-        return f"track {self.index[position]} ({self.identifiers[position]})"
-
-
 class Store(ABC):
     """The windows that one file defines, by their index in it. Threads may share it."""
 
     file: str
+    seq_length: int
     digest: str
     """Of all that decides what is read, and of no path or time."""
     sizes: Mapping[str, int] = {}
@@ -101,7 +82,27 @@ class Store(ABC):
         """The bases and the targets."""
 
     @abstractmethod
+    def first_bases(self, index: int, count: int) -> np.ndarray:
+        """The start of the bases, at little cost."""
+
+    @abstractmethod
     def profile(self, index: int) -> Profile: ...
+
+    def identity(self, index: int) -> tuple[bytes, int]:
+        """Give the part of the profile that depends on the bases alone."""
+        return self.profile(index)[:2]
+
+    def fingerprint(self, index: int, profile: Profile | None = None) -> int:
+        """Give the fingerprint of the bases. A profile that is at hand saves reading them."""
+        if index not in self._fingerprints:
+            digest, unknown = profile[:2] if profile else self.identity(index)
+            number = int.from_bytes(digest[:8], "little", signed=True)
+            self._fingerprints[index] = GAP if 2 * unknown > self.seq_length else number
+        return self._fingerprints[index]
+
+    @cached_property
+    def _fingerprints(self) -> dict[int, int]:
+        return {}
 
 
 class Windows:
@@ -109,6 +110,10 @@ class Windows:
 
     def __init__(self, places: Iterable[tuple[Store, int]]) -> None:
         self.places = list(places)
+
+    @staticmethod
+    def joined(parts: Iterable["Windows"]) -> "Windows":
+        return Windows(place for part in parts for place in part.places)
 
     def __len__(self) -> int:
         return len(self.places)
@@ -130,7 +135,20 @@ class Windows:
 
     def profile(self, i: int) -> Profile:
         store, index = self.places[i]
-        return store.profile(index)
+        profile = store.profile(index)
+        store.fingerprint(index, profile)  # so that the search for leaks reads nothing again
+        return profile
+
+    def first_bases(self, i: int, count: int) -> np.ndarray:
+        store, index = self.places[i]
+        return store.first_bases(index, min(int(count), store.seq_length))
+
+    def fingerprints(self) -> np.ndarray:
+        """Of each window's bases: (windows,) int64."""
+        return np.array([store.fingerprint(index) for store, index in self.places], np.int64)
+
+    def where(self, chosen: Iterable[bool]) -> "Windows":
+        return Windows(compress(self.places, chosen))
 
     def without(self, origins: Iterable[Origin]) -> "Windows":
         unwanted = set(origins)
@@ -157,8 +175,8 @@ class Dataset:
     findings: list[Finding]
     """What was met in reading. A split is read when first asked for, and may add to these."""
     reader: Callable[[str], Windows]
-    all_tracks: Tracks | None = None
-    """Those of the folder, if a table has chosen some of them."""
+    chromosomes: Mapping[str, int] = field(default_factory=dict)
+    """Those of the FASTA that the windows are cut from. A folder has none."""
     _opened: dict[str, Windows] = field(default_factory=dict, init=False)
 
     @property
@@ -175,7 +193,14 @@ class Dataset:
                 )
             if name not in self._opened:
                 self._opened[name] = self.reader(name)
-        return Windows(place for name in wanted for place in self._opened[name].places)
+        return Windows.joined(self._opened[name] for name in wanted)
+
+    def aside(self, names: Sequence[str]) -> Windows:
+        """What can be read of splits that are only looked at. Their faults are not reported."""
+        count = len(self.findings)
+        windows = Windows.joined(self.reader(name) for name in names if name in self.splits)
+        del self.findings[count:]
+        return windows
 
 
 class Sample(NamedTuple):

@@ -14,7 +14,8 @@ import numpy as np
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import PARTIAL, replacing
 from trainkeel.genome.readers.coverage import bigtools
-from trainkeel.genome.windows import Geometry, Interval, Tracks, Windows
+from trainkeel.genome.tracks import Tracks
+from trainkeel.genome.windows import Geometry, Interval, Windows
 
 VERSION = 1
 _HDF5, _BIGWIG = (".h5", ".hdf5"), (".bw", ".bigwig")

@@ -6,10 +6,11 @@ from typing import Any
 
 from trainkeel.base.documents import read_document
 from trainkeel.base.errors import InputError
+from trainkeel.base.record import Record
 from trainkeel.base.settings import parse
 from trainkeel.genome.seqnn.config import SeqNNConfig, from_baskerville
 from trainkeel.genome.seqnn.model import SeqNN
-from trainkeel.genome.windows import Tracks
+from trainkeel.genome.tracks import Tracks
 from trainkeel.interop.baskerville_params import is_baskerville_params, loss_section
 from trainkeel.interop.keras_seqnn import last_width, load_keras
 
@@ -17,7 +18,7 @@ from trainkeel.interop.keras_seqnn import last_width, load_keras
 def load_with_params(
     path: Path, params: Path | None, head: int | None, first_fit: bool = False
 ) -> tuple[SeqNN, dict[str, Any]]:
-    """The model, and what a model file of ours would say of its loss and tracks."""
+    """The model, with its loss and strand pairs in its record, and a note that it has one head."""
     if params is None and not path.with_name("params.json").exists():
         raise InputError(f"{path} has no params.json beside it. Name that file with --params.")
     params = params or path.with_name("params.json")
@@ -25,13 +26,14 @@ def load_with_params(
         raise InputError(f"{params} is not a Baskerville params.json: it has no model.trunk.")
     config = parse(SeqNNConfig, from_baskerville(tree["model"]), f"{params}, in model")
     loaded = load_keras(path, config, head, first_fit=first_fit)
-    settings: dict[str, Any] = {"loss": loss_section(tree, str(params)), "one_head": True}
+    heads = []
     if loaded.model.heads:
         tracks = Tracks.unnamed(loaded.model.output_shape()[1])
         if len(pairs := tuple(loaded.strand_pair or ())) == len(tracks):
             tracks = replace(tracks, strand_pair=pairs)
-        settings["tracks"] = [asdict(tracks)]
-    return loaded.model, settings
+        heads.append(asdict(tracks))
+    loaded.model.record = Record(tracks=heads, loss=loss_section(tree, str(params)))
+    return loaded.model, {"one_head": True}
 
 
 def load_for_transfer(path: Path, config: SeqNNConfig) -> SeqNN:

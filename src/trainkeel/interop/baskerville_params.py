@@ -18,6 +18,7 @@ log = logging.getLogger("trainkeel")
 _Loss = Literal["mse", "bce", "poisson", "poisson_kl", "mse_udot", "poisson_mn"]
 #: An unknown key this like a known one is refused. Any other is a note, which Baskerville allows.
 _MISSPELT = 0.75
+_SECTIONS = ("train", "model", "transfer")
 _NO_SHIFT = (None, False, [0])
 
 
@@ -61,7 +62,9 @@ def is_baskerville_key(key: str) -> bool:
 
 def translate(tree: Mapping[str, Any], source: str) -> dict[str, Any]:
     """The native config, as plain data. `source` names it in messages."""
-    for key in sorted(tree.keys() - {"train", "model", "transfer"}):
+    for key in sorted(tree.keys() - set(_SECTIONS)):
+        if get_close_matches(key, set(_SECTIONS) - tree.keys(), cutoff=_MISSPELT):
+            raise InputError(f"{source}: unknown section '{key}'. {suggest(key, _SECTIONS)}")
         log.warning("%s: the section %r is not read, as in Baskerville.", source, key)
     model = from_baskerville(tree["model"])
     train, section = _train(tree, source), tree.get("train", {})

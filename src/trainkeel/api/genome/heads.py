@@ -3,36 +3,38 @@
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from trainkeel.api.genome.shapes import geometry_of, shape_findings, trained_tracks
+from trainkeel.api.genome.remembering import open_as_learnt, trained_tracks
+from trainkeel.api.genome.shapes import geometry_of, shape_findings
 from trainkeel.api.models import Loaded, open_model
 from trainkeel.api.requests import Request
 from trainkeel.api.sections import GenomeConfig
 from trainkeel.base import formats
 from trainkeel.base.errors import InputError
-from trainkeel.base.findings import refuse
+from trainkeel.base.findings import Finding, refuse, render
 from trainkeel.base.settings import parse
 from trainkeel.engine.loader import Loader
 from trainkeel.engine.process import choose_device
 from trainkeel.engine.run_folder import best_file
 from trainkeel.engine.sampler import in_order
-from trainkeel.genome.codes import CODES
-from trainkeel.genome.data_config import GenomeDataConfig, SourceConfig
-from trainkeel.genome.readers import open_dataset
+from trainkeel.genome import checks
+from trainkeel.genome.codes import CODES, finding
+from trainkeel.genome.data_config import GenomeDataConfig, SourceConfig, folds_of
+from trainkeel.genome.matching import Match, match_tracks
+from trainkeel.genome.readers import read_tracks
 from trainkeel.genome.seqnn.model import SeqNN
 from trainkeel.genome.strands import ensemble
 from trainkeel.genome.task import stacked
-from trainkeel.genome.windows import Dataset, Tracks, Window, Windows
+from trainkeel.genome.tracks import Tracks
+from trainkeel.genome.windows import Dataset, Window, Windows
 
 log = logging.getLogger("trainkeel")
 
 _BATCH_BASES = 2**18
-_SPLIT_KEYS = ("fold", "cross", "train_split", "valid_split")
 
 
 class Head(NamedTuple):
@@ -42,9 +44,10 @@ class Head(NamedTuple):
     number: int
     #: Those that are given out.
     tracks: Tracks
+    #: Of all of its outputs.
     strand_pair: tuple[int, ...] | None
     request: Request
-    #: The only outputs that are wanted, if a table has chosen some tracks.
+    #: The output for each of `tracks`, unless those are the head's own.
     columns: list[int] | None = None
 
     def run(self, windows: Windows) -> Iterator[tuple[list[Window], Tensor]]:
@@ -52,8 +55,6 @@ class Head(NamedTuple):
         shifts, length = self.request.shifts or [0], model.config.seq_length
         if (most := max(shifts, key=abs)) not in range(1 - length, length):
             raise InputError(f"--shifts has {most}, but a window has only {length:,} bases.")
-        if rc and pairs is None:
-            log.warning("No strand pairs are known, so the tracks count as unstranded.")
         batches = in_order([(range(len(windows)), max(1, _BATCH_BASES // length))])
         device, model.fast = next(model.parameters()).device, True
         with Loader(windows, batches, len(batches), workers=1) as loader:
@@ -66,87 +67,146 @@ class Head(NamedTuple):
                 yield batch, outputs if self.columns is None else outputs[..., self.columns]
 
 
-def head_of(loaded: Loaded, config: GenomeConfig, request: Request, data: Tracks | None) -> Head:
-    number = _number(loaded, request, data)
-    name, known = list(loaded.model.config.heads)[number], trained_tracks(loaded)[number]
-    if loaded.from_run and (own := loaded.path.with_name(best_file(name))).exists():
-        loaded = open_model(own)
-    if loaded.model.heads[1:]:
-        log.info("Using head %d (%s) of %s.", number, name, loaded.path)
-    tracks = data or known
-    if len(tracks) == len(known) and not tracks.may_be(known):
-        at = next(i for i, n in enumerate(known.identifiers) if n != tracks.identifiers[i])
-        text = "The head %s was trained on %s, where the data has %s."
-        log.warning(text, name, known.label(at), tracks.label(at))
-    model = loaded.model.to(choose_device(config.train.device))
-    return Head(model, number, tracks, tracks.strand_pair or known.strand_pair, request)
+class Split(NamedTuple):
+    """The windows of a data set that a command is about, and the head for them."""
+
+    head: Head
+    dataset: Dataset
+    name: str
+    windows: Windows
+    #: The positions, among the data's tracks, of those that the head gives.
+    columns: list[int]
+    #: Whether `--split` has asked for windows that were trained on.
+    of_training: bool
 
 
-def _number(loaded: Loaded, request: Request, data: Tracks | None) -> int:
-    """--head, or else the only head that suits the data's tracks, or else the first."""
-    known = trained_tracks(loaded)
-    if request.head is not None and not loaded.settings.get("one_head"):
-        loaded.model.output_shape(request.head)  # refuses one that the model lacks
-        if request.head >= len(known):
-            raise InputError(f"head {request.head} of {loaded.path} was given no data to train on.")
-        return request.head
-    as_wide = [n for n, tracks in enumerate(known) if data and len(tracks) == len(data)]
-    fitting = [n for n in as_wide if data and known[n].may_be(data)] or as_wide or [0]
-    if fitting[1:]:
-        choices = " and ".join(map(str, fitting))
-        raise InputError(f"the heads {choices} suit the data's tracks. Say which with --head.")
-    return fitting[0]
+def own_head(loaded: Loaded, config: GenomeConfig, request: Request) -> Head:
+    """Choose the head for bases that come with no tracks: `--head`, or else the first."""
+    number = _asked_head(loaded, request) or 0
+    model, tracks = _best_for(loaded, config, number), trained_tracks(loaded.model)[number]
+    accept(_strand_findings(loaded, tracks, request), config)
+    return Head(model, number, tracks, tracks.strand_pair, request)
 
 
 def open_split(
-    loaded: Loaded, config: GenomeConfig, path: str, request: Request
-) -> tuple[Head, Dataset, str, Windows]:
-    """The split's name, too. `train`, `valid` and `test` also stand for folds in those roles."""
+    loaded: Loaded, config: GenomeConfig, path: str, request: Request, for_score: bool
+) -> Split:
+    """Match a data set to the model's record, and open the split that `--split` names.
 
-    def opened(number: int) -> tuple[SourceConfig, Dataset]:
-        source = _source(loaded, config.data, path, number)
-        return source, open_dataset(source, config.data, geometry_of(loaded.model, number))
-
-    source, dataset = opened(guess := _number(loaded, request, None))
-    head = head_of(loaded, config, request, _whole(loaded, dataset, request).tracks)
-    if head.number != guess:
-        source, dataset = opened(head.number)
-    whole = _whole(loaded, dataset, request)
-    refuse(shape_findings(head.model, head.number, whole), CODES)
-    if whole is not dataset:
-        places = {index: place for place, index in enumerate(whole.tracks.index)}
-        head = head._replace(
-            tracks=dataset.tracks, columns=[places[i] for i in dataset.tracks.index]
-        )
-    names = [name := request.split or "test"]
-    if name not in dataset.splits:
-        names = config.data.resolve(source).roles(dataset.splits).get(name) or names
-    return head, dataset, ", ".join(names), dataset.split(names)
-
-
-def _whole(loaded: Loaded, dataset: Dataset, request: Request) -> Dataset:
-    """With all of its folder's tracks, if it has only some, and no head was trained on those."""
-    known = trained_tracks(loaded)
-    if request.head is not None and not loaded.settings.get("one_head"):
-        known = known[request.head : request.head + 1]
-    if dataset.all_tracks and not any(tracks.may_be(dataset.tracks) for tracks in known):
-        return replace(dataset, tracks=dataset.all_tracks)
-    return dataset
-
-
-def _source(loaded: Loaded, given: GenomeDataConfig, path: str, head: int) -> SourceConfig:
-    """Read and split as in training, or the default fold could be one that was trained on."""
-    keys: dict[str, Any] = dict(enumerate(loaded.settings.get("data", []))).get(head, {})
+    `train`, `valid` and `test` also stand for folds in those roles. Data that has no part for
+    testing is taken whole by default.
+    """
     run = data_of_run(loaded)
-    for source in map(run.resolve, [*run.train, *run.train[head : head + 1]]):  # its own wins
-        if Path(source.path).resolve() == Path(path).resolve():
-            keys = keys | {"fasta": source.fasta, "intervals": source.intervals}
-    if Path(path).is_dir() or not (given.fasta or keys.get("fasta")):
-        keys = {key: value for key, value in keys.items() if key in _SPLIT_KEYS}
-    keys = {k: v for k, v in keys.items() if v is not None and k not in given.model_fields_set}
+    own = (source for source in run.sources if Path(source.path).resolve() == Path(path).resolve())
+    source = _with_genome(path, config.data, run, next(own, None))
+    given, folder = read_tracks(source, config.data)
+    match = _best_match(loaded, config, request, given, folder)
+    if not (folder or source.fasta or config.data.fasta) and match.head < len(run.train):
+        source = _with_genome(path, config.data, run, run.sources[match.head])
+    model = _best_for(loaded, config, match.head)
+    geometry = geometry_of(model, match.head)
+    dataset, source, _ = open_as_learnt(source, config.data, geometry, model.record, match)
+
+    learnt = match.head_tracks()
+    findings = match.unknown(list(model.config.heads)[match.head], path)
+    findings += shape_findings(model, match.head, dataset, by_name=bool(match.found))
+    findings += _strand_findings(loaded, learnt, request)
+    if request.rc or not match.by_name:
+        findings += match.changed_pairs(path)
+    if for_score and (changed := match.changed_transforms()):
+        message = f"{changed}. Give the values that the model learnt, or leave those columns out."
+        findings.append(finding("transform-differs", message, path))
+    accept(findings, config)
+
+    columns, outputs = list(match.found), list(match.found.values())
+    in_place = outputs == list(range(len(learnt)))
+    if match.by_name and not in_place:
+        log.info("The tracks of %s are matched to the head's by identifier.", path)
+    tracks = dataset.tracks.only(columns)
+    head = Head(
+        model, match.head, tracks, learnt.strand_pair, request, None if in_place else outputs
+    )
+    names, of_training = _split_names(source, dataset, request.split)
+    return Split(head, dataset, ", ".join(names), dataset.split(names), columns, of_training)
+
+
+def accept(findings: list[Finding], config: GenomeConfig) -> None:
+    """Refuse any error that `--allow` does not override, and show the rest."""
+    findings = checks.overriding(findings, config.check.allow)
+    refuse([found for found in findings if found.severity == "error"], CODES)
+    if findings:
+        log.info(render(findings))
+
+
+def _split_names(
+    source: SourceConfig, dataset: Dataset, asked: str | None
+) -> tuple[list[str], bool]:
+    """The splits that are meant, and whether they were asked for and are for training."""
+    roles = source.roles(dataset.splits) if _has_roles(source, dataset) else {}
+    if asked is None:
+        return roles.get("test") or list(dataset.splits), False
+    names = [asked] if asked in dataset.splits else roles.get(asked) or [asked]
+    return names, set(names) <= set(roles.get("train", ()))
+
+
+def _has_roles(source: SourceConfig, dataset: Dataset) -> bool:
+    """One or two folds are too few to have roles, but each can be named."""
+    return source.fold is not None or len(folds_of(dataset.splits)) not in (1, 2)
+
+
+def _strand_findings(loaded: Loaded, tracks: Tracks, request: Request) -> list[Finding]:
+    if not request.rc or "strand-pair-unknown" in loaded.model.record.allowed:
+        return []
+    if tracks.strands_unknown:
+        log.info("No strand pairs are known, so --rc takes every track as unstranded.")
+    return checks.strand_findings(tracks, str(loaded.path), {})
+
+
+def _asked_head(loaded: Loaded, request: Request) -> int | None:
+    """With Keras weights, `--head` has chosen the only head that was loaded."""
+    if request.head is None or loaded.settings.get("one_head"):
+        return None
+    loaded.model.output_shape(request.head)  # refuses one that the model lacks
+    if request.head >= len(trained_tracks(loaded.model)):
+        raise InputError(f"head {request.head} of {loaded.path} was given no data to train on.")
+    return request.head
+
+
+def _best_match(
+    loaded: Loaded, config: GenomeConfig, request: Request, given: Tracks, folder: Tracks | None
+) -> Match:
+    """Take the match for `--head`, or else for the one head that suits the tracks best."""
+    renamed = "track-unknown" in config.check.allow
+    matches = match_tracks(trained_tracks(loaded.model), given, folder, renamed)
+    if (number := _asked_head(loaded, request)) is not None:
+        return next(match for match in matches if match.head == number)
+    best = [match for match in matches if match.found and match.rank == matches[0].rank]
+    if len(best) > 1:
+        choices = " and ".join(str(match.head) for match in best)
+        raise InputError(f"the heads {choices} suit the data's tracks. Say which with --head.")
+    return matches[0]
+
+
+def _best_for(loaded: Loaded, config: GenomeConfig, head: int) -> SeqNN:
+    """A run folder may have a better model for one head than its best."""
+    name = list(loaded.model.config.heads)[head]
+    if loaded.from_run and (own := loaded.path.with_name(best_file(name))).exists():
+        loaded = open_model(own)
+    if len(loaded.model.heads) > 1:
+        log.info("Using head %d (%s) of %s.", head, name, loaded.path)
+    model: SeqNN = loaded.model.to(choose_device(config.train.device))
+    return model
+
+
+def _with_genome(
+    path: str, given: GenomeDataConfig, run: GenomeDataConfig, like: SourceConfig | None
+) -> SourceConfig:
+    """Give a table the FASTA and the BED file of a source of the run, unless the user has any."""
+    keys = run.resolve(like).model_dump(include={"fasta", "intervals"}) if like else {}
+    keys = {k: v for k, v in keys.items() if v and k not in given.model_fields_set}
     if keys:
         log.info("As in training: %s.", ", ".join(f"data.{k} is {v}" for k, v in keys.items()))
-    return parse(SourceConfig, keys | {"path": path}, str(loaded.path))
+    return SourceConfig(path=path, **keys)
 
 
 def data_of_run(loaded: Loaded) -> GenomeDataConfig:

@@ -1,13 +1,42 @@
-"""Checks of genome data that has been opened. docs/genome-data.md lists what they find."""
+"""Checks of genome data that has been opened. docs/findings.md lists what they find."""
 
-from trainkeel.base.findings import Finding
+from collections.abc import Container, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from trainkeel.base.findings import Finding, Origin, allowing
 from trainkeel.base.words import counted
-from trainkeel.genome.checks.leaks import overlaps, repeats
+from trainkeel.genome.checks.leaks import LEAKS, leaks, recorded_leaks
+from trainkeel.genome.checks.strands import strand_findings
 from trainkeel.genome.checks.survey import Survey, diagnose, track_means
 from trainkeel.genome.codes import CODES, finding
 from trainkeel.genome.windows import Dataset, Windows
 
-__all__ = ["CODES", "check_dataset", "check_shapes", "diagnose", "track_means"]
+__all__ = [
+    "CODES",
+    "LEAKS",
+    "check_dataset",
+    "check_shapes",
+    "diagnose",
+    "leaks",
+    "left_out",
+    "overriding",
+    "recorded_leaks",
+    "strand_findings",
+    "track_means",
+]
+
+#: To allow a refusal is to keep the windows that it is about.
+_ALLOWS_TOO = {"track-saturated": ("target-saturated",), "valid-trained": LEAKS}
+
+
+class Checked(NamedTuple):
+    findings: list[Finding]
+    #: The set in a few lines.
+    summary: str
+    #: The least and the greatest target in a usual window of the first set: (2, tracks).
+    usual_range: np.ndarray
 
 
 def check_dataset(
@@ -18,8 +47,8 @@ def check_dataset(
     *,
     binary: bool = False,
     name: str = "training",
-) -> tuple[list[Finding], str]:
-    """Every finding that needs no model, with those met in reading, and the set in a few lines.
+) -> Checked:
+    """Find every fault in the windows themselves, and add those that were met in reading.
 
     Without `counts`, targets may be negative. With `binary`, they may not be above 1. `name` is
     what messages call the first of the two sets of windows.
@@ -29,15 +58,30 @@ def check_dataset(
     findings = [*dataset.findings, *(found for survey in surveys for found in survey.findings)]
     if binary:
         findings += [found for survey in surveys for found in survey.above_one()][:1]
+    if name == "training":
+        findings += surveys[0].all_constant()
     if not train and not any(found.severity == "error" for found in findings):
         message = f"it has no {name} window. Check the names of the splits, and the intervals."
         findings.append(finding("split-empty", message, dataset.name))
-    if valid:
-        findings += overlaps(train, valid)
-        findings += repeats(surveys[0], surveys[1])
     lines = [_heading(dataset), *(f"  {survey.name:<10}  {survey}" for survey in surveys)]
     # A split given for both training and validation would have each finding twice.
-    return list(dict.fromkeys(findings)), "\n".join(lines)
+    return Checked(list(dict.fromkeys(findings)), "\n".join(lines), surveys[0].usual_range)
+
+
+def overriding(findings: Iterable[Finding], allowed: Iterable[str]) -> list[Finding]:
+    """Apply `--allow`."""
+    codes = {code for given in allowed for code in (given, *_ALLOWS_TOO.get(given, ()))}
+    return allowing(findings, codes)
+
+
+def left_out(findings: Iterable[Finding], masked: Container[str]) -> set[Origin]:
+    """The windows that have an error, or a finding of these codes that is not allowed."""
+    return {
+        Origin(found.file, found.index)
+        for found in findings
+        if found.index is not None
+        and (found.severity == "error" or (found.code in masked and not found.allowed))
+    }
 
 
 def _heading(dataset: Dataset) -> str:

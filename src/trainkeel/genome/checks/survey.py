@@ -9,13 +9,20 @@ from trainkeel.base.words import counted, listing
 from trainkeel.genome.codes import finding
 from trainkeel.genome.profiles import Profile
 from trainkeel.genome.readers.coverage import FLOAT16_MAX
-from trainkeel.genome.windows import Dataset, Tracks, Window, Windows
+from trainkeel.genome.tracks import Tracks
+from trainkeel.genome.windows import Dataset, Window, Windows
 
 _CURES = {
     "target-not-finite": "Mend the coverage file or its row in the table, and make the data again",
     "target-negative": "Counts cannot be negative: mend the track, or use the loss mse",
-    "target-saturated": "That is the limit of float16: lower the track's scale, or set its clip",
+    "target-saturated": (
+        "That is the limit of float16, and not what was measured, so the window is left out. "
+        "Lower the track's scale, or set its clip"
+    ),
 }
+#: If more than this share of the windows is saturated, and more than so many, a scale is wrong.
+#: Leaving them all out would take away the peaks.
+_SATURATED_SHARE, _SATURATED_WINDOWS = 0.05, 2
 
 
 def _is_faulty(profile: Profile, counts: bool) -> np.ndarray:
@@ -64,26 +71,30 @@ class Survey:
     def __init__(self, name: str, windows: Windows, dataset: Dataset, counts: bool) -> None:
         self.name, self.windows, self.dataset = name, windows, dataset
         self.findings: list[Finding] = []
-        self.fingerprints: dict[int, bytes] = {}
-        """Of the windows that are mostly known bases. Two gaps are alike, and no leak."""
+        self.saturated = np.zeros(len(dataset.tracks), int)
+        """For each track, in how many windows."""
+        self.saturated_windows = 0
         self.low, self.high = np.full((2, len(dataset.tracks)), [[np.inf], [-np.inf]])
-        self.sound = 0
+        self.sound, self._range_sums = 0, np.zeros((2, len(dataset.tracks)))
         for i in range(len(windows)):
             self._visit(i, windows.profile(i), counts)
         self.findings += self._constant_tracks()
+        self.findings += self._saturated_tracks()
 
     def _visit(self, i: int, profile: Profile, counts: bool) -> None:
         origin, faulty = self.windows.origin(i), _is_faulty(profile, counts).any()
-        if faulty or _is_saturated(profile).any():
+        saturated = _is_saturated(profile) & np.isfinite(profile.mean)
+        self.saturated += saturated
+        self.saturated_windows += bool(saturated.any())
+        if faulty or saturated.any():
             for code, text in _faults(self.windows[i], self.dataset.tracks, counts):
                 self.findings.append(finding(code, f"{text}. {_CURES[code]}.", origin))
         if not faulty:
             self.sound += 1
+            self._range_sums += profile.low, profile.high
             self.low = np.minimum(self.low, profile.low)
             self.high = np.maximum(self.high, profile.high)
-        if 2 * profile.unknown <= self.dataset.seq_length:
-            self.fingerprints[i] = profile.fingerprint
-        else:
+        if 2 * profile.unknown > self.dataset.seq_length:
             message = (
                 f"{profile.unknown:,} of the {self.dataset.seq_length:,} bases around "
                 f"{self.windows.interval(i) or 'its bins'} are N, so it teaches little. "
@@ -91,14 +102,38 @@ class Survey:
             )
             self.findings.append(finding("bases-unknown", message, origin))
 
+    @property
+    def usual_range(self) -> np.ndarray:
+        """The means of a window's least and of its greatest target: (2, tracks)."""
+        return self._range_sums / max(self.sound, 1)
+
     def _constant_tracks(self) -> Iterator[Finding]:
         for track in np.flatnonzero(self.low == self.high).tolist():
             message = (
                 f"{self.dataset.tracks.label(track)} is {self.low[track]:g} in every bin of the "
-                f"{self.name} windows, so it has no correlation there and is left out of the "
+                f"{self.name} windows, so it has no score there and is left out of the "
                 "mean. Check its file, scale and clip."
             )
             yield finding("track-constant", message, self.dataset.name)
+
+    def _saturated_tracks(self) -> Iterator[Finding]:
+        most = max(_SATURATED_SHARE * len(self.windows), _SATURATED_WINDOWS)
+        if self.saturated_windows > most:
+            order = np.argsort(-self.saturated, kind="stable")[: np.count_nonzero(self.saturated)]
+            message = (
+                f"{self.saturated_windows:,} of the {len(self.windows):,} {self.name} windows are "
+                f"stuck at {FLOAT16_MAX:g}, the limit of float16, in "
+                f"{listing(map(self.dataset.tracks.label, order))}. Lower the scale, or set a clip."
+            )
+            yield finding("track-saturated", message, self.dataset.name)
+
+    def all_constant(self) -> Iterator[Finding]:
+        if (self.low == self.high).all():
+            message = (
+                f"no track varies in the {self.name} windows, so there is nothing to learn. Check "
+                "the coverage files, their scale and their clip."
+            )
+            yield finding("targets-constant", message, self.dataset.name)
 
     def above_one(self) -> Iterator[Finding]:
         if (high := self.high[track := int(self.high.argmax())]) > 1:

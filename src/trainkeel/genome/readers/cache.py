@@ -18,6 +18,7 @@ from trainkeel.base.files import PARTIAL, writing
 VERSION = 1
 _FOOTER = struct.Struct("<Q")
 _ABANDONED = 24 * 3600
+_DEFLATE_HEADER = 1024  # more bytes than a block's code tables take
 
 Add = Callable[[bytes | memoryview], None]
 
@@ -59,9 +60,16 @@ class Pack:
         return len(self.offsets) - 1
 
     def __getitem__(self, number: int) -> bytes:
+        return self.read(number)
+
+    def read(self, number: int, size: int | None = None) -> bytes:
+        """A blob, or only its first `size` bytes."""
         start, end = self.offsets[number : number + 2]
         try:
-            return zlib.decompress(read_at(self.path, start, end - start))
+            if size is None:
+                return zlib.decompress(read_at(self.path, start, end - start))
+            packed = read_at(self.path, start, min(end - start, 2 * size + _DEFLATE_HEADER))
+            return zlib.decompressobj().decompress(packed, size)
         except (zlib.error, FileNotFoundError):
             with suppress(OSError):
                 self.path.unlink()

@@ -13,6 +13,7 @@ import numpy as np
 from trainkeel.base.errors import InputError, suggest
 from trainkeel.genome.readers.cache import key_of, read_at, reading
 from trainkeel.genome.readers.table import Row
+from trainkeel.genome.tracks import Transform
 from trainkeel.genome.windows import Interval
 
 FLOAT16_MAX = 65504.0
@@ -48,7 +49,10 @@ def bigtools() -> ModuleType:
 class Coverage:
     """A bigWig, or HDF5 with an array for each chromosome (Basenji's .w5)."""
 
-    def __init__(self, row: Row, folder: Path, old_transform: bool) -> None:
+    def __init__(self, row: Row, folder: Path, old_transform: bool, known: Transform) -> None:
+        """`known` is the track's transform where its table has no such column."""
+        filled = {k: str(v) for k, v in known.items() if v is not None and not row.text(k)}
+        row = Row(row.place, row.cells | filled)
         self.path, self.old_transform = _locate(row, folder), old_transform
         self.statistic = row.text("sum_stat").lower() or "sum"
         if self.statistic not in _STATISTICS:

@@ -1,6 +1,7 @@
 """A data set straight from a FASTA file, a targets table and the coverage files that it names."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from trainkeel.base.errors import InputError
@@ -14,17 +15,25 @@ from trainkeel.genome.readers.cache import Cache
 from trainkeel.genome.readers.coverage import Coverage
 from trainkeel.genome.readers.fasta import Genome
 from trainkeel.genome.readers.stretches import Stretches, mostly_unknown
-from trainkeel.genome.readers.table import read_table, refuse_ambiguity
+from trainkeel.genome.readers.table import DEFAULT_TRANSFORM, read_table, refuse_ambiguity
+from trainkeel.genome.tracks import Tracks
 from trainkeel.genome.windows import Dataset, Geometry, Interval, Windows
 
 Labelled = dict[int, tuple[Interval, str]]
 
 
-def open_direct(source: SourceConfig, fasta: Path, geometry: Geometry, cache: Cache) -> Dataset:
+def open_direct(
+    source: SourceConfig, fasta: Path, geometry: Geometry, cache: Cache, completed: Tracks | None
+) -> Dataset:
     path = Path(source.path)
     table = read_table(path)
     refuse_ambiguity(table.rows)
-    tracks = [Coverage(row, path.parent, bool(source.old_transform)) for row in table.rows]
+    listed, old = completed or table.tracks, bool(source.old_transform)
+    transforms = tuple({**DEFAULT_TRANSFORM, **listed.transform(i)} for i in range(len(listed)))
+    tracks = [
+        Coverage(row, path.parent, old, transform)
+        for row, transform in zip(table.rows, transforms, strict=True)
+    ]
     genome = Genome(fasta, cache)
     plan = _Plan(source, geometry, genome, tracks)
     windows = plan.from_bed(source.intervals) if source.intervals else plan.from_tiles(cache)
@@ -38,8 +47,15 @@ def open_direct(source: SourceConfig, fasta: Path, geometry: Geometry, cache: Ca
         )
         return Windows((store, index) for index in intervals)
 
-    findings = table.findings + plan.findings
-    return Dataset(source.path, *geometry, table.tracks, splits or ("train",), findings, split)
+    return Dataset(
+        source.path,
+        *geometry,
+        replace(listed, transforms=transforms),
+        splits or ("train",),
+        table.findings + plan.findings,
+        split,
+        genome.sizes,
+    )
 
 
 class _Plan:
@@ -114,19 +130,23 @@ class _Plan:
     def readable(self, windows: Labelled) -> Labelled:
         intervals = [interval for interval, _ in windows.values()]
         files = {self.genome.file: self.genome.sizes} | self.track_sizes
-        shortest = dict(self.genome.sizes)
+        shortest, used = dict(self.genome.sizes), {interval.chromosome for interval in intervals}
         for file, sizes in files.items():
             self.findings += placing.misfits(intervals, file, sizes)
-            self.findings += self._other_assembly(file, sizes)
+            self.findings += self._other_assembly(file, sizes, used)
             shortest = {name: min(size, sizes.get(name, 0)) for name, size in shortest.items()}
         return {i: window for i, window in windows.items() if placing.fits(window[0], shortest)}
 
-    def _other_assembly(self, file: str, sizes: dict[str, int]) -> Iterator[Finding]:
-        ours = self.genome.sizes
+    def _other_assembly(
+        self, file: str, sizes: dict[str, int], used: set[str]
+    ) -> Iterator[Finding]:
+        """Only chromosomes with windows count: hg19 and GRCh37 differ in chrM alone."""
+        ours = {name: size for name, size in self.genome.sizes.items() if name in used}
         if differ := [name for name, size in ours.items() if sizes.get(name, size) != size]:
             message = (
                 f"it disagrees with {self.genome.file} on the length of "
                 f"{counted(len(differ), 'chromosome')}: {differ[0]} has {sizes[differ[0]]:,} "
-                f"bases here and {ours[differ[0]]:,} there. Check that they are of one assembly."
+                f"bases here and {ours[differ[0]]:,} there. They are of two assemblies, so "
+                "the coverage belongs to other bases. Give the FASTA that the reads were mapped to."
             )
             yield finding("chromosome-length", message, file)

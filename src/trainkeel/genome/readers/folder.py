@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, RootModel
@@ -17,8 +18,10 @@ from trainkeel.genome.codes import finding
 from trainkeel.genome.readers.bed import Region, read_bed
 from trainkeel.genome.readers.cache import Cache
 from trainkeel.genome.readers.shards import Layout, Shard
+from trainkeel.genome.readers.subsets import choose_tracks
 from trainkeel.genome.readers.table import read_table
-from trainkeel.genome.windows import Dataset, Geometry, Tracks, Windows
+from trainkeel.genome.tracks import Tracks
+from trainkeel.genome.windows import Dataset, Geometry, Windows
 
 STATISTICS = "statistics.json"
 _DECODERS = 8  # each holds a few copies of one record
@@ -36,18 +39,26 @@ class _Statistics(BaseModel):
     seq_depth: int = Field(4, ge=4, le=5)
 
 
-def open_folder(path: Path, cache: Cache, subset: Path | None = None) -> Dataset:
+def open_folder(
+    path: Path, cache: Cache, subset: Path | None = None, completed: Tracks | None = None
+) -> Dataset:
     """`subset` is a table of some of the folder's tracks, which are then the only ones read."""
     folder = _Folder(path, cache, subset)
+    pairs = (completed or folder.tracks).strand_pair
     return Dataset(
         str(subset or path),
         *folder.geometry,
-        folder.tracks,
+        replace(folder.tracks, strand_pair=pairs),
         tuple(folder.counts),
         folder.findings,
         folder.split,
-        folder.all_tracks if subset else None,
     )
+
+
+def folder_tracks(path: Path, cache: Cache, subset: Path | None) -> tuple[Tracks, Tracks]:
+    """The tracks that `open_folder` reads, and all of the folder's."""
+    folder = _Folder(path, cache, subset)
+    return folder.tracks, folder.all_tracks
 
 
 class _Folder:
@@ -64,11 +75,12 @@ class _Folder:
         self.geometry = Geometry(stated.seq_length, stated.target_length, stated.pool_width)
         depth = 1 if stated.seq_1hot else stated.seq_depth
         self.layout = Layout(stated.seq_length, depth, stated.target_length, stated.num_targets)
+        self.regions = self._regions()
         self.columns: list[int] | None = None
         self.tracks = self.all_tracks = self._all_tracks()
         if subset:
-            self._choose(subset)
-        self.regions = self._regions()
+            self.columns, self.tracks, findings = choose_tracks(subset, self.all_tracks)
+            self.findings += findings
 
     def _all_tracks(self) -> Tracks:
         path, count = self.path / "targets.txt", self.layout.tracks
@@ -88,23 +100,12 @@ class _Folder:
         self.findings += table.findings
         return table.tracks
 
-    def _choose(self, subset: Path) -> None:
-        table, known = read_table(subset), {n: i for i, n in enumerate(self.tracks.index)}
-        if absent := [number for number in table.tracks.index if number not in known]:
-            raise InputError(
-                f"{subset} lists track {listing(absent)}, which {self.path} does not have. "
-                "Keep the first column as it is in the folder's targets.txt."
-            )
-        self.tracks, self.columns = table.tracks, [known[n] for n in table.tracks.index]
-        self.findings += table.findings
-
     def _regions(self) -> list[Region] | None:
-        """Training does not need them, so a bad file only costs the windows their names."""
         path = self.path / "sequences.bed"
         try:
             return read_bed(path) if path.exists() else None
         except InputError as error:
-            message = f"{error} Until then the windows have no intervals."
+            message = f"{error} Without it, overlaps between the splits cannot be found."
             self.findings.append(finding("intervals-unmatched", message))
             return None
 
@@ -151,7 +152,8 @@ class _Folder:
         if len(found) != self.counts[name]:
             message = (
                 f"it has {counted(len(found), 'row')} of '{name}' for {self.counts[name]:,} "
-                "records, so these have no intervals. Use the file that they were made from."
+                "records, so overlaps between the splits cannot be found. Use the file that the "
+                "records were made from."
             )
             bed = str(self.path / "sequences.bed")
             self.findings.append(finding("intervals-unmatched", message, bed))

@@ -30,6 +30,7 @@ class Shard(Store):
         key = key_of("records", cache.content(path), *layout)
         self.pack = cache.pack(key, lambda add: _decode(path, layout, add))
         self.file, self.layout, self.digest = str(path), layout, key_of(key, columns)
+        self.seq_length = layout.seq_length
         self.columns = slice(None) if columns is None else columns
         self.intervals: Sequence[Interval] = ()
         self.faults: dict[int, str] = dict(self.pack.notes["faults"])
@@ -48,6 +49,9 @@ class Shard(Store):
         targets = np.frombuffer(blob, "<f2", offset=length).reshape(self.layout.bins, -1)
         # Copied, as torch wants memory that it may write to.
         return np.frombuffer(blob, np.uint8, length).copy(), targets[:, self.columns].copy()
+
+    def first_bases(self, index: int, count: int) -> np.ndarray:
+        return np.frombuffer(self.pack.read(2 * index, count), np.uint8)
 
     def profile(self, index: int) -> Profile:
         fingerprint, unknown, *by_track = Profile.from_bytes(self.pack[2 * index + 1])

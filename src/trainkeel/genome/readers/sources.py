@@ -12,10 +12,11 @@ from trainkeel.genome.readers.bed import read_bed
 from trainkeel.genome.readers.cache import Cache, read_at
 from trainkeel.genome.readers.direct import open_direct
 from trainkeel.genome.readers.fasta import Genome
-from trainkeel.genome.readers.folder import STATISTICS, open_folder
+from trainkeel.genome.readers.folder import STATISTICS, folder_tracks, open_folder
 from trainkeel.genome.readers.stretches import Stretches
-from trainkeel.genome.readers.table import find_header
+from trainkeel.genome.readers.table import find_header, read_table
 from trainkeel.genome.readers.text import GZIP
+from trainkeel.genome.tracks import Tracks
 from trainkeel.genome.windows import Dataset, Geometry, Interval, Windows
 
 _HEAD = 2**14
@@ -52,21 +53,31 @@ def is_genome_data(path: str | Path) -> bool:
     )
 
 
+def read_tracks(source: SourceConfig, config: GenomeDataConfig) -> tuple[Tracks, Tracks | None]:
+    """A source's tracks, and all those of its folder if it has one. No window is read."""
+    if place := _folder_of(config.resolve(source)):
+        return folder_tracks(place[0], Cache(config.cache), place[1])
+    return read_table(Path(source.path)).tracks, None
+
+
 def open_dataset(
-    source: str | SourceConfig, config: GenomeDataConfig, geometry: Geometry | None = None
+    source: str | SourceConfig,
+    config: GenomeDataConfig,
+    geometry: Geometry | None = None,
+    completed: Tracks | None = None,
 ) -> Dataset:
-    """`geometry` is the model's. A folder has its own, which `check_shapes` compares with it."""
+    """Open a Baskerville folder or a targets table.
+
+    Args:
+        geometry: The model's. A folder has its own, which `check_shapes` compares with it.
+        completed: What `read_tracks` gave, with gaps filled from a model's record.
+    """
     own = source if isinstance(source, SourceConfig) else SourceConfig(path=source)
     source, cache, path = config.resolve(own), Cache(config.cache), Path(own.path)
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Give a Baskerville folder or a targets table.")
-    if path.is_dir():
+    if place := _folder_of(source):
         _refuse_unused(own, config)
-        return open_folder(path, cache)
+        return open_folder(place[0], cache, place[1], completed)
     if source.fasta is None:
-        if is_genome_data(path) and (path.parent / STATISTICS).exists():
-            _refuse_unused(own, config)
-            return open_folder(path.parent, cache, subset=path)
         raise InputError(
             f"{path} is not a Baskerville folder. To read tracks from their own files, give the "
             "targets table as the data and the genome as `--set data.fasta=FILE`."
@@ -77,7 +88,19 @@ def open_dataset(
         )
     if source.intervals and source.stride:
         raise InputError("data.stride is for tiling, but data.intervals is given. Keep one.")
-    return open_direct(source, Path(source.fasta), Geometry(*geometry), cache)
+    return open_direct(source, Path(source.fasta), Geometry(*geometry), cache, completed)
+
+
+def _folder_of(source: SourceConfig) -> tuple[Path, Path | None] | None:
+    """The Baskerville folder that it is read from, if any, and the table that chooses tracks."""
+    path = Path(source.path)
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give a Baskerville folder or a targets table.")
+    if path.is_dir():
+        return path, None
+    if source.fasta is None and is_genome_data(path) and (path.parent / STATISTICS).exists():
+        return path.parent, path
+    return None
 
 
 def _refuse_unused(own: SourceConfig, config: GenomeDataConfig) -> None:

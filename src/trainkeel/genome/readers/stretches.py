@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from trainkeel.genome.profiles import N, Profile
+from trainkeel.genome.profiles import N, Profile, identify
 from trainkeel.genome.readers.cache import Add, Cache, Pack, key_of
 from trainkeel.genome.readers.coverage import Coverage
 from trainkeel.genome.readers.fasta import Genome
@@ -28,6 +28,7 @@ class Stretches(Store):
     ) -> None:
         self.file, self.intervals, self.geometry = file, intervals, geometry
         self.genome, self.tracks, self.cache, self.sizes = genome, tracks, cache, genome.sizes
+        self.seq_length = geometry.seq_length
         sources = [genome.digest, *(track.digest for track in tracks)]
         self.digest = key_of(sources, *geometry, list(intervals.items()))
         self._packs: dict[int, Pack] = {}
@@ -39,7 +40,14 @@ class Stretches(Store):
         return self._bases(index), self._targets(index) if self.tracks else None
 
     def _bases(self, index: int) -> np.ndarray:
-        return self.genome.read(self.intervals[index].resized(self.geometry.seq_length))
+        return self.first_bases(index, self.seq_length)
+
+    def first_bases(self, index: int, count: int) -> np.ndarray:
+        name, start, _ = self.intervals[index].resized(self.seq_length)
+        return self.genome.read(Interval(name, start, start + count))
+
+    def identity(self, index: int) -> tuple[bytes, int]:
+        return identify(self._bases(index))  # a profile would read every coverage file
 
     def _targets(self, index: int) -> np.ndarray:
         interval, bins = self.intervals[index], self.geometry.bins

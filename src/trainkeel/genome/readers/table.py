@@ -4,7 +4,8 @@ import csv
 import io
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding
 from trainkeel.genome.readers.strands import pair_strands
 from trainkeel.genome.readers.text import read_text, whole_number
-from trainkeel.genome.windows import Tracks
+from trainkeel.genome.tracks import Tracks, Transform
 
 COLUMNS = (
     "identifier",
@@ -24,6 +25,8 @@ COLUMNS = (
     "strand_pair",
     "description",
 )
+#: What a column of the transform means when it is absent.
+DEFAULT_TRANSFORM: Transform = {"sum_stat": "sum", "scale": 1.0, "clip_soft": None, "clip": None}
 _EMPTY = {"", "na", "nan", "n/a", "#n/a", "none", "null"}
 _HEADER_WITHIN = 20  # lines
 
@@ -50,6 +53,17 @@ class Row:
             raise self.fault(f"{column} is {cell!r:.40}. Write a plain number, such as 1000.5")
         return number
 
+    def transform(self, columns: Iterable[str]) -> Transform:
+        """What it states in these columns. An empty limit is no limit."""
+        stated: dict[str, str | float | None] = {}
+        for column in columns:
+            if column == "sum_stat":
+                stated[column] = self.text(column).lower().replace("avg", "mean")
+            else:
+                with suppress(InputError):  # which `Coverage` raises, if the number is used
+                    stated[column] = self.number(column)
+        return {k: v for k, v in stated.items() if self.text(k) or DEFAULT_TRANSFORM[k] is None}
+
     def fault(self, problem: str) -> InputError:
         return InputError(f"{self.place}: {problem}.")
 
@@ -70,7 +84,14 @@ def read_table(path: Path) -> Table:
     stated = [row.text("strand_pair") for row in rows]
     pairs, findings = pair_strands(str(path), index, names, stated)
     descriptions = tuple(row.text("description") for row in rows)
-    return Table(rows, Tracks(tuple(index), tuple(names), descriptions, pairs), findings)
+    columns = [column for column in DEFAULT_TRANSFORM if any(row.text(column) for row in rows)]
+    transforms = tuple(row.transform(columns) for row in rows)
+    named = any(row.text("identifier") for row in rows)
+    stems = [Path(row.text("file")).stem for row in rows]
+    if not named and all(stems) and len(set(stems)) == len(stems):
+        names, named = stems, True
+    tracks = Tracks(tuple(index), tuple(names), descriptions, pairs, transforms, named)
+    return Table(rows, tracks, findings)
 
 
 def refuse_ambiguity(rows: list[Row]) -> None:

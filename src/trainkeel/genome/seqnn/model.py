@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trainkeel.base.errors import InputError
+from trainkeel.base.record import Record
 from trainkeel.base.settings import parse
 from trainkeel.genome.seqnn.activations import Activate, activate
 from trainkeel.genome.seqnn.block_config import AnyBlock
@@ -27,6 +28,8 @@ class SeqNN(nn.Module):
         self.fast = False
         #: Keep only each stage's input, and run the stage again in the backward pass.
         self.checkpointing = False
+        #: What it knows of the data that it was trained on.
+        self.record = Record()
 
         trunk = self._build(Shape(config.seq_length, 4), config.trunk, "trunk")
         kept = [place for place, _ in trunk.kept]

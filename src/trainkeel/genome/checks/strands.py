@@ -1,0 +1,52 @@
+"""Whether it is safe to take the reverse complement, which swaps the tracks of two strands."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from trainkeel.base.findings import Finding
+from trainkeel.genome.codes import finding
+from trainkeel.genome.tracks import Tracks
+
+_OTHER_STRAND = {
+    "+": "-",
+    "plus": "minus",
+    "pos": "neg",
+    "positive": "negative",
+    "fw": "rv",
+    "fwd": "rev",
+    "forward": "reverse",
+    "sense": "antisense",
+    "watson": "crick",
+}
+_FORWARD = re.compile(rf"\+|(?<![a-z])({'|'.join(filter(str.isalpha, _OTHER_STRAND))})(?![a-z])")
+
+
+def strand_findings(tracks: Tracks, file: str, cure: Mapping[str, bool]) -> list[Finding]:
+    """An error if the tracks may hold two strands that are not known as a pair."""
+    problem = next(_doubts(tracks), None)
+    if problem is None:
+        return []
+    message = (
+        f"{problem}, so the reverse complement may be compared with the wrong strand. Give a "
+        "table in which strand_pair has each track's other strand, or its own index if it has none."
+    )
+    return [finding("strand-pair-unknown", message, file, cure)]
+
+
+def _doubts(tracks: Tracks) -> Iterator[str]:
+    pairs = tracks.strand_pair
+    for i, j in _twins(tracks.identifiers):
+        # Two tracks that are each stated to have no strand may be, say, CD4+ and CD4- cells.
+        if pairs is None or (pairs[i] != j and (pairs[i], pairs[j]) != (i, j)):
+            yield f"{tracks.label(i)} and {tracks.label(j)} look like two strands, and are no pair"
+
+
+def _twins(names: Sequence[str]) -> Iterator[tuple[int, int]]:
+    """Positions of the names that differ only in a word for the strand."""
+    position = {name.lower(): i for i, name in enumerate(names)}
+    for name, i in position.items():
+        if words := list(_FORWARD.finditer(name)):
+            last = words[-1]
+            twin = name[: last.start()] + _OTHER_STRAND[last[0]] + name[last.end() :]
+            if twin in position:
+                yield i, position[twin]

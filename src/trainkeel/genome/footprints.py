@@ -1,0 +1,161 @@
+"""Which windows a model has met, by their bases and by where they lie.
+
+A place on a genome is one int64: a hash of the chromosome's name, above the position on it.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from trainkeel.base.record import PARTS, Record, fingerprints_of
+from trainkeel.genome.profiles import N
+from trainkeel.genome.windows import GAP, Interval, Windows
+
+_POSITION_BITS = 34
+#: So many bases at one place are never alike in two genomes by chance.
+_LANDMARK_BASES = 32
+_MOST_LANDMARKS = 1024
+_WITNESSES = 8
+_NOWHERE = (-1, -1)
+
+
+class Footprint(NamedTuple):
+    """Where the parts of one data set lie.
+
+    `train`, `valid` and `test` are sorted, disjoint regions: (regions, 2), of start and end.
+    """
+
+    train: np.ndarray
+    valid: np.ndarray
+    test: np.ndarray
+    #: (landmarks, 2): a place, and a fingerprint of the bases there. They tell its genome from
+    #: another that has a chr1 too.
+    landmarks: np.ndarray
+
+    @classmethod
+    def of(cls, parts: Mapping[str, Windows]) -> Self:
+        regions = {part: _union([places_of(parts[part])]) for part in PARTS}
+        return cls(**regions, landmarks=_landmarks(Windows.joined(parts.values())))
+
+    def shares_genome(self, windows: Windows) -> bool:
+        """Compare the bases at a few landmarks. If the windows hold none, suppose that it does."""
+        spans = places_of(windows, whole=True)
+        starts, ends = spans[:, 0], spans[:, 1]
+        places, fingerprints = self.landmarks[:, 0], self.landmarks[:, 1]
+        following: np.ndarray = np.searchsorted(places, starts)
+        holders = np.flatnonzero(following < len(places))
+        holders = holders[places[following[holders]] + _LANDMARK_BASES <= ends[holders]]
+        offsets = places[following[holders]] - starts[holders]
+        for k in offsets.argsort(kind="stable")[:_WITNESSES]:
+            bases = windows.first_bases(holders[k], offsets[k] + _LANDMARK_BASES)[offsets[k] :]
+            if _fingerprint(bases) == fingerprints[following[holders[k]]]:
+                return True
+        return len(holders) == 0
+
+
+def record_of(parts: Mapping[str, Windows]) -> Record:
+    """Make a record that knows only the windows of one data set, for each of `PARTS`."""
+    samples = {part: np.setdiff1d(parts[part].fingerprints(), [GAP]) for part in PARTS}
+    return Record(samples=samples, footprints=[Footprint.of(parts)._asdict()])
+
+
+def merged(records: Sequence[Record]) -> Record:
+    """Make a record that knows the windows of all these."""
+    known = [record.samples for record in records if record.samples]
+    none = np.empty(0, np.int64)
+    samples = {p: np.unique(np.concatenate([none, *(own[p] for own in known)])) for p in PARTS}
+    footprints = {
+        tuple(array.tobytes() for array in footprint.values()): footprint
+        for record in records
+        for footprint in record.footprints
+    }
+    return Record(samples=samples, footprints=list(footprints.values()))
+
+
+def overlap_training(record: Record, windows: Windows) -> np.ndarray:
+    """For each window, whether its bins overlap those of one that was trained on: (windows,)."""
+    regions = _union(footprint.train for footprint in _on_genome(record, windows))
+    return _overlap(places_of(windows), regions)
+
+
+def split_as_recorded(record: Record, windows: Windows) -> dict[str, Windows]:
+    """Split windows by the regions that a model held out, into each of `PARTS`.
+
+    One that only reaches into a held-out window is in no part.
+    """
+    footprints, places = _on_genome(record, windows), places_of(windows)
+    unseen = ~_overlap(places, _union(footprint.train for footprint in footprints))
+    valid = unseen & _inside(places, _union(footprint.valid for footprint in footprints))
+    test = unseen & _inside(places, _union(footprint.test for footprint in footprints)) & ~valid
+    train = ~_overlap(places, _union([places[valid | test]]))
+    return {
+        "train": windows.where(train),
+        "valid": windows.where(valid),
+        "test": windows.where(test),
+    }
+
+
+def places_of(windows: Windows, whole: bool = False) -> np.ndarray:
+    """The start and end of each window's bins, or of all its bases: (windows, 2)."""
+
+    def place(interval: Interval | None, length: int) -> tuple[int, int]:
+        if interval is None:
+            return _NOWHERE
+        name, start, end = interval.resized(length) if whole else interval
+        return _origin(name) + start, _origin(name) + end
+
+    places = [place(store.interval(index), store.seq_length) for store, index in windows.places]
+    return np.array(places, np.int64).reshape(-1, 2)
+
+
+@cache
+def _origin(chromosome: str) -> int:
+    """UCSC's `chr1` is Ensembl's `1`."""
+    hashed = int(fingerprints_of([chromosome.removeprefix("chr")])[0])
+    return (hashed % 2 ** (62 - _POSITION_BITS) + 1) << _POSITION_BITS
+
+
+def _on_genome(record: Record, windows: Windows) -> list[Footprint]:
+    footprints = (Footprint(**stored) for stored in record.footprints)
+    return [footprint for footprint in footprints if footprint.shares_genome(windows)]
+
+
+def _landmarks(windows: Windows) -> np.ndarray:
+    starts = places_of(windows, whole=True)[:, 0]
+    placed = np.flatnonzero(starts > 0)
+    placed = placed[starts[placed].argsort(kind="stable")]
+    landmarks = []
+    for i in placed[:: len(placed) // _MOST_LANDMARKS + 1]:
+        bases = windows.first_bases(i, _LANDMARK_BASES)
+        if len(bases) == _LANDMARK_BASES and N not in bases:
+            landmarks.append((starts[i], _fingerprint(bases)))
+    return np.array(landmarks, np.int64).reshape(-1, 2)
+
+
+def _fingerprint(bases: np.ndarray) -> int:
+    return int(fingerprints_of([bases.tobytes().hex()])[0])
+
+
+def _union(arrays: Iterable[np.ndarray]) -> np.ndarray:
+    """Join regions that overlap or touch."""
+    regions = np.concatenate([np.empty((0, 2), np.int64), *arrays])
+    regions = regions[regions[:, 0] < regions[:, 1]]
+    if len(regions) == 0:
+        return regions
+    starts, ends = np.sort(regions, axis=0).T
+    gaps = starts[1:] > ends[:-1]
+    return np.stack([starts[np.r_[True, gaps]], ends[np.r_[gaps, True]]], axis=1)
+
+
+def _overlap(places: np.ndarray, regions: np.ndarray) -> np.ndarray:
+    begun = np.searchsorted(regions[:, 0], places[:, 1])
+    ended = np.searchsorted(regions[:, 1], places[:, 0], side="right")
+    return begun > ended
+
+
+def _inside(places: np.ndarray, regions: np.ndarray) -> np.ndarray:
+    begun = np.searchsorted(regions[:, 0], places[:, 0], side="right")
+    ended = np.searchsorted(regions[:, 1], places[:, 1])
+    return begun > ended
