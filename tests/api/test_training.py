@@ -174,9 +174,8 @@ def test_deepmd_kits_own_inputs_run(shared, tmp_path, name):
 
 def test_every_deepmd_layout_trains_together(shared, tmp_path):
     layouts = [shared / "data/deepmd-layouts" / name for name in ("mixed-type", "nopbc", "virial")]
-    outcome = train(
-        tmp_path, layouts, {"data.by_system": True, "data.system_weights": "prob_uniform"}
-    )
+    settings = {"data.by_system": True, "data.system_weights": "prob_uniform"}
+    outcome = train(tmp_path, layouts, settings | {"check.allow": ["energy-baselines"]})
     assert config_of(tmp_path)["model"]["elements"] == ["C", "H", "O"]
     assert np.isfinite(outcome.metrics["virial_rmse"])
 

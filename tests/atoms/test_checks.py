@@ -174,7 +174,7 @@ def test_baselines_name_the_groups(frames, shift):
     ]
     (found,) = check(frames[:30], other)
     named = re.search(r"\+0 for a.xyz; (\S+) for b.xyz", found.message)
-    assert (found.code, found.severity) == ("energy-baselines", "warning")
+    assert (found.code, found.severity) == ("energy-baselines", "error")
     assert float(named[1]) == pytest.approx(shift, abs=0.05)
 
 
@@ -190,7 +190,7 @@ def test_isolated_atoms_are_no_outliers_beside_one_molecule():
 
 def test_energies_per_atom(frames):
     (found,) = check(plant(frames, 6, energy=frames[6].energy / len(frames[6])))
-    assert (found.code, found.index) == ("energy-unusual", 6)
+    assert (found.code, found.index) == ("energy-stray", 6)
     assert "looks like an energy per atom" in found.message
 
     sizes = [label(alloy(i, repeat=(1 + i % 3, 1, 1)), i) for i in range(9)]
@@ -228,8 +228,8 @@ def test_a_leak_is_found_reordered_wrapped_and_rounded(frames):
     ("factor", "code", "cure"),
     [
         (-1, "stress-sign", "flip_stress"),
-        (1 / units.GPa, "stress-units", "stress to GPa"),
-        (10 / units.GPa, "stress-units", "stress to kbar"),
+        (1 / units.GPa, "stress-units", "times what the energies imply"),
+        (10 / units.GPa, "stress-units", "times what the energies imply"),
     ],
 )
 def test_stress_conventions_show_in_the_work(strained, factor, code, cure):
@@ -247,10 +247,10 @@ def test_gradients_show_in_the_bonds_and_in_the_work(frames):
     assert places(check(scale(path, "forces", units.Bohr))) == [("force-units", None)]
 
 
-def test_a_whole_set_in_another_unit_is_one_warning(frames):
+def test_a_whole_set_in_another_unit_is_one_error(frames):
     assert places(check(scale(frames, "forces", 1000))) == [("force-units", None)]
-    (found,) = check(scale(scale(frames, "positions", 1 / units.Bohr), "cell", 1 / units.Bohr))
-    assert "data.units.length to Bohr" in found.message
+    found = check(scale(scale(frames, "positions", 1 / units.Bohr), "cell", 1 / units.Bohr))
+    assert found[0].cure == {"data.units.length": "Bohr"}
     in_nm = check(scale([label(molecule("C6H6"))], "positions", 0.1))
     assert places(in_nm) == [("atoms-overlap", 0), ("length-units", None)]
 

@@ -26,7 +26,7 @@ TRUE_WARNINGS = {
     "water": {"energy-float32"},
     "nopbc": {"energy-float32"},
     "mixed": {"energy-float32"},
-    "hdf5": {"force-net", "force-units"},
+    "hdf5": {"force-drift"},
 }
 
 
@@ -45,9 +45,9 @@ def test_clean_data_gets_only_true_warnings(load, name):
     assert not any(diagnose(frame, PAIRS(frame)) for frame in load(name))
 
 
-def test_all_sets_mixed_get_no_error(load):
+def test_all_sets_mixed_lose_no_frame(load):
     findings = check([frame for name in SETS for frame in load(name)])
-    assert {f.severity for f in findings} == {"warning"}
+    assert all(f.bars_set for f in findings if f.severity == "error")
     assert [f.code for f in findings].count("energy-baselines") == 1
 
 
@@ -72,18 +72,18 @@ def test_forces_1000_times_too_large(load, name, share):
         ("nopbc", {"forces": -1}, "flip_forces"),
         ("silicon", {"virial": -1}, "flip_stress"),
         ("virial", {"virial": -1}, "flip_stress"),
-        ("silicon", {"virial": 10 / units.GPa}, "stress to kbar"),
-        ("virial", {"virial": 1 / units.GPa}, "stress to GPa"),
-        ("water", {"forces": 23.06, "energy": 23.06}, "energy to kcal/mol"),
-        ("water", {"forces": 1 / units.Hartree, "energy": 1 / units.Hartree}, "energy to Hartree"),
-        ("silicon", {"positions": 1 / units.Bohr, "cell": 1 / units.Bohr}, "length to Bohr"),
+        ("silicon", {"virial": 10 / units.GPa}, "times what the energies imply"),
+        ("virial", {"virial": 1 / units.GPa}, "shear stress"),
+        ("water", {"forces": 23.06, "energy": 23.06}, "in kcal/mol"),
+        ("water", {"forces": 1 / units.Hartree, "energy": 1 / units.Hartree}, "in Hartree"),
+        ("silicon", {"positions": 1 / units.Bohr, "cell": 1 / units.Bohr}, "in Bohr"),
     ],
 )
-def test_a_wrong_convention_is_a_warning_with_its_cure(load, name, factors, cure):
+def test_a_wrong_convention_is_refused_with_its_cure(load, name, factors, cure):
     frames = [replace(f, **{k: getattr(f, k) * v for k, v in factors.items()}) for f in load(name)]
     findings = [f for f in check(frames) if f.code != "energy-float32"]
-    assert findings
-    assert all(f.severity == "warning" and cure in f.message for f in findings)
+    assert findings[0].bars_set
+    assert cure in findings[0].message
 
 
 def test_a_swapped_type_map(load):

@@ -129,7 +129,7 @@ def advice(findings: Iterable[Finding], codes: Codes) -> str:
     errors = [finding for finding in findings if finding.bars_set]
     cure: dict[str, Any] = {}
     for error in errors:
-        cure = _merged(cure, error.cure)
+        cure = merged_cure(cure, error.cure)
     overridable = dict.fromkeys(
         error.code for error in errors if codes.get(error.code, Action.UNUSABLE).can_be_allowed
     )
@@ -151,11 +151,11 @@ def as_flags(settings: Mapping[str, Any]) -> str:
     return " ".join(f"--set {shlex.quote(f'{key}={text}')}" for key, text in texts.items())
 
 
-def _merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+def merged_cure(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(first)
     for key, value in second.items():
         both_nested = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
-        merged[key] = _merged(merged[key], value) if both_nested else value
+        merged[key] = merged_cure(merged[key], value) if both_nested else value
     return merged
 
 

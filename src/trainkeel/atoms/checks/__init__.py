@@ -3,7 +3,7 @@
 import numpy as np
 
 from trainkeel.atoms.checks import labels, magnitudes, placeholders
-from trainkeel.atoms.checks.conventions import check_conventions
+from trainkeel.atoms.checks.conventions import check_conventions, unnamed_among_named
 from trainkeel.atoms.checks.duplicates import check_duplicates
 from trainkeel.atoms.checks.elements import (
     neighbour_counts,
@@ -61,10 +61,13 @@ def check_structures(
         for warning, frames in check_conventions(survey):
             warnings.append(warning)
             odd_stress[frames] |= warning.code.endswith("-units")
-            odd_energy[frames] |= warning.code == "force-units"
+            odd_energy[frames] |= warning.code in ("force-units", "energy-per-atom")
+        warnings += unnamed_among_named(survey)
         magnitudes.reject_stresses(survey, excused=odd_stress)
         warnings += check_energies(survey, excused=odd_energy)
         warnings += check_duplicates(survey, first_valid=len(train))
+        if not any(warning.bars_set for warning in warnings):  # which would be the cause
+            warnings += list(labels.inconsistent(survey, warnings))
         warnings += magnitudes.net_forces(survey)
         warnings += labels.coverage(survey)
     if valid:

@@ -1,14 +1,20 @@
 """Groups of frames whose energies differ by more than their structures do."""
 
-import numpy as np
+from itertools import chain
 
-from trainkeel.atoms.checks.survey import Survey, end_to_end, typical
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from trainkeel.atoms.checks.survey import LEAST_FRAMES, Survey, end_to_end, typical
+from trainkeel.atoms.checks.twins import LEAST_SHIFT, shift_between, trait_distances
 
 BEYOND_CHEMISTRY = 12.0  # eV/atom; the largest cohesive energy is under 9
 OTHER_PHASE = 2.0  # eV/atom; more than lies between two phases of like density
 _REACTION = 5.0  # eV/atom; likewise between two arrangements of a molecule
-_LEAST_GAP = 0.05  # eV/atom; the heat of melting ice is 0.02
 _GAPS_TRIED = 6
+_MOST_KINDS = 64
+_MOST_FILES_CUT = 4
+_WINDOW = 5  # frames
 
 
 def energy_groups(survey: Survey, frames: np.ndarray, residual: np.ndarray) -> list[np.ndarray]:
@@ -16,7 +22,7 @@ def energy_groups(survey: Survey, frames: np.ndarray, residual: np.ndarray) -> l
     frames = frames[np.argsort(residual[frames], kind="stable")]
     gaps = np.diff(residual[frames])
     cuts = np.flatnonzero(gaps > BEYOND_CHEMISTRY).tolist()
-    lesser = np.flatnonzero((gaps > _LEAST_GAP) & (gaps <= BEYOND_CHEMISTRY))
+    lesser = np.flatnonzero((gaps > LEAST_SHIFT) & (gaps <= BEYOND_CHEMISTRY))
     for k in lesser[np.argsort(-gaps[lesser])[:_GAPS_TRIED]].tolist():
         start = max((cut + 1 for cut in cuts if cut < k), default=0)
         end = min((cut + 1 for cut in cuts if cut > k), default=len(frames))
@@ -47,19 +53,55 @@ def _only_energy_differs(
 
 def _twins(survey: Survey, frames: np.ndarray, pool: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each frame, how unlike it the most similar other frame of the pool is, and that frame."""
-    difference = _traits(survey, frames)[:, None] - _traits(survey, pool)
-    distance = np.nan_to_num(np.abs(difference).max(axis=2), nan=np.inf, posinf=np.inf)
-    distance[frames[:, None] == pool] = np.inf
+    distance = trait_distances(survey, frames, pool)
     return distance.min(axis=1), pool[distance.argmin(axis=1)]
 
 
-def _traits(survey: Survey, frames: np.ndarray) -> np.ndarray:
-    """Density, compression, heat and composition, scaled so that 0.1 is a slight change."""
-    return np.column_stack(
-        [
-            3 * np.log1p(survey.coordination[frames]),
-            3 * np.log(survey.closest[frames]),
-            np.log1p(survey.median_force[frames]),
-            5 * survey.composition[frames] / survey.data.sizes[frames, None],
-        ]
-    )
+def shifted_sources(survey: Survey, frames: np.ndarray, residual: np.ndarray) -> list[np.ndarray]:
+    """Files, config types or stretches on another baseline than the larger ones, gap or no gap.
+
+    Each comes with all of its frames, though only those among `frames` are judged.
+    """
+    judged = np.zeros(len(residual), dtype=bool)
+    judged[frames] = True
+    files = [own for _, own in survey.parts]
+    kinds = np.unique([kind or "" for kind in survey.data.kinds], return_inverse=True)[1]
+    by_kind = [np.flatnonzero(kinds == k) for k in np.argsort(-np.bincount(kinds))[:_MOST_KINDS]]
+    stretches = (_stretches(own, judged, residual) for own in files[:_MOST_FILES_CUT])
+    for sources in chain([files, by_kind], stretches):
+        if len(sources) > 1 and (shifted := _shifted(survey, sources, judged, residual)):
+            return shifted
+    return []
+
+
+def _stretches(frames: np.ndarray, judged: np.ndarray, residual: np.ndarray) -> list[np.ndarray]:
+    """A file cut where its energies step, as where two files were joined; the longest first."""
+    values = residual[own := frames[judged[frames]]]
+    if len(own) < 4 * _WINDOW:
+        return [frames]
+    level = np.sort(sliding_window_view(values, _WINDOW), axis=1)[:, _WINDOW // 2]
+    sudden = np.diff(values)[_WINDOW - 1 : len(values) - _WINDOW]
+    step = np.minimum(np.abs(level[_WINDOW:] - level[:-_WINDOW]), np.abs(sudden))
+    cuts = np.argsort(-step)[:_GAPS_TRIED]
+    cuts = np.sort(cuts[step[cuts] > LEAST_SHIFT]) + _WINDOW
+    return sorted(np.split(frames, np.searchsorted(frames, own[cuts])), key=len, reverse=True)
+
+
+def _shifted(
+    survey: Survey, sources: list[np.ndarray], judged: np.ndarray, residual: np.ndarray
+) -> list[np.ndarray]:
+    shifted, trusted = [], np.arange(0)
+    for source in sources:
+        own = source[judged[source]]
+        if len(own) >= LEAST_FRAMES and len(trusted) >= LEAST_FRAMES:
+            few = end_to_end(own, 16)
+            distance, twin = _twins(survey, few, end_to_end(trusted, 256))
+            alike = distance < 0.4
+            # At a glance first, as a close look is dear.
+            offset = typical((residual[few] - residual[twin])[alike])
+            doubtful = alike.sum() >= LEAST_FRAMES and abs(offset) > LEAST_SHIFT
+            if doubtful and shift_between(survey, few[alike], trusted, residual).certain:
+                shifted.append(source)
+                continue
+        trusted = np.concatenate([trusted, end_to_end(own, 256)])
+    return shifted

@@ -1,151 +1,139 @@
-"""Wrong units, signs and type names, file by file, and only where the data shows them."""
+"""Wrong units, signs and type names, file by file, and only where the data shows them.
 
-from collections.abc import Iterator, Mapping
+Each question is settled for the data as the answers before it would have it read, so that one
+cure mends all that is wrong.
+"""
+
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-from ase import units
 
-from trainkeel.atoms.checks.bonds import Bonds, shear
 from trainkeel.atoms.checks.codes import finding
-from trainkeel.atoms.checks.geometry import STRONGEST_BOND, force_limits, lengths
-from trainkeel.atoms.checks.survey import LEAST_FRAMES, Survey, end_to_end, typical
-from trainkeel.atoms.checks.work import work_factors
+from trainkeel.atoms.checks.cures import cure
+from trainkeel.atoms.checks.parts import Part
+from trainkeel.atoms.checks.scales import length_verdicts, scale_verdicts, sign_verdicts
+from trainkeel.atoms.checks.stresses import stress_verdicts
+from trainkeel.atoms.checks.survey import Survey, listing
+from trainkeel.atoms.checks.swaps import gain_from, right_names
+from trainkeel.atoms.checks.witnesses import Change, Verdict
+from trainkeel.atoms.units import ENERGIES, STRESSES
 from trainkeel.base.findings import Finding
 
-# What a number is multiplied by when it is written in each unit of `data.units`.
-STRESS = {"GPa": 1 / units.GPa, "kbar": 10 / units.GPa, "bar": 1 / units.bar}
-ENERGY = {
-    "meV": 1000.0,
-    "kJ/mol": units.mol / units.kJ,
-    "kcal/mol": units.mol / units.kcal,
-    "Ry": 1 / units.Ry,
-    "Hartree": 1 / units.Hartree,
+# What a number is multiplied by when it is written in each unit.
+STRESS = {unit: 1 / value for unit, value in STRESSES.items() if value != 1}
+ENERGY = {unit: 1 / value for unit, value in ENERGIES.items() if value != 1}
+_PHRASES = {
+    "length": "the lengths were in {}",
+    "energy": "the energies were in {}",
+    "forces": "the forces were in {}",
+    "stress": "the stress were in {}",
+    "flip_forces": "the file held gradients (flip_forces is {})",
+    "flip_stress": "its sign were flipped (flip_stress is {})",
+    "energies": "the energies were {}",
 }
-_LENGTH = {"Bohr": 1 / units.Bohr, "nm": 0.1}
-_USUAL_SHEAR = 0.006  # eV/Å³, or 1 GPa
-_STRONGEST_SHEAR = 0.25  # eV/Å³, or 40 GPa, at which nearly every solid has yielded
-_OTHER_CAUSES = "check data.units, that it is not a virial, and that the energies are totals"
+_NO_UNIT_FITS = "no unit accounts for that, so check that each label belongs to its frame"
 
-Doubt = tuple[str, str]  # a code and a message
+#: A finding, and the frames that it is about.
+Objection = tuple[Finding, np.ndarray]
 
 
-def check_conventions(survey: Survey) -> Iterator[tuple[Finding, np.ndarray]]:
-    """Each finding with the frames that it is about."""
-    for file, frames in survey.parts:
-        for code, message in _doubts(survey, frames):
-            where = "" if file else f"in {survey.name(frames)}: "
-            yield finding(code, where + message, file), frames
+def check_conventions(survey: Survey) -> list[Objection]:
+    parts = [part for _, frames in survey.parts if len((part := Part.of(survey, frames)).sample)]
+    found = list(_objections(parts)) if parts else []
+    # Files that show nothing by themselves may do so together.
+    mute = [p.frames for p in parts if not (p.work or (p.bonds and p.bonds.stiffness))]
+    if not found and len(mute) > 1:
+        found = list(_objections([Part.of(survey, np.sort(np.concatenate(mute)))]))
+    return found
 
 
-def _doubts(survey: Survey, frames: np.ndarray) -> Iterator[Doubt]:
-    sound = frames[survey.sound[frames]]
-    # Coordinates in nm make nearly every frame overlap, so then those are the evidence.
-    bonds = Bonds.sample(survey, sound if 2 * len(sound) > len(frames) else frames)
-    if bonds and (doubt := _length(bonds)):
-        yield doubt
+def _objections(parts: list[Part]) -> Iterator[Objection]:
+    verdicts = length_verdicts(parts)
+    yield from _told("length-units", verdicts, parts)
+    changes = _extended([{}] * len(parts), verdicts)
+    parts = [p.changed(c) if c else p for p, c in zip(parts, changes, strict=True)]
+    if swapped := list(_swaps(parts)):
+        yield from swapped  # all that follows goes by the elements
         return
-    if 2 * len(sound) <= len(frames):
-        return
-    if bonds and (share := bonds.swapped_share()) > 0.5:
-        yield (
-            "types-swapped",
-            f"{share:.0%} of the H atoms are bonded to two or more heavier atoms, so the types "
-            "look swapped; check the order of type_map",
+    for code, verdicts in (
+        ("force-sign", sign_verdicts(parts)),
+        ("force-units", scale_verdicts(parts)),
+    ):
+        yield from _told(code, verdicts, parts)
+        changes = _extended(changes, verdicts)
+    signs, units = stress_verdicts(parts, changes)
+    yield from _told("stress-sign", signs, parts)
+    yield from _told("stress-units", units, parts)
+
+
+def _extended(changes: Sequence[Change], verdicts: Sequence[Verdict]) -> list[Change]:
+    further = {k: verdict.change or {} for verdict in verdicts for k in verdict.files}
+    return [{**change, **further.get(k, {})} for k, change in enumerate(changes)]
+
+
+def _told(code: str, verdicts: Sequence[Verdict], parts: Sequence[Part]) -> Iterator[Objection]:
+    for verdict in verdicts:
+        members = [parts[k] for k in verdict.files]
+        change = _new(verdict.change or {}, members)
+        if verdict.change is not None and not change:
+            continue
+        why = f"as if {_in_words(change)}" if change else _NO_UNIT_FITS
+        if rival := _new(verdict.rival or {}, members):
+            why += f" (or, nearly as well, as if {_in_words(rival)}: check which)"
+        seen = verdict.seen or "the labels fit best"
+        own_code = "energy-per-atom" if change.keys() == {"energies"} else code
+        yield _objection(own_code, f"{seen}, {why}", members, change)
+
+
+def _new(change: Change, parts: Sequence[Part]) -> Change:
+    return {k: v for k, v in change.items() if any(getattr(p.declared, k) != v for p in parts)}
+
+
+def _in_words(change: Change) -> str:
+    words = {key: str(v).lower() if isinstance(v, bool) else v for key, v in change.items()}
+    return " and ".join(_PHRASES[k].format(v.replace("_", " ")) for k, v in words.items())
+
+
+def _objection(code: str, message: str, parts: Sequence[Part], change: Change) -> Objection:
+    survey, frames = parts[0].survey, np.sort(np.concatenate([part.frames for part in parts]))
+    settings = cure(survey.data, frames, change) if change else {}
+    if len(files := [file for part in parts for file in part.files]) == 1:
+        return finding(code, message, files[0] or None, settings), frames
+    return finding(code, f"in {survey.name(frames)}: {message}", None, settings), frames
+
+
+def _swaps(parts: Sequence[Part]) -> Iterator[Objection]:
+    left = [part for part in parts if not part.change]
+    for part in list(left):
+        if not (part in left and (found := right_names(part))):
+            continue
+        (names, share), before = found, part.declared.rename or {}
+        peers = [other for other in left if other.declared.rename == part.declared.rename]
+        gains = [gain_from(other, names) for other in peers]
+        members = [p for p, gain in zip(peers, gains, strict=True) if gain > 0 or min(gains) >= 0]
+        left = [other for other in left if other not in members]
+        message = (
+            f"{share:.0%} of the bonded atoms have more or shorter bonds than their elements can, "
+            f"as if {listing(f'{old} were {new}' for old, new in names.items())}; "
+            "check the order of type_map"
         )
-    force_factor, stress_factor = work_factors(survey, sound)
-    yield from _forces(survey, sound[survey.data.has["forces"][sound]], bonds, force_factor)
-    yield from _stress(survey, sound[survey.data.has["virial"][sound]], bonds, stress_factor)
+        rename = {old: names.get(new, new) for old, new in ({n: n for n in names} | before).items()}
+        yield _objection("types-swapped", message, members, {"rename": rename})
 
 
-def _length(bonds: Bonds) -> Doubt | None:
-    short, middle = bonds.stretch()
-    unit = nearest(middle, _LENGTH, within=1.35) if short > 1.45 or middle < 0.2 else None
-    if unit is None:
-        return None
-    return (
-        "length-units",
-        f"bonds are {middle:.2g} times their usual length, as if in {unit}; "
-        f"if so, set data.units.length to {unit}",
-    )
-
-
-def _forces(
-    survey: Survey, frames: np.ndarray, bonds: Bonds | None, factor: float
-) -> Iterator[Doubt]:
-    if factor < 0 or (np.isnan(factor) and bonds and bonds.push_correlation() > 0.3):
-        shown = "the energy rises along the forces" if factor < 0 else "short bonds pull inwards"
-        yield (
-            "force-sign",
-            f"{shown}, so the forces look like gradients (a factor of -1); "
-            "if so, set data.units.flip_forces to true",
-        )
-    stiffness = bonds.force_factor() if bonds else np.nan
-    if stiffness > 6 or stiffness < 1 / 6:
-        unit = nearest(stiffness, ENERGY, within=np.inf)
-        yield (
-            "force-units",
-            f"bonds to hydrogen are about {stiffness:.2g} times as stiff as real ones, as if the "
-            f"forces were in {unit}/Å; if so, set data.units.energy to {unit}",
-        )
-    elif abs(np.log(abs(factor))) > np.log(1.6):
-        yield (
-            "force-units",
-            f"the forces do {abs(factor):.3g} times the work that the energies show; give both in "
-            "one system of units, with energies as totals, and declare it in data.units",
-        )
-    elif _beyond_geometry(survey, frames):
-        yield (
-            "force-units",
-            f"the median force is {typical(survey.median_force[frames]):.3g} eV/Å, more than these "
-            "distances allow; if they are in meV (a factor of 1000), kJ/mol (96.5) or kcal/mol "
-            "(23.1), set data.units.energy",
-        )
-
-
-def _beyond_geometry(survey: Survey, frames: np.ndarray) -> bool:
-    if typical(survey.median_force[frames]) < STRONGEST_BOND:
-        return False
-    views = [survey.view(i) for i in end_to_end(frames, 9).tolist()]
-    excess = [lengths(f.forces) / force_limits(f, p) for f, p in views if f.forces is not None]
-    return typical(np.concatenate(excess)) > 1
-
-
-def _stress(
-    survey: Survey, frames: np.ndarray, bonds: Bonds | None, factor: float
-) -> Iterator[Doubt]:
+def unnamed_among_named(survey: Survey) -> Iterator[Finding]:
+    """Types that are only numbered would be learnt apart from the elements that they are."""
     data = survey.data
-    if not len(frames):
+    numbered = np.char.isdecimal(data.elements)
+    if numbered.all() or not numbered.any():
         return
-    if factor < 0 or (np.isnan(factor) and bonds and bonds.virial_correlation(data.virial) < -0.4):
-        shown = "the energy changes with strain" if factor < 0 else "the bonds are stretched"
-        yield (
-            "stress-sign",
-            f"the stress runs against the way {shown}, so its sign looks flipped (a factor of -1); "
-            "if so, set data.units.flip_stress to true",
-        )
-    if abs(np.log(abs(factor))) > np.log(2):
-        unit = nearest(abs(factor), STRESS, within=1.5)
-        cure = _stress_cure(unit) if unit else f"; {_OTHER_CAUSES}"
-        yield "stress-units", f"the stress is {abs(factor):.4g} times what the energies imply{cure}"
-    frames = frames[data.pbc[frames].all(axis=1)]
-    if np.isnan(factor) and len(frames) >= min(LEAST_FRAMES, len(data)):
-        # A pressure can be of any size, but matter yields to shear.
-        stress = data.virial[frames] / survey.volume[frames, None, None]
-        usual = typical(np.abs(shear(stress)).max(axis=(1, 2)))
-        if usual > max(_STRONGEST_SHEAR, 0.1 * typical(np.abs(stress).max(axis=(1, 2)))):
-            cure = _stress_cure(nearest(usual / _USUAL_SHEAR, STRESS, within=np.inf) or "GPa")
-            yield "stress-units", f"the typical shear stress is {usual:.3g} eV/Å³{cure}"
-
-
-def _stress_cure(unit: str) -> str:
-    return (
-        f", as if in {unit} (a factor of {STRESS[unit]:.4g}); "
-        f"if so, set data.units.stress to {unit}"
+    frames = np.flatnonzero(survey.composition[:, numbered].any(axis=1))
+    maps = {tuple(names) for names in data.read_as["type_maps"]}
+    most = max(map(int, data.elements[numbered]))
+    named = [list(names) for names in maps if len(names) > most]
+    yield finding(
+        "types-mixed",
+        f"the types of {survey.name(frames)} have no names, while others are "
+        f"{listing(data.elements[~numbered])}; add type_map.raw, or name them in data.type_map",
+        cure={"data.type_map": named[0]} if len(named) == 1 else None,
     )
-
-
-def nearest(factor: float, table: Mapping[str, float], within: float) -> str | None:
-    """The unit whose factor is closest, if it is off by less than `within` times."""
-    off = {unit: abs(np.log(factor / value)) for unit, value in table.items()}
-    unit = min(off, key=off.__getitem__)
-    return unit if off[unit] < np.log(within) else None

@@ -2,44 +2,70 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
-from trainkeel.atoms.checks.baselines import BEYOND_CHEMISTRY, OTHER_PHASE, energy_groups
+from trainkeel.atoms.checks.baselines import (
+    BEYOND_CHEMISTRY,
+    OTHER_PHASE,
+    energy_groups,
+    shifted_sources,
+)
 from trainkeel.atoms.checks.codes import finding
+from trainkeel.atoms.checks.cures import cure
 from trainkeel.atoms.checks.geometry import STRONGEST_BOND, force_limits
 from trainkeel.atoms.checks.placeholders import placeholder_energies
-from trainkeel.atoms.checks.survey import Survey, typical
+from trainkeel.atoms.checks.survey import Survey, end_to_end, formulas, typical
+from trainkeel.atoms.checks.twins import shift_between
 from trainkeel.atoms.least_squares import row_blocks
-from trainkeel.base.findings import Finding
+from trainkeel.base.findings import Finding, merged_cure
 
 _COARSE = 4e-4  # eV: a float32 step that costs meV differences
 _STRAY_SHARE = 0.02
+_RANGE = 0.5  # Å, over which the repulsion of two nuclei does its work
+_MOST_FITTED = 5000
 
 
 def check_energies(survey: Survey, excused: np.ndarray) -> Iterator[Finding]:
     """`excused` marks the frames of files that are in another unit."""
-    data = survey.data
-    for i in np.flatnonzero(placeholder_energies(survey)).tolist():
-        survey.mask(i, "label-zero", "the energy is a placeholder, so it is masked", "energy")
+    data, placeholder = survey.data, placeholder_energies(survey)
     frames = np.flatnonzero(survey.usable("energy"))
+    if np.count_nonzero(placeholder) > _handful(survey, frames):  # they would drag the fit
+        frames = frames[~placeholder[frames]]
+    for i in np.flatnonzero(placeholder).tolist():
+        message = (
+            f"the energy is exactly {data.energy[i]:g}, which is a placeholder, so it is masked"
+        )
+        survey.mask(i, "label-zero", message, "energy")
     yield from _rounded(survey, frames)
     if len(frames) < 2:
         return
-    counts = survey.composition[frames]
-    total = np.clip(data.energy[frames], -1e100, 1e100)  # so that no square overflows
-    fit = _robust_fit(counts, total / data.sizes[frames])
-    if _given_per_atom(counts, total, data.sizes[frames]):
-        yield finding(
-            "energy-per-atom",
-            "the energies do not grow with the number of atoms, so they look like energies per "
-            "atom; multiply each by its frame's atom count",
-        )
-        return
+    each = np.clip(data.energy[frames], -1e100, 1e100) / data.sizes[frames]  # no square overflows
     expected, residual = np.zeros((2, len(data)))
-    expected[frames], residual[frames] = fit, total / data.sizes[frames] - fit
-    judged = frames[~(excused | _explained(survey, residual))[frames]]
-    yield from _judge(survey, energy_groups(survey, judged, residual), residual, expected)
+    expected[frames] = _robust_fit(survey.composition[frames], each)
+    residual[frames] = each - expected[frames]
+    if len(judged := frames[~(excused | _explained(survey, residual))[frames]]):
+        _mask_divided(survey, judged, expected)
+        yield from _judge(survey, energy_groups(survey, judged, residual), residual, expected)
+
+
+def _mask_divided(survey: Survey, frames: np.ndarray, expected: np.ndarray) -> None:
+    """A frame of the usual density whose whole energy is what one atom should have."""
+    data, each = survey.data, expected[frames]
+    usual = np.abs(np.log(survey.closest[frames] / typical(survey.closest[frames]))) < 0.15
+    divided = (np.abs(data.energy[frames] - each) < -0.15 * each) & (each < -OTHER_PHASE)
+    dense = survey.coordination[frames] > 0.5 * typical(survey.coordination[frames])
+    for i in frames[divided & usual & dense & (data.sizes[frames] > 4)].tolist():
+        message = (
+            f"the energy is {data.energy[i]:.7g} eV for {data.sizes[i]} atoms, so it looks like an "
+            "energy per atom, and is masked"
+        )
+        survey.mask(i, "energy-stray", message, "energy")
+
+
+def _handful(survey: Survey, among: np.ndarray) -> float:
+    return min(max(2, _STRAY_SHARE * len(survey.data)), len(among) / 3)
 
 
 def _explained(survey: Survey, residual: np.ndarray) -> np.ndarray:
@@ -74,16 +100,9 @@ def _rounded(survey: Survey, frames: np.ndarray) -> Iterator[Finding]:
         )
 
 
-def _formula(counts: np.ndarray) -> np.ndarray:
-    """One number for each row of (frames, elements), equal where the proportions are."""
-    weights = np.sqrt(np.pi + np.e * np.arange(counts.shape[1]))
-    sums = np.concatenate([counts[block] @ weights for block in row_blocks(counts)])
-    return (sums / counts.sum(axis=1)).round(10)
-
-
 def _robust_fit(counts: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Least absolute deviations, by reweighting, through the median of each composition."""
-    _, first, kind, count = np.unique(_formula(counts), True, True, True)
+    _, first, kind, count = np.unique(formulas(counts), True, True, True)
     median = values[np.lexsort((values, kind))[np.cumsum(count) - count + (count - 1) // 2]]
     counts, weight = counts[first], count.astype(float)
     atoms, blocks = counts.sum(axis=1, keepdims=True), row_blocks(counts)
@@ -100,15 +119,24 @@ def _robust_fit(counts: np.ndarray, values: np.ndarray) -> np.ndarray:
         solution = np.linalg.lstsq(matrix, vector, rcond=1e-13)[0]
         fit = np.concatenate([shares(k) @ solution for k in range(len(blocks))])
         weight = count / np.maximum(np.abs(median - fit), 1e-3)
+        if np.abs(median - fit).max() < 1e-9:
+            break
     return fit[kind]
 
 
-def _given_per_atom(counts: np.ndarray, total: np.ndarray, sizes: np.ndarray) -> bool:
+def given_per_atom(survey: Survey, frames: np.ndarray) -> bool:
     """Whether the composition explains the energies far better undivided."""
-    if sizes.max() < 1.25 * sizes.min() or len(total) < 3 + counts.shape[1]:
+    frames = end_to_end(frames[survey.has["energy"][frames]], _MOST_FITTED)
+    counts, sizes = survey.composition[frames], survey.data.sizes[frames]
+    total, counts = (
+        np.clip(survey.data.energy[frames], -1e100, 1e100),
+        counts[:, counts.any(axis=0)],
+    )
+    if len(total) < 3 + counts.shape[1] or sizes.max() < 1.25 * sizes.min():
         return False
-    divided, undivided = (_misfit(counts, values, sizes) for values in (total / sizes, total))
-    return divided > 0.1 and undivided < min(0.15, divided / 3)
+    if (divided := _misfit(counts, total / sizes, sizes)) <= 0.1:
+        return False
+    return _misfit(counts, total, sizes) < min(0.25, divided / 3)
 
 
 def _misfit(counts: np.ndarray, values: np.ndarray, sizes: np.ndarray) -> float:
@@ -125,7 +153,7 @@ def _judge(
     main, *others = sorted(groups, key=len, reverse=True)
     baselines, strays = [main], []
     file_size = np.bincount(survey.data.file_index)
-    handful = min(max(2, _STRAY_SHARE * len(survey.data)), len(main) / 3)
+    handful = _handful(survey, main)
     for group in others:
         # A handful of frames apart from their own file are strays; any other group is a baseline.
         files, count = np.unique(survey.data.file_index[group], return_counts=True)
@@ -134,37 +162,116 @@ def _judge(
         else:
             baselines.append(group)
     levels = np.array([typical(residual[group]) for group in baselines])
-    formula, widest = _formula(survey.composition), _widest(survey)
-    familiar = np.isin(formula, formula[main])
+    familiar, widest = np.isin(survey.formula, survey.formula[main]), _widest(survey)
     for i in sorted(strays):
-        level = levels[np.argmin(np.abs(levels - residual[i]))]
-        limit = BEYOND_CHEMISTRY if familiar[i] else widest
-        yield from _stray(survey, i, residual[i] - level, expected[i] + level, limit)
-    if baselines[1:]:
-        named = [
-            f"{shift:+.4g} for {survey.name(group)}"
-            for shift, group in zip(levels - levels[0], baselines[:4], strict=False)
-        ]
-        certain = all(familiar[group].any() for group in baselines)
-        caveat = "" if certain else " (compositions differ, so the shift may lie in other files)"
-        yield finding(
-            "energy-baselines",
-            f"the energies fall on {len(baselines):,} baselines, in eV/atom: {'; '.join(named)}"
-            f"{caveat}; label all frames with one method and unit, or shift them to one baseline",
+        nearest = np.argmin(np.abs(levels - residual[i]))
+        offset, limit = residual[i] - levels[nearest], BEYOND_CHEMISTRY if familiar[i] else widest
+        sound = baselines[nearest]
+        yield from _stray(
+            survey, i, sound, residual, expected[i] + levels[nearest], abs(offset) > limit
         )
+    has = survey.has["energy"]
+    groups = [group[has[group]] for group in baselines if has[group].any()]
+    if groups:
+        yield from _baselines(survey, groups, residual)
 
 
 def _stray(
-    survey: Survey, i: int, offset: float, expected: float, limit: float
+    survey: Survey, i: int, others: np.ndarray, residual: np.ndarray, expected: float, far: bool
 ) -> Iterator[Finding]:
-    energy, size = survey.data.energy[i], survey.data.sizes[i]
+    """`expected` is in eV/atom. A frame that is `far` from that is beyond any chemistry."""
+    data = survey.data
+    energy, size, origin = data.energy[i], data.sizes[i], data.origin(i)
     per_atom = size > 1 and abs(energy - expected) < 0.2 * abs(expected)
     message = (
         f"the energy is {energy:.7g} eV, where its composition suggests {expected * size:.7g} "
-        f"({offset:+.3g} eV/atom off){', so it looks like an energy per atom' if per_atom else ''}"
+        f"({energy / size - expected:+.3g} eV/atom off)"
+        f"{', so it looks like an energy per atom' if per_atom else ''}"
     )
-    if abs(offset) > limit:
+    if not survey.has["energy"][i]:
+        if far:
+            yield finding("energy-high", f"{message}; the frame is kept without it", origin)
+    elif far and _is_compressed(survey, np.array([i]), others, residual):
+        yield finding("energy-high", f"{message}; the frame is compressed, and is kept", origin)
+    elif far:
         survey.reject(i, "energy-outlier", f"{message}; recompute or remove the frame")
+    elif shift_between(survey, np.array([i]), others, residual).certain:
+        survey.mask(
+            i, "energy-stray", f"{message}; like frames rule that out, so it is masked", "energy"
+        )
     else:
-        message += "; the frame is kept, but check that it converged"
-        yield finding("energy-unusual", message, survey.data.origin(i))
+        yield finding("energy-unusual", f"{message}; its structure is unusual too", origin)
+
+
+def _is_compressed(
+    survey: Survey, frames: np.ndarray, others: np.ndarray, residual: np.ndarray
+) -> bool:
+    """Whether the frames are higher than the others by no more than their nuclei's repulsion."""
+    data, ordinary = survey.data, int(others[len(others) // 2])
+    usual = min(typical(survey.closest[others]), survey.cutoff)
+    level, at_rest = typical(residual[others]), force_limits(*survey.view(ordinary)).mean()
+    explained = []
+    for i in end_to_end(frames, 9).tolist():
+        most = _RANGE * (force_limits(*survey.view(i)).mean() - at_rest)
+        if survey.has["virial"][
+            i
+        ]:  # under a repulsion like 1 / r^n, the energy is the trace over n
+            most = min(most, abs(np.trace(data.virial[i])) / data.sizes[i])
+        explained.append(survey.closest[i] < 0.9 * usual and 0 < residual[i] - level < most)
+    return bool(np.mean(explained) > 0.5)
+
+
+def _baselines(survey: Survey, groups: list[np.ndarray], residual: np.ndarray) -> Iterator[Finding]:
+    """Of the groups that gaps in the energy part, and of the files."""
+    judged = np.concatenate(groups)
+    apart = shifted_sources(survey, judged, residual) or list(
+        _beyond_gaps(survey, groups, residual)
+    )
+    if not apart or not len(main := np.setdiff1d(judged, np.concatenate(apart))):
+        return
+    shifts = [
+        shift_between(survey, np.intersect1d(group, judged), main, residual).offset
+        for group in apart
+    ]
+    named = [
+        f"{shift:+.4g} for {survey.name(g)}" for shift, g in zip(shifts, apart[:3], strict=False)
+    ]
+    settings: dict[str, Any] = {}
+    for shift, group in zip(shifts, apart, strict=True):
+        settings = merged_cure(
+            settings, cure(survey.data, group, _one_baseline(survey, group, shift))
+        )
+    yield finding(
+        "energy-baselines",
+        f"the energies fall on {len(apart) + 1:,} baselines, in eV/atom: +0 for "
+        f"{survey.name(main)}; {'; '.join(named)}; "
+        "label all frames with one method, or keep the energies of one",
+        cure=settings,
+    )
+
+
+def _beyond_gaps(
+    survey: Survey, groups: list[np.ndarray], residual: np.ndarray
+) -> Iterator[np.ndarray]:
+    """Those of the groups that are certainly on another baseline than the first."""
+    (main, *others), file = groups, survey.data.file_index
+    for group in others:
+        offset = typical(residual[group]) - typical(residual[main])
+        high, low = (group, main) if offset > 0 else (main, group)
+        if abs(offset) > OTHER_PHASE and _is_compressed(survey, high, low, residual):
+            continue
+        familiar = np.isin(survey.formula[group], survey.formula[main]).any()
+        limit = BEYOND_CHEMISTRY if familiar else _widest(survey)
+        if abs(offset) > limit or shift_between(survey, group, main, residual).certain:
+            # With the rest of each file that is mostly in it, such as its compressed cells.
+            ours, theirs = (np.bincount(file[g], minlength=file.max() + 1) for g in (group, main))
+            yield np.union1d(group, np.flatnonzero((ours > 8 * theirs)[file]))
+
+
+def _one_baseline(survey: Survey, group: np.ndarray, shift: float) -> dict[str, Any]:
+    """A measured shift is never exact, so it is the cure only for frames with no forces."""
+    if survey.has["forces"][group].mean() > 0.95:
+        return {"energies": "ignore"}
+    declared = survey.data.read_as["files"].get(survey.data.origin(group[0]).file or "", {})
+    before = declared.get("shift", 0.0)
+    return {"shift": round((before if isinstance(before, float) else 0.0) - shift, 5)}

@@ -43,17 +43,15 @@ def mask_stresses(survey: Survey) -> None:
 
 
 def placeholder_energies(survey: Survey) -> np.ndarray:
-    """(frames,) of bool: zeros that are out of line, and one value for frames that differ."""
+    """(frames,) of bool: exact zeros, and one value for frames that differ."""
     data = survey.data
     usable, each = survey.usable("energy") & _interacting(survey), data.energy / data.sizes
     found = usable & (each == 0)
-    if found.any() and len(others := each[usable & ~found]):
-        # Energies may be given from the lowest of them, and then one zero is among near ones.
-        nearest = np.sort(np.abs(others))[:5]
-        in_line = nearest[0] <= 3 * np.ptp(nearest) or nearest[0] < 0.01
-        if in_line and np.count_nonzero(found) <= max(1, len(data.files)):
-            found[:] = False
     for _, frames in survey.parts:
+        # Energies may be given from the lowest of them, and then the next ones lead up from zero.
+        if np.count_nonzero(found[frames]) == 1:
+            lowest = np.sort(each[frames[usable[frames]]])[:6]
+            found[frames] &= lowest[0] != 0 or len(lowest) < 3 or lowest[1] > lowest[-1] / 2
         frames = frames[usable[frames] & survey.has["forces"][frames]]
         if len(frames) >= LEAST_FRAMES and np.ptp(data.energy[frames]) == 0:
             found[frames] |= np.ptp(survey.peak_force[frames]) > _FELT

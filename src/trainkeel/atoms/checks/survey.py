@@ -7,12 +7,13 @@ import numpy as np
 
 from trainkeel.atoms.checks.codes import finding
 from trainkeel.atoms.checks.geometry import lengths, overlapping
+from trainkeel.atoms.least_squares import row_blocks
 from trainkeel.atoms.neighbours import NeighbourCache, Pairs
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.findings import Finding
 
 LEAST_FRAMES = 3  # that can show a convention
-_MOST_PARTS = 32
+_MOST_PARTS = 256
 _NAMED = 3
 
 
@@ -23,17 +24,20 @@ class Survey:
         self.data = data
         self.errors: list[Finding] = []
         self.sound = np.ones(len(data), dtype=bool)
+        self.finite = np.ones(len(data), dtype=bool)  # of its labels
         #: By label, the frames that have it and have not lost it to a mask.
         self.has = {label: has.copy() for label, has in data.has.items()}
         self.masks: list[Finding] = []
         self.owner = np.repeat(np.arange(len(data)), data.sizes)  # each atom's frame
         self.composition = data.composition()
+        self.formula = formulas(self.composition)
         self.volume = np.abs(np.linalg.det(data.cell))
         self.force = lengths(data.forces)  # (atoms,)
+        self.square_force = np.bincount(self.owner, self.force**2, len(data))  # their sum
         self.median_force, self.peak_force = self._median_and_peak(self.force)
         pairs, self.closest = neighbours.measure(data)
         self.coordination = pairs / data.sizes  # neighbours an atom, within the cutoff
-        self._neighbours = neighbours
+        self._neighbours, self.cutoff = neighbours, neighbours.cutoff
         for i, (_, fault) in overlapping(data, self.closest, neighbours):
             self.reject(i, "atoms-overlap", f"{fault}; correct or remove the frame")
         self.parts = self._parts()
@@ -90,6 +94,13 @@ class Survey:
             return files
         rest = np.sort(np.concatenate([frames for _, frames in files[alone:]]))
         return [*files[:alone], (None, rest)]
+
+
+def formulas(counts: np.ndarray) -> np.ndarray:
+    """One number for each row of (frames, elements), equal where the proportions are."""
+    weights = np.sqrt(np.pi + np.e * np.arange(counts.shape[1]))
+    sums = np.concatenate([counts[block] @ weights for block in row_blocks(counts)])
+    return (sums / counts.sum(axis=1)).round(10)
 
 
 def end_to_end(indices: np.ndarray, most: int) -> np.ndarray:

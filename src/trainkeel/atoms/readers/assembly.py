@@ -14,6 +14,7 @@ from trainkeel.atoms.units import Declaration, Selection, general_values
 from trainkeel.base.findings import Origin
 
 MAX_ATOMS = 1_000_000
+_DENSEST = 3.0  # Å³ an atom; diamond has 5.7
 
 
 def require_few_atoms(count: int) -> None:
@@ -73,6 +74,8 @@ class Assembler:
             labels = {label: values for label, values in labels.items() if label != "energy"}
         bare = Frame(origin, symbols, positions, cell, pbc)
         if finding := geometry_fault(bare):
+            tiny = finding.code == "tiny-cell" and declared.length == "Angstrom" and pbc.all()
+            self._ledger.in_nm += bool(tiny and 1000 * bare.volume / len(bare) > _DENSEST)
             raise Fault(finding.code, finding.message)
         given = {k: _scaled(v, factors[k]) for k, v in labels.items() if not is_blank(v)}
         if "energy" in labels and "energy" not in given:

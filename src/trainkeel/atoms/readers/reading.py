@@ -137,6 +137,19 @@ class Reader:
                 reason = brief(error.strerror or error)
                 raise InputError(f"{error.filename or given} cannot be read: {reason}.") from None
         self._samples.close()
+        self._question_nanometres()
+
+    def _question_nanometres(self) -> None:
+        """A cell in nm is too small to be read, so the check would never see it."""
+        if not (files := [lg.file for lg in self._ledgers if lg.in_nm > max(1, lg.count / 2)]):
+            return
+        cure: dict[str, Any] = {"data.units.length": "nm"}
+        if len(files) < len(self._ledgers):
+            given = self._config.units.model_dump(exclude_defaults=True).get("files", {})
+            entries = {file: given.get(file, {}) | {"length": "nm"} for file in files}
+            cure = {"data.units.files": given | entries}
+        message = "The cells have a thousandth of the usual volume, as if the lengths were in nm."
+        self.findings.append(Finding("length-units", "error", message, files[0], cure=cure))
 
     def account(self) -> dict[str, Any]:
         """The fields of a `Reading` beside the structures, and their `Structures.read_as`."""

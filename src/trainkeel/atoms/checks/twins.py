@@ -1,0 +1,111 @@
+"""Whether two groups of frames differ in energy by more than their structures can account for."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trainkeel.atoms.checks.geometry import first_atoms, force_limits, lengths
+from trainkeel.atoms.checks.survey import Survey, end_to_end, typical
+
+LEAST_SHIFT = 0.05  # eV/atom; the heat of melting ice is 0.02
+_SLOPE = 10.0  # eV/atom for each Å by which two structures differ; diamond to fcc takes 7
+_UNSEEN_HEAT = 0.15  # eV/atom, or 1,200 K
+_NEIGHBOURS = 24
+_MOST_ATOMS = 128
+
+
+class Shift(NamedTuple):
+    offset: float  # eV/atom, from the most similar frames
+    certain: bool
+
+
+def shift_between(
+    survey: Survey, frames: np.ndarray, others: np.ndarray, residual: np.ndarray
+) -> Shift:
+    """Compare some of `frames` with their twins among `others`.
+
+    Two twins' energies may differ as those of the twin and its own twin do, and by more the less
+    alike they are. So a smooth scan is never certain, however steep it grows.
+    """
+    frames = end_to_end(frames, 16)
+    candidates = closest_traits(survey, frames, end_to_end(others, 512), 4)
+    pool = np.unique(np.concatenate([candidates.ravel(), end_to_end(others, 8)]))
+    own, theirs = (
+        np.array([_profile(survey, i) for i in each.tolist()]) for each in (frames, pool)
+    )
+    apart = _distances(survey, frames, own, pool, theirs)
+    among = _distances(survey, pool, theirs, pool, theirs) + np.diag(np.full(len(pool), np.inf))
+    twin = apart.argmin(axis=1)
+    second = among.argmin(axis=1)[twin]
+    offsets = residual[frames] - residual[pool[twin]]
+    usual = np.abs(residual[pool[twin]] - residual[pool[second]])
+    unlike = apart.min(axis=1) - np.minimum(np.nan_to_num(among[twin, second], posinf=0), 0.05)
+    noise = max(1.0, 4 / np.sqrt(len(frames))) * np.maximum(usual, typical(usual))
+    allowed = LEAST_SHIFT + noise + _SLOPE * np.maximum(unlike, 0)
+    allowed += _heat(survey, frames, pool[twin], np.sign(offsets))
+    for k, i in enumerate(frames.tolist()):
+        higher, closer = (i, 1) if offsets[k] > 0 else (int(pool[twin[k]]), -1)
+        squeeze = min(closer * (theirs[twin[k], 0] - own[k, 0]), unlike[k])
+        if squeeze > 0:  # the nuclei's repulsion is far steeper than any bond
+            allowed[k] += squeeze * force_limits(*survey.view(higher)).mean()
+    offset = typical(offsets)
+    beyond, agree = np.sign(offset) * offsets > allowed, offsets / offset > 0.3
+    return Shift(offset, bool(beyond.mean() > 0.5 and agree.mean() > 0.75))
+
+
+def _heat(survey: Survey, a: np.ndarray, b: np.ndarray, sign: np.ndarray) -> np.ndarray:
+    """The eV/atom by which the higher of two frames may be hotter, which distances hardly show."""
+    squares = [survey.square_force[i] / survey.data.sizes[i] for i in (a, b)]
+    stiffness = np.minimum(100 / np.maximum(survey.closest[a], survey.closest[b]) ** 4, 30)
+    held = np.nan_to_num(np.maximum(sign * (squares[0] - squares[1]), 0) / (2 * stiffness))
+    return np.where(survey.has["forces"][a] & survey.has["forces"][b], held, _UNSEEN_HEAT)
+
+
+def closest_traits(survey: Survey, frames: np.ndarray, pool: np.ndarray, count: int) -> np.ndarray:
+    """(frames, count): the frames of the pool that look most like each, at a glance."""
+    return pool[np.argsort(trait_distances(survey, frames, pool), axis=1, kind="stable")[:, :count]]
+
+
+def trait_distances(survey: Survey, frames: np.ndarray, pool: np.ndarray) -> np.ndarray:
+    """(frames, pool). 0.1 is a slight change, and a frame is infinitely far from itself."""
+    difference = _traits(survey, frames)[:, None] - _traits(survey, pool)
+    distance = np.nan_to_num(np.abs(difference).max(axis=2), nan=np.inf, posinf=np.inf)
+    distance[frames[:, None] == pool] = np.inf
+    return distance
+
+
+def _traits(survey: Survey, frames: np.ndarray) -> np.ndarray:
+    """Density, compression, heat and composition."""
+    return np.column_stack(
+        [
+            3 * np.log1p(survey.coordination[frames]),
+            3 * np.log(survey.closest[frames]),
+            np.log1p(survey.median_force[frames]),
+            5 * survey.composition[frames] / survey.data.sizes[frames, None],
+        ]
+    )
+
+
+def _profile(survey: Survey, index: int) -> np.ndarray:
+    """The mean distance in Å to the first neighbour, the second, and so on, up to the cutoff."""
+    frame, pairs = survey.view(index)
+    pairs = first_atoms(pairs, _MOST_ATOMS)
+    distance = lengths(pairs.vectors(frame))
+    order = np.lexsort((distance, pairs.centre))
+    centre = pairs.centre[order]
+    rank = np.arange(len(centre)) - np.searchsorted(centre, centre)
+    table = np.full((min(len(frame), _MOST_ATOMS), _NEIGHBOURS), survey.cutoff)
+    table[centre[rank < _NEIGHBOURS], rank[rank < _NEIGHBOURS]] = distance[order][
+        rank < _NEIGHBOURS
+    ]
+    return table.mean(axis=0)
+
+
+def _distances(
+    survey: Survey, a: np.ndarray, own: np.ndarray, b: np.ndarray, theirs: np.ndarray
+) -> np.ndarray:
+    """(a, b) in Å. Far neighbours count for less, and another composition for much."""
+    near = np.minimum(own[:, None], theirs)
+    geometry = (np.abs(own[:, None] - theirs) * (near[..., :1] / near) ** 2).max(axis=2)
+    shares = [survey.composition[i] / survey.data.sizes[i, None] for i in (a, b)]
+    return geometry + np.abs(shares[0][:, None] - shares[1]).sum(axis=2)
