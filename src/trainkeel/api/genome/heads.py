@@ -16,6 +16,7 @@ from trainkeel.api.sections import GenomeConfig
 from trainkeel.base import formats
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding, refuse, render
+from trainkeel.base.record import Record
 from trainkeel.base.settings import parse
 from trainkeel.engine.loader import Loader
 from trainkeel.engine.process import choose_device
@@ -72,7 +73,7 @@ class Split(NamedTuple):
 
     head: Head
     dataset: Dataset
-    name: str
+    names: list[str]
     windows: Windows
     #: The positions, among the data's tracks, of those that the head gives.
     columns: list[int]
@@ -94,7 +95,7 @@ def open_split(
     """Match a data set to the model's record, and open the split that `--split` names.
 
     `train`, `valid` and `test` also stand for folds in those roles. Data that has no part for
-    testing is taken whole by default.
+    testing is taken whole by default, if the model can tell which windows it was trained on.
     """
     run = data_of_run(loaded)
     own = (source for source in run.sources if Path(source.path).resolve() == Path(path).resolve())
@@ -126,8 +127,8 @@ def open_split(
     head = Head(
         model, match.head, tracks, learnt.strand_pair, request, None if in_place else outputs
     )
-    names, of_training = _split_names(source, dataset, request.split)
-    return Split(head, dataset, ", ".join(names), dataset.split(names), columns, of_training)
+    names, of_training = _split_names(source, dataset, request.split, model.record)
+    return Split(head, dataset, names, dataset.split(names), columns, of_training)
 
 
 def accept(findings: list[Finding], config: GenomeConfig) -> None:
@@ -139,12 +140,12 @@ def accept(findings: list[Finding], config: GenomeConfig) -> None:
 
 
 def _split_names(
-    source: SourceConfig, dataset: Dataset, asked: str | None
+    source: SourceConfig, dataset: Dataset, asked: str | None, record: Record
 ) -> tuple[list[str], bool]:
     """The splits that are meant, and whether they were asked for and are for training."""
     roles = source.roles(dataset.splits) if _has_roles(source, dataset) else {}
     if asked is None:
-        return roles.get("test") or list(dataset.splits), False
+        return roles.get("test") or list(dataset.splits if record.samples else ["test"]), False
     names = [asked] if asked in dataset.splits else roles.get(asked) or [asked]
     return names, set(names) <= set(roles.get("train", ()))
 

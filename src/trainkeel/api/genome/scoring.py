@@ -48,9 +48,11 @@ class _Scores:
     by_track: dict[str, Tensor]
 
 
-def score(loaded: Loaded, paths: Sequence[str], request: Request) -> dict[str, Any]:
+def score(loaded: Loaded, paths: Sequence[Any], request: Request) -> dict[str, Any]:
     """Score the windows that the model was not trained on, and apart from them the others."""
     request.allow("seqnn", [*_FLAGS, "out"], (*_KEYS, "loss."))
+    if not (paths and all(isinstance(path, str) for path in paths)):
+        raise InputError("SeqNN is tested on paths: data folders, or targets tables.")
     if request.out:
         inputs = [Path(path, name) for path in paths for name in ("", "targets.txt")]
         _spare_inputs(request.out, loaded.path, *inputs)
@@ -72,10 +74,12 @@ def score(loaded: Loaded, paths: Sequence[str], request: Request) -> dict[str, A
         raise InputError(f"--out is {request.out}, but every window was trained on. Give --split.")
     if request.out:
         _write_table(request.out, rows)
-    result = _summary(unseen) | {"left_out": left_out}
-    result |= {"tracks": rows} if rows else {}
-    result |= {"trained": _summary(trained)} if trained else {}
-    return result | {"groups": {scores.path: _summary([scores]) for scores in unseen}}
+    groups = {
+        path: _apart(*([s for s in sets if s.path == path] for sets in (unseen, trained)))
+        for path in paths
+    }
+    result = _apart(unseen, trained) | {"left_out": left_out, "groups": groups}
+    return result | ({"tracks": rows} if rows else {})
 
 
 def _sound(split: Split, config: GenomeConfig) -> Windows:
@@ -87,7 +91,7 @@ def _sound(split: Split, config: GenomeConfig) -> Windows:
         None,
         loss.takes_counts,
         binary=loss.kind == "bce",
-        name=split.name,
+        name=", ".join(split.names),
     )
     findings = checks.overriding(findings, config.check.allow)
     refuse([found for found in findings if found.bars_set], CODES)
@@ -103,7 +107,7 @@ def _trained_on(split: Split, windows: Windows, config: GenomeConfig) -> set[Ori
         return set()
     leaks = checks.recorded_leaks(split.head.model.record, windows, "the model")
     leaks = checks.overriding(leaks, config.check.allow)
-    if leaks:
+    if leaks and set(split.names) != set(split.dataset.splits):  # or they are to be expected
         log.info(render(leaks))
     if seen := checks.left_out(leaks, checks.LEAKS):
         log.warning(
@@ -125,6 +129,10 @@ def _scores(path: str, split: Split, windows: Windows, loss: TrackLossConfig) ->
         sums = sums + metrics.tally(outputs, targets, loss.kind == "bce").cpu()
     by_track = metrics.by_track(sums)
     return [_Scores(path, split.head.tracks, len(windows), total / len(windows), by_track)]
+
+
+def _apart(unseen: Sequence[_Scores], trained: Sequence[_Scores]) -> dict[str, Any]:
+    return _summary(unseen) | ({"trained": _summary(trained)} if trained else {})
 
 
 def _summary(sets: Sequence[_Scores]) -> dict[str, Any]:

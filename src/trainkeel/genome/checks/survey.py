@@ -84,9 +84,10 @@ class Survey:
     def _visit(self, i: int, profile: Profile, counts: bool) -> None:
         origin, faulty = self.windows.origin(i), _is_faulty(profile, counts).any()
         saturated = _is_saturated(profile) & np.isfinite(profile.mean)
-        self.saturated += saturated
-        self.saturated_windows += bool(saturated.any())
-        if faulty or saturated.any():
+        if is_saturated := saturated.any():
+            self.saturated += saturated
+            self.saturated_windows += 1
+        if faulty or is_saturated:
             for code, text in _faults(self.windows[i], self.dataset.tracks, counts):
                 self.findings.append(finding(code, f"{text}. {_CURES[code]}.", origin))
         if not faulty:

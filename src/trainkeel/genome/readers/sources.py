@@ -48,6 +48,7 @@ def is_genome_data(path: str | Path) -> bool:
     return header is not None and (
         not {"sum_stat", "strand_pair", "clip", "clip_soft"}.isdisjoint(header[2])
         or (header[1] == "\t" and header[2][:2] == ["", "identifier"])
+        or (path.parent / STATISTICS).exists()
         or b".bw" in head.lower()
         or b".bigwig" in head.lower()
     )
