@@ -16,7 +16,8 @@ from trainkeel.genome.windows import GAP, Interval, Windows
 _POSITION_BITS = 34
 #: So many bases at one place are never alike in two genomes by chance.
 _LANDMARK_BASES = 32
-_MOST_LANDMARKS = 1024
+#: Over a mammal's genome, one of Borzoi's windows then holds one.
+_MOST_LANDMARKS = 8192
 _WITNESSES = 8
 _NOWHERE = (-1, -1)
 
