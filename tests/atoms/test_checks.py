@@ -224,19 +224,6 @@ def test_a_leak_is_found_reordered_wrapped_and_rounded(frames):
     assert check(frames, [replace(copy, positions=nudged)]) == []
 
 
-@pytest.mark.parametrize(
-    ("factor", "code", "cure"),
-    [
-        (-1, "stress-sign", "flip_stress"),
-        (1 / units.GPa, "stress-units", "times what the energies imply"),
-        (10 / units.GPa, "stress-units", "times what the energies imply"),
-    ],
-)
-def test_stress_conventions_show_in_the_work(strained, factor, code, cure):
-    (found,) = check(scale(strained, "virial", factor))
-    assert (found.code, found.place, cure in found.message) == (code, "a.xyz", True)
-
-
 def test_gradients_show_in_the_bonds_and_in_the_work(frames):
     path = [label(Atoms("Cu2", [[0, 0, 0], [0, 0, 1.7 + 0.05 * i]]), i) for i in range(30)]
     assert check(path) == []

@@ -5,9 +5,12 @@ from functools import cache
 
 import numpy as np
 import pytest
-from ase import units
+from faults import FAULTS, assert_cured, cure_of, refusals, write
 
+import trainkeel
 from trainkeel.atoms.checks import check_structures, diagnose
+from trainkeel.atoms.checks.survey import end_to_end
+from trainkeel.atoms.config import DataConfig
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.readers import read
 from trainkeel.atoms.structures import Structures
@@ -21,6 +24,12 @@ SETS = {
     "mixed": "deepmd-layouts/mixed-type",
     "hdf5": "deepmd-layouts/hdf5/test.hdf5",
 }
+WITH_FORCES = {name: path for name, path in SETS.items() if name != "hdf5"} | {
+    "copper": "copper/test.json",
+    "tantalum": "tantalum/*.xyz",
+    "acetylacetone": "acetylacetone/*.xyz",
+}
+TANTALUM = {"stress": "bar", "flip_stress": True}
 # The HDF5 frame holds random numbers.
 TRUE_WARNINGS = {
     "water": {"energy-float32"},
@@ -65,25 +74,61 @@ def test_forces_1000_times_too_large(load, name, share):
 
 
 @pytest.mark.parametrize(
-    ("name", "factors", "cure"),
+    ("path", "target"),
     [
-        ("water", {"forces": -1}, "flip_forces"),
-        ("silicon", {"forces": -1}, "flip_forces"),
-        ("nopbc", {"forces": -1}, "flip_forces"),
-        ("silicon", {"virial": -1}, "flip_stress"),
-        ("virial", {"virial": -1}, "flip_stress"),
-        ("silicon", {"virial": 10 / units.GPa}, "times what the energies imply"),
-        ("virial", {"virial": 1 / units.GPa}, "shear stress"),
-        ("water", {"forces": 23.06, "energy": 23.06}, "in kcal/mol"),
-        ("water", {"forces": 1 / units.Hartree, "energy": 1 / units.Hartree}, "in Hartree"),
-        ("silicon", {"positions": 1 / units.Bohr, "cell": 1 / units.Bohr}, "in Bohr"),
+        ("tantalum/*.xyz", None),
+        ("copper/test.json", None),
+        ("silicon/*.json", None),
+        ("acetylacetone/*.xyz", None),
+        ("li-o/Li-O.json", None),
+        ("li-o/Li-O.json", "band_gap"),
+        ("crystals/dielectric_constant.json.gz", "poly_total"),
+        ("crystals/bulk_moduli.json", "bulk_moduli"),
+        ("molecules/molecules.json", "u0_atom"),
+        ("molecules/qm9_sample.json", "U0"),
     ],
 )
-def test_a_wrong_convention_is_refused_with_its_cure(load, name, factors, cure):
-    frames = [replace(f, **{k: getattr(f, k) * v for k, v in factors.items()}) for f in load(name)]
-    findings = [f for f in check(frames) if f.code != "energy-float32"]
-    assert findings[0].bars_set
-    assert cure in findings[0].message
+def test_the_other_sets_lose_nothing(shared, path, target):
+    settings = {"data.units": TANTALUM} if "tantalum" in path else {}
+    found = trainkeel.check(data=shared / "data" / path, target=target, settings=settings)
+    lost = [f for f in found if f.severity == "error" or f.label or f.code == "fixed-atoms"]
+    assert [f for f in lost if f.code != "split-leak"] == []
+
+
+@pytest.fixture(scope="module")
+def files_of(shared):
+    """Up to 30 frames of each file of a set, which is about as many as the check measures."""
+
+    @cache
+    def files(name):
+        config = DataConfig(units=TANTALUM if name == "tantalum" else {})
+        data = read([str(shared / "data" / WITH_FORCES[name])], config).structures
+        most = 12 if name == "water" else 30
+        return [[data[i] for i in end_to_end(own, most)] for own in data.by_file().values()]
+
+    return files
+
+
+@pytest.mark.parametrize("name", WITH_FORCES)
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "gradients",
+        "kcal/mol",
+        "forces in kcal/mol",
+        "atomic units",
+        "labels in Hartree",
+        "forces in Hartree",
+    ],
+)
+def test_a_wrong_convention_is_refused_with_its_cure(files_of, tmp_path, name, fault):
+    files = files_of(name)
+    paths = [write(tmp_path / f"{k}.xyz", frames, fault) for k, frames in enumerate(files)]
+    assert_cured(paths, [frame for frames in files for frame in frames], FAULTS[fault].code)
+
+
+def test_tantalum_as_it_ships_gets_the_units_of_its_source(shared):
+    assert cure_of(refusals([str(shared / "data/tantalum/*.xyz")])) == TANTALUM
 
 
 def test_a_swapped_type_map(load):

@@ -71,6 +71,7 @@ ForceUnit = Literal[
     "kJ/mol/nm",
 ]
 StressUnit = Literal["eV/Angstrom^3", "GPa", "kbar", "bar", "energy/length^3"]
+StressKind = Literal["stress", "virial"]
 Energies = Literal["total", "per_atom", "ignore"]
 
 
@@ -81,6 +82,7 @@ class FileUnits(Section):
     length: LengthUnit | None = None
     forces: ForceUnit | None = None
     stress: StressUnit | None = None
+    stress_kind: StressKind | None = None
     flip_stress: bool | None = None
     flip_forces: bool | None = None
     energies: Energies | None = None
@@ -99,6 +101,8 @@ class Units(Section):
     """Of forces, if they are not in `energy` over `length`."""
     stress: StressUnit = "eV/Angstrom^3"
     """Of stress labels."""
+    stress_kind: StressKind | None = None
+    """What the files' stress or virial is in truth, if its key has the name of the other."""
     stress_order: str | dict[str, str] | None = None
     """Of six values, if not `xx yy zz yz xz xy`; or such text by group, with a `default`."""
     flip_stress: bool = False

@@ -89,6 +89,8 @@ class ReadAs(TypedDict):
     files: dict[str, dict[str, Any]]
     #: The files that gave a stress, and not only a virial.
     stresses: list[str]
+    #: The files that gave either as six values, whose order is a convention.
+    six_stresses: list[str]
     type_maps: list[list[str]]
 
 
@@ -168,12 +170,13 @@ class Structures(Sequence[Frame]):
     @cached_property
     def read_as(self) -> ReadAs:
         """Frames that no reader made count as read in eV and Å."""
-        whole = ReadAs(units={}, files={}, stresses=[], type_maps=[])
+        whole = ReadAs(units={}, files={}, stresses=[], six_stresses=[], type_maps=[])
         for columns in dict.fromkeys(columns for columns, _ in self.pieces):
             if own := columns.notes.get("read_as"):
                 whole["units"] |= own["units"]
                 whole["files"] |= own["files"]
                 whole["stresses"] += own["stresses"]
+                whole["six_stresses"] += own["six_stresses"]
                 whole["type_maps"] += own["type_maps"]
         return whole
 

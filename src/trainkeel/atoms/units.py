@@ -41,11 +41,16 @@ class Declaration:
     length: str = "Angstrom"
     forces: str = "energy/length"
     stress: str = "eV/Angstrom^3"
+    stress_kind: str | None = None
     flip_stress: bool = False
     flip_forces: bool = False
     energies: str = "total"
     shift: float | dict[str, float] | None = None
     rename: dict[str, str] | None = None
+
+    def tensor(self, named: str) -> str:
+        """Whether a key that is named as a `stress` or as a `virial` holds the one or the other."""
+        return self.stress_kind or named
 
     def factors(self) -> dict[str, float]:
         """What turns the file's length and each of its labels into eV, Å and ASE's signs."""

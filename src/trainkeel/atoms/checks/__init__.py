@@ -66,8 +66,6 @@ def check_structures(
         magnitudes.reject_stresses(survey, excused=odd_stress)
         warnings += check_energies(survey, excused=odd_energy)
         warnings += check_duplicates(survey, first_valid=len(train))
-        if not any(warning.bars_set for warning in warnings):  # which would be the cause
-            warnings += list(labels.inconsistent(survey, warnings))
         warnings += magnitudes.net_forces(survey)
         warnings += labels.coverage(survey)
     if valid:

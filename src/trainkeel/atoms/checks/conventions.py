@@ -10,26 +10,35 @@ import numpy as np
 
 from trainkeel.atoms.checks.codes import finding
 from trainkeel.atoms.checks.cures import cure
+from trainkeel.atoms.checks.hearing import (
+    Misreading,
+    gathered,
+    in_right_length,
+    objects,
+    wrong_signs,
+    wrong_units,
+)
 from trainkeel.atoms.checks.parts import Part
-from trainkeel.atoms.checks.scales import length_verdicts, scale_verdicts, sign_verdicts
-from trainkeel.atoms.checks.stresses import stress_verdicts
+from trainkeel.atoms.checks.readings import Change
 from trainkeel.atoms.checks.survey import Survey, listing
-from trainkeel.atoms.checks.swaps import gain_from, right_names
-from trainkeel.atoms.checks.witnesses import Change, Verdict
+from trainkeel.atoms.checks.swaps import leaning, right_names
+from trainkeel.atoms.checks.witnesses import CERTAIN, OFF_DIAGONAL, Witness
 from trainkeel.atoms.units import ENERGIES, STRESSES
 from trainkeel.base.findings import Finding
 
 # What a number is multiplied by when it is written in each unit.
 STRESS = {unit: 1 / value for unit, value in STRESSES.items() if value != 1}
 ENERGY = {unit: 1 / value for unit, value in ENERGIES.items() if value != 1}
-_PHRASES = {
-    "length": "the lengths were in {}",
-    "energy": "the energies were in {}",
-    "forces": "the forces were in {}",
-    "stress": "the stress were in {}",
-    "flip_forces": "the file held gradients (flip_forces is {})",
-    "flip_stress": "its sign were flipped (flip_stress is {})",
-    "energies": "the energies were {}",
+#: For each setting: the code of its fault, the quantity that it is about, and what it says.
+_SETTINGS = {
+    "length": ("length-units", "length", "the lengths were in {}"),
+    "energy": ("force-units", "energy", "the energies were in {}"),
+    "forces": ("force-units", "forces", "the forces were in {}"),
+    "energies": ("energy-per-atom", "energy", "the energies were {}"),
+    "stress_kind": ("stress-units", "virial", "the key held a {}"),
+    "stress": ("stress-units", "virial", "the stress were in {}"),
+    "flip_forces": ("force-sign", "forces", "their sign were flipped (flip_forces: {})"),
+    "flip_stress": ("stress-sign", "virial", "its sign were flipped (flip_stress: {})"),
 }
 _NO_UNIT_FITS = "no unit accounts for that, so check that each label belongs to its frame"
 
@@ -41,48 +50,90 @@ def check_conventions(survey: Survey) -> list[Objection]:
     parts = [part for _, frames in survey.parts if len((part := Part.of(survey, frames)).sample)]
     found = list(_objections(parts)) if parts else []
     # Files that show nothing by themselves may do so together.
-    mute = [p.frames for p in parts if not (p.work or (p.bonds and p.bonds.stiffness))]
-    if not found and len(mute) > 1:
+    mute = [p.frames for p in parts if not any(w.of == "forces" for w in p.witnesses)]
+    if not found and len(mute) == len(parts) > 1:
         found = list(_objections([Part.of(survey, np.sort(np.concatenate(mute)))]))
     return found
 
 
 def _objections(parts: list[Part]) -> Iterator[Objection]:
-    verdicts = length_verdicts(parts)
-    yield from _told("length-units", verdicts, parts)
-    changes = _extended([{}] * len(parts), verdicts)
-    parts = [p.changed(c) if c else p for p, c in zip(parts, changes, strict=True)]
     if swapped := list(_swaps(parts)):
         yield from swapped  # all that follows goes by the elements
         return
-    for code, verdicts in (
-        ("force-sign", sign_verdicts(parts)),
-        ("force-units", scale_verdicts(parts)),
-    ):
-        yield from _told(code, verdicts, parts)
-        changes = _extended(changes, verdicts)
-    signs, units = stress_verdicts(parts, changes)
-    yield from _told("stress-sign", signs, parts)
-    yield from _told("stress-units", units, parts)
+    parts = [part.studied if part.looks_odd else part for part in parts]
+    doubts = [objects(w) for own in gathered(parts)[0] for w in own]
+    doubts += [w.ratio < 0 and w.clarity >= CERTAIN for part in parts for w in part.witnesses]
+    doubts += [w.order != OFF_DIAGONAL for part in parts for w in part.witnesses]
+    doubts += [objects(w) for part in parts for w in part.length_witnesses]
+    if not any(doubts):
+        return
+    as_read = [part.studied for part in parts]
+    parts = in_right_length(as_read)
+    lengths = {part: read.length_witnesses for part, read in zip(parts, as_read, strict=True)}
+    units = wrong_units(parts)
+    for each in units:
+        against = [*(w for p in each.parts for w in lengths[p] if objects(w)), *each.against]
+        yield from _told(each, [(witness, witness.seen) for witness in against], "units")
+    for each in wrong_signs(parts, units):
+        yield from _told(each, [(w, w.seen_negative) for w in each.against], "sign")
+    yield from _misordered(parts)
 
 
-def _extended(changes: Sequence[Change], verdicts: Sequence[Verdict]) -> list[Change]:
-    further = {k: verdict.change or {} for verdict in verdicts for k in verdict.files}
-    return [{**change, **further.get(k, {})} for k, change in enumerate(changes)]
+def _told(found: Misreading, seen: list[tuple[Witness, str]], fault: str) -> Iterator[Objection]:
+    """A finding for each code whose settings have to change."""
+    parts, change, rival = found.parts, _new(found.change, found.parts), found.rival
+    if not change and seen:
+        yield _incurable(parts, seen, fault)
+    for code in dict.fromkeys(_SETTINGS[key][0] for key in change):
+        own, other = (
+            {key: value for key, value in each.items() if _SETTINGS[key][0] == code}
+            for each in (change, _new(rival, parts))
+        )
+        about = {_SETTINGS[key][1] for key in own}
+        about |= {"forces"} if "energy" in own else set()
+        phrases = [phrase for witness, phrase in seen if about & {witness.of, witness.over}]
+        message = f"{phrases[0] if phrases else 'the labels fit best'}, as if {_in_words(own)}"
+        if other and other != own:
+            message += f" (or, nearly as well, as if {_in_words(other)}: check which)"
+        yield _objection(code, message, parts, own)
 
 
-def _told(code: str, verdicts: Sequence[Verdict], parts: Sequence[Part]) -> Iterator[Objection]:
-    for verdict in verdicts:
-        members = [parts[k] for k in verdict.files]
-        change = _new(verdict.change or {}, members)
-        if verdict.change is not None and not change:
-            continue
-        why = f"as if {_in_words(change)}" if change else _NO_UNIT_FITS
-        if rival := _new(verdict.rival or {}, members):
-            why += f" (or, nearly as well, as if {_in_words(rival)}: check which)"
-        seen = verdict.seen or "the labels fit best"
-        own_code = "energy-per-atom" if change.keys() == {"energies"} else code
-        yield _objection(own_code, f"{seen}, {why}", members, change)
+def _incurable(parts: list[Part], seen: list[tuple[Witness, str]], fault: str) -> Objection:
+    witness, phrase = seen[0]
+    code = f"{'stress' if witness.of == 'virial' else 'force'}-{fault}"
+    if fault == "units":
+        return _objection(code, f"{phrase}; {_NO_UNIT_FITS}", parts, {})
+    message = f"{phrase}, and no flip of the forces or the stress mends that; check the sign"
+    return _objection(
+        "energy-sign", f"{message} of the energies, which fall as atoms bind", parts, {}
+    )
+
+
+def _misordered(parts: list[Part]) -> Iterator[Objection]:
+    """There is one order for all files, and it holds only for those that give six values."""
+    certain = [
+        (p, w.order)
+        for p in parts
+        for w in p.witnesses
+        if w.over == "forces" and w.clarity >= CERTAIN
+    ]
+    if not (wrong := [(part, order) for part, order in certain if order != OFF_DIAGONAL]):
+        return
+    survey, order = parts[0].survey, wrong[0][1]
+    read_as, true = survey.data.read_as, dict(zip(OFF_DIAGONAL, order, strict=True))
+    frames = np.sort(np.concatenate([part.frames for part, _ in wrong]))
+    message = (
+        f"in {survey.name(frames)}: the shear stress matches the forces only if what is read as "
+        f"{listing(OFF_DIAGONAL)} is {listing(order)}; export it again, "
+        "or set data.units.stress_order"
+    )
+    declared = read_as["units"].get("stress_order", "xx yy zz yz xz xy")
+    sixes = [order for part, order in certain if part.files[0] in read_as["six_stresses"]]
+    settings = {}
+    if isinstance(declared, str) and sixes == [order] * len(wrong):
+        names = ["".join(sorted(name)) for name in declared.lower().replace(",", " ").split()]
+        settings["data.units.stress_order"] = " ".join(true.get(name, name) for name in names)
+    yield finding("stress-order", message, cure=settings), frames
 
 
 def _new(change: Change, parts: Sequence[Part]) -> Change:
@@ -91,29 +142,29 @@ def _new(change: Change, parts: Sequence[Part]) -> Change:
 
 def _in_words(change: Change) -> str:
     words = {key: str(v).lower() if isinstance(v, bool) else v for key, v in change.items()}
-    return " and ".join(_PHRASES[k].format(v.replace("_", " ")) for k, v in words.items())
+    return " and ".join(_SETTINGS[k][2].format(v.replace("_", " ")) for k, v in words.items())
 
 
 def _objection(code: str, message: str, parts: Sequence[Part], change: Change) -> Objection:
     survey, frames = parts[0].survey, np.sort(np.concatenate([part.frames for part in parts]))
-    settings = cure(survey.data, frames, change) if change else {}
+    settings = cure(survey.data, frames, change)
     if len(files := [file for part in parts for file in part.files]) == 1:
         return finding(code, message, files[0] or None, settings), frames
     return finding(code, f"in {survey.name(frames)}: {message}", None, settings), frames
 
 
 def _swaps(parts: Sequence[Part]) -> Iterator[Objection]:
-    left = [part for part in parts if not part.change]
+    left = list(parts)
     for part in list(left):
         if not (part in left and (found := right_names(part))):
             continue
         (names, share), before = found, part.declared.rename or {}
         peers = [other for other in left if other.declared.rename == part.declared.rename]
-        gains = [gain_from(other, names) for other in peers]
+        gains = [leaning(other, names) for other in peers]
         members = [p for p, gain in zip(peers, gains, strict=True) if gain > 0 or min(gains) >= 0]
         left = [other for other in left if other not in members]
         message = (
-            f"{share:.0%} of the bonded atoms have more or shorter bonds than their elements can, "
+            f"{share:.0%} of the atoms of one type have bonds that their element cannot have, "
             f"as if {listing(f'{old} were {new}' for old, new in names.items())}; "
             "check the order of type_map"
         )

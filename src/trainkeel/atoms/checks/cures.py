@@ -20,6 +20,8 @@ def cure(data: Structures, frames: np.ndarray, change: Mapping[str, Any]) -> dic
     It holds absolute values, and keeps the entries that the user has. It is empty if the frames
     are in memory and cannot be named, or too scattered to list.
     """
+    if not change:
+        return {}
     units, read_as = data.read_as["units"], data.read_as["files"]
     entries: dict[str, dict[str, Any]] = {k: dict(v) for k, v in units.get("files", {}).items()}
     files = np.unique(data.file_index[frames]).tolist()

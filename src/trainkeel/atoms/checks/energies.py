@@ -166,10 +166,11 @@ def _judge(
     for i in sorted(strays):
         nearest = np.argmin(np.abs(levels - residual[i]))
         offset, limit = residual[i] - levels[nearest], BEYOND_CHEMISTRY if familiar[i] else widest
-        sound = baselines[nearest]
-        yield from _stray(
-            survey, i, sound, residual, expected[i] + levels[nearest], abs(offset) > limit
+        far, level = abs(offset) > limit, expected[i] + levels[nearest]
+        compressed = far and any(
+            _is_compressed(survey, np.array([i]), g, residual) for g in baselines
         )
+        yield from _stray(survey, i, baselines[nearest], residual, level, far, compressed)
     has = survey.has["energy"]
     groups = [group[has[group]] for group in baselines if has[group].any()]
     if groups:
@@ -177,7 +178,13 @@ def _judge(
 
 
 def _stray(
-    survey: Survey, i: int, others: np.ndarray, residual: np.ndarray, expected: float, far: bool
+    survey: Survey,
+    i: int,
+    others: np.ndarray,
+    residual: np.ndarray,
+    expected: float,
+    far: bool,
+    compressed: bool,
 ) -> Iterator[Finding]:
     """`expected` is in eV/atom. A frame that is `far` from that is beyond any chemistry."""
     data = survey.data
@@ -191,7 +198,7 @@ def _stray(
     if not survey.has["energy"][i]:
         if far:
             yield finding("energy-high", f"{message}; the frame is kept without it", origin)
-    elif far and _is_compressed(survey, np.array([i]), others, residual):
+    elif compressed:
         yield finding("energy-high", f"{message}; the frame is compressed, and is kept", origin)
     elif far:
         survey.reject(i, "energy-outlier", f"{message}; recompute or remove the frame")
@@ -207,17 +214,22 @@ def _is_compressed(
     survey: Survey, frames: np.ndarray, others: np.ndarray, residual: np.ndarray
 ) -> bool:
     """Whether the frames are higher than the others by no more than their nuclei's repulsion."""
-    data, ordinary = survey.data, int(others[len(others) // 2])
+    others = others[
+        np.argsort(residual[others])[: 1 + len(others) // 4]
+    ]  # as some are squeezed too
+    data, ordinary = survey.data, int(others[-1])
     usual = min(typical(survey.closest[others]), survey.cutoff)
     level, at_rest = typical(residual[others]), force_limits(*survey.view(ordinary)).mean()
     explained = []
     for i in end_to_end(frames, 9).tolist():
         most = _RANGE * (force_limits(*survey.view(i)).mean() - at_rest)
-        if survey.has["virial"][
-            i
-        ]:  # under a repulsion like 1 / r^n, the energy is the trace over n
+        # Under a repulsion like 1 / r^n, the energy is the virial's trace over n.
+        if survey.has["virial"][i]:
             most = min(most, abs(np.trace(data.virial[i])) / data.sizes[i])
-        explained.append(survey.closest[i] < 0.9 * usual and 0 < residual[i] - level < most)
+        dense = survey.coordination[i] > 1.25 * typical(survey.coordination[others])
+        explained.append(
+            (dense or survey.closest[i] < 0.9 * usual) and 0 < residual[i] - level < most
+        )
     return bool(np.mean(explained) > 0.5)
 
 
@@ -272,6 +284,9 @@ def _one_baseline(survey: Survey, group: np.ndarray, shift: float) -> dict[str, 
     """A measured shift is never exact, so it is the cure only for frames with no forces."""
     if survey.has["forces"][group].mean() > 0.95:
         return {"energies": "ignore"}
+    whole = np.isin(survey.data.file_index, survey.data.file_index[group]).sum() == len(group)
+    if not whole:
+        return {}  # a wrong unit, or phases far apart, would split one file in the same way
     declared = survey.data.read_as["files"].get(survey.data.origin(group[0]).file or "", {})
     before = declared.get("shift", 0.0)
     return {"shift": round((before if isinstance(before, float) else 0.0) - shift, 5)}

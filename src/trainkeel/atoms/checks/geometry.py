@@ -36,6 +36,11 @@ def lengths(vectors: np.ndarray) -> np.ndarray:
     return np.sqrt(np.einsum("...k,...k->...", vectors, vectors))
 
 
+def shear(tensors: np.ndarray) -> np.ndarray:
+    """(n, 3, 3) without their hydrostatic part."""
+    return tensors - np.trace(tensors, axis1=1, axis2=2)[:, None, None] * np.eye(3) / 3
+
+
 def first_atoms(pairs: Pairs, count: int) -> Pairs:
     """The pairs around the first atoms only, to bound the cost of a large frame."""
     end = int(np.count_nonzero(pairs.centre < count))

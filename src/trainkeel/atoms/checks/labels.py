@@ -10,8 +10,6 @@ from trainkeel.atoms.checks.survey import Survey, listing
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.findings import Finding
 
-_CONFLICTING = 0.05  # of the frames
-
 
 def missing_labels(
     data: Structures, terms: Mapping[str, str], keys_present: Sequence[str]
@@ -64,17 +62,6 @@ def coverage(survey: Survey) -> Iterator[Finding]:
                 f"{has.sum():,} of {len(data):,} frames have {label}; the loss leaves that label "
                 f"out for {survey.name(lacking)}",
             )
-
-
-def inconsistent(survey: Survey, findings: Sequence[Finding]) -> Iterator[Finding]:
-    """A few copies that disagree are noise. Many are two methods, which no model can both fit."""
-    conflicts = [f for f in findings if f.code == "labels-conflict"]
-    if len(conflicts) > max(2, _CONFLICTING * len(survey.data)) and not survey.data.targets.size:
-        yield finding(
-            "labels-inconsistent",
-            f"{len(conflicts):,} of {len(survey.data):,} frames, such as {conflicts[0].place}, are "
-            "copies of others with different labels; keep the labels of one method",
-        )
 
 
 def _word(values: np.ndarray) -> str:

@@ -10,6 +10,7 @@ from trainkeel.atoms.checks.survey import Survey, end_to_end, typical
 
 _MOST_FORMULAS = 64
 _PHASES = 0.35  # eV/atom, between the lowest frames of two files of one material
+_FORMATION = 2.0  # eV/atom, between a compound and a mixture of others
 _COHESION = 9.0  # eV/atom, at most
 
 
@@ -21,6 +22,7 @@ class Levels:
     energy: np.ndarray  # (formulas,) for each atom, as read
     atoms: np.ndarray  # (formulas,) in the frames that have them
     closest: float  # Å, between two atoms of such a frame
+    coordination: float  # NaN if its lengths were read in another unit
 
     @classmethod
     def of(cls, survey: Survey, frames: np.ndarray, scale: float, bond: float) -> "Levels | None":
@@ -35,11 +37,16 @@ class Levels:
         sizes = data.sizes[frames[low]]
         closest = scale * typical(survey.closest[frames[low]])
         closest = closest if closest < np.inf else bond
-        return cls(survey.composition[frames[low]] / sizes[:, None], each[low], sizes, closest)
+        coordination = typical(survey.coordination[frames[low]]) if scale == 1 else np.nan
+        shares = survey.composition[frames[low]] / sizes[:, None]
+        return cls(shares, each[low], sizes, closest, coordination)
 
     def over(self, other: "Levels") -> tuple[float, float] | None:
         """The ratio of two files' energies, and the eV/atom by which they may rightly differ."""
-        slack = _PHASES if abs(np.log(self.closest / other.closest)) < 0.2 else _COHESION
+        unlike = abs(np.log(self.closest / other.closest)) > 0.2
+        unlike |= abs(np.log((1 + self.coordination) / (1 + other.coordination))) > 0.5
+        same = (np.abs(self.shares[:, None] - other.shares).max(axis=2) < 0.05).any(axis=1)
+        slack = _COHESION if unlike else _PHASES if same.mean() > 0.5 else _FORMATION
         if ratio := self._over(other):
             return ratio, slack
         return (1 / ratio, slack) if (ratio := other._over(self)) else None

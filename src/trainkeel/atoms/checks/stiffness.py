@@ -13,50 +13,55 @@ from trainkeel.atoms.neighbours import find_pairs
 from trainkeel.atoms.structures import Frame
 from trainkeel.base.findings import Origin
 
-_HYDRIDE = 40.0  # eV/Å², from hydrogen to C, N or O
+_HYDRIDES = {6: 36.0, 7: 40.0, 8: 44.0}  # eV/Å², from hydrogen to C, N and O
+_BY_BONDS = 0.8  # the share of a crystal's modulus that is owed to its shortest bonds
+_H2 = 0.74  # Å, which is well over two covalent radii
 _NOBLE = (2, 10, 18, 36, 54, 86)  # these keep far more than their covalent radii apart
 _MOLECULAR = (1, 7, 8, 9, 15, 16, 17, 34, 35, 53, 80)  # their crystals are not held by bonds
 
 
 class Spring(NamedTuple):
+    """A bond at its natural length. All is NaN for a noble gas, or a type that is no element."""
+
+    length: float  # Å
     stiffness: float  # eV/Å²
+    #: The stiffness falls with this power of the length.
+    power: float
     #: The factor by which real bonds usually differ from it.
     scatter: float
-    #: The bond is so long that it may be far softer, or even pull less as it grows.
-    slack: bool
 
 
 @cache
-def natural_length(z: int, other: int) -> float:
-    """In Å. NaN for a noble gas, and for the atomic number 0."""
+def spring(z: int, other: int) -> Spring:
+    """The bond between two atomic numbers."""
     if {z, other} & {0, *_NOBLE}:
-        return np.nan
+        return Spring(np.nan, np.nan, np.nan, np.nan)
     if (a := _crystal(z)) and (b := _crystal(other)):
-        return (a[1] + b[1]) / 2
-    return float(covalent_radii[z] + covalent_radii[other])
+        scatter = 1.4 if z == other else 1.7
+        return Spring((a.length + b.length) / 2, np.sqrt(a.stiffness * b.stiffness), 8.0, scatter)
+    length = max(float(covalent_radii[z] + covalent_radii[other]), _H2)
+    if min(z, other) == 1 and max(z, other) in _HYDRIDES:
+        return Spring(length, _HYDRIDES[max(z, other)], 6.0, 1.25)
+    # After Badger's rule, which has a line of its own for hydrogen.
+    return Spring(length, (20.0 if z == other == 1 else 100.0) / length**4, 5.0, 2.0)
 
 
-def expected_spring(z: int, other: int, length: float) -> Spring:
-    """For a bond of this length in Å, between two atomic numbers in rising order."""
-    stretch = length / natural_length(z, other)
-    if z == 1 and other in (6, 7, 8) and length < 1.2:
-        return Spring(_HYDRIDE, 1.25, False)
-    if (a := _crystal(z)) and (b := _crystal(other)):
-        scatter = 1.5 if z == other else 1.8
-        return Spring(np.sqrt(a[0] * b[0]) / stretch**5, scatter, stretch > 1.02)
-    badger = min(100 / length**4, _HYDRIDE if z == 1 else 120.0)  # after Badger's rule
-    return Spring(badger, 2.0, stretch > 1.12)
+def springs(z: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """(4, bonds): the fields of each bond's `Spring`."""
+    width = len(chemical_symbols)
+    kinds, kind = np.unique(z * width + other, return_inverse=True)
+    return np.array([spring(*divmod(k, width)) for k in kinds.tolist()]).reshape(-1, 4)[kind].T
 
 
 @cache
-def _crystal(z: int) -> tuple[float, float] | None:
-    """The stiffness and the length of a bond in the element's crystal, from its bulk modulus."""
+def _crystal(z: int) -> Spring | None:
+    """The bond of the element's crystal, as stiff as its bulk modulus requires."""
     if z in _MOLECULAR or (symbol := chemical_symbols[z]) not in dcdft.names:
         return None
     frame = Frame.from_atoms(dcdft[symbol], Origin(None, 0))
     pairs = find_pairs(frame, 6.0)
-    bonds = np.count_nonzero(lengths(pairs.vectors(frame)) < 1.2 * pairs.closest) / len(frame)
+    distance = lengths(pairs.vectors(frame))
+    squares = np.square(distance[distance < 1.2 * pairs.closest]).sum() / len(frame)
     modulus, volume = (dcdft.data[symbol][f"wien2k_{key}"] for key in ("B", "volume"))
-    # In an open lattice, fewer bonds carry the same modulus.
-    openness = 6 / np.clip(bonds, 4, 6)
-    return 2.4 * openness * modulus * GPa * volume / pairs.closest**2, pairs.closest
+    stiffness = _BY_BONDS * 18 * modulus * GPa * volume / squares
+    return Spring(pairs.closest, stiffness, np.nan, np.nan)

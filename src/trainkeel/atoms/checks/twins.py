@@ -4,14 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainkeel.atoms.checks.geometry import first_atoms, force_limits, lengths
+from trainkeel.atoms.checks.geometry import force_limits, lengths
 from trainkeel.atoms.checks.survey import Survey, end_to_end, typical
+from trainkeel.atoms.neighbours import Pairs
 
 LEAST_SHIFT = 0.05  # eV/atom; the heat of melting ice is 0.02
 _SLOPE = 10.0  # eV/atom for each Å by which two structures differ; diamond to fcc takes 7
 _UNSEEN_HEAT = 0.15  # eV/atom, or 1,200 K
+_LEAST_MINGLED, _MOST_MINGLED = 8, 24  # frames of each group
+_MINGLED = 0.3  # a share of near frames, which is a half if two groups are drawn alike
 _NEIGHBOURS = 24
-_MOST_ATOMS = 128
+_MOST_ATOMS = 40
+_MIXING = 0.2  # Å, the worth of a change of composition that moves half of the atoms
 
 
 class Shift(NamedTuple):
@@ -27,8 +31,10 @@ def shift_between(
     Two twins' energies may differ as those of the twin and its own twin do, and by more the less
     alike they are. So a smooth scan is never certain, however steep it grows.
     """
-    frames = end_to_end(frames, 16)
-    candidates = closest_traits(survey, frames, end_to_end(others, 512), 4)
+    if mingled := _mingled_shift(survey, frames, others, residual):
+        return Shift(mingled, True)
+    frames = end_to_end(frames, 12)
+    candidates = closest_traits(survey, frames, end_to_end(others, 512), 3)
     pool = np.unique(np.concatenate([candidates.ravel(), end_to_end(others, 8)]))
     own, theirs = (
         np.array([_profile(survey, i) for i in each.tolist()]) for each in (frames, pool)
@@ -53,7 +59,42 @@ def shift_between(
     return Shift(offset, bool(beyond.mean() > 0.5 and agree.mean() > 0.75))
 
 
-def _heat(survey: Survey, a: np.ndarray, b: np.ndarray, sign: np.ndarray) -> np.ndarray:
+def _mingled_shift(
+    survey: Survey, frames: np.ndarray, others: np.ndarray, residual: np.ndarray
+) -> float:
+    """The offset, if it is certain since nothing else tells the two groups apart; or 0.
+
+    Where each frame's twin is as often in the other group as in its own, their differences average
+    out, however large they are.
+    """
+    if (count := min(len(frames), len(others), _MOST_MINGLED)) < _LEAST_MINGLED:
+        return 0.0
+    both = np.concatenate([end_to_end(frames, count), end_to_end(others, count)])
+    first = np.arange(len(both)) < count
+    if _mixing(trait_distances(survey, both, both), first) < _MINGLED:  # which costs little
+        return 0.0
+    profiles = np.array([_profile(survey, i) for i in both.tolist()])
+    apart = _distances(survey, both, profiles, both, profiles) + np.diag(np.full(len(both), np.inf))
+    if _mixing(apart, first) < _MINGLED:
+        return 0.0
+    twin = both[np.where(first[:, None] == first, np.inf, apart).argmin(axis=1)]
+    ours, theirs = np.where(first, both, twin), np.where(first, twin, both)
+    offset = typical(offsets := residual[ours] - residual[theirs])
+    error = 2 * typical(np.abs(offsets - offset)) / np.sqrt(count)
+    allowed = LEAST_SHIFT + 4 * error + typical(_heat(survey, ours, theirs, np.sign(offset)))
+    # A difference in the bonds that is the same way for all would not average out.
+    bonds = profiles[first, :2] - profiles[~first, :2]
+    allowed += _SLOPE * max(0, (np.abs(bonds.mean(0)) - bonds.std(0) / np.sqrt(count)).max())
+    return offset if abs(offset) > allowed and (offsets / offset > 0).mean() > 0.85 else 0.0
+
+
+def _mixing(distances: np.ndarray, first: np.ndarray) -> float:
+    """The lesser share of a group's three nearest frames that are of the other group."""
+    across = first[np.argsort(distances, axis=1, kind="stable")[:, :3]] != first[:, None]
+    return float(min(across[first].mean(), across[~first].mean()))
+
+
+def _heat(survey: Survey, a: np.ndarray, b: np.ndarray, sign: np.ndarray | float) -> np.ndarray:
     """The eV/atom by which the higher of two frames may be hotter, which distances hardly show."""
     squares = [survey.square_force[i] / survey.data.sizes[i] for i in (a, b)]
     stiffness = np.minimum(100 / np.maximum(survey.closest[a], survey.closest[b]) ** 4, 30)
@@ -81,7 +122,7 @@ def _traits(survey: Survey, frames: np.ndarray) -> np.ndarray:
             3 * np.log1p(survey.coordination[frames]),
             3 * np.log(survey.closest[frames]),
             np.log1p(survey.median_force[frames]),
-            5 * survey.composition[frames] / survey.data.sizes[frames, None],
+            2 * survey.composition[frames] / survey.data.sizes[frames, None],
         ]
     )
 
@@ -89,12 +130,14 @@ def _traits(survey: Survey, frames: np.ndarray) -> np.ndarray:
 def _profile(survey: Survey, index: int) -> np.ndarray:
     """The mean distance in Å to the first neighbour, the second, and so on, up to the cutoff."""
     frame, pairs = survey.view(index)
-    pairs = first_atoms(pairs, _MOST_ATOMS)
+    stride = -(-len(frame) // _MOST_ATOMS)
+    own = np.flatnonzero(pairs.centre % stride == 0)
+    pairs = Pairs(pairs.centre[own], pairs.neighbour[own], pairs.shift[own], pairs.closest)
     distance = lengths(pairs.vectors(frame))
     order = np.lexsort((distance, pairs.centre))
-    centre = pairs.centre[order]
+    centre = pairs.centre[order] // stride
     rank = np.arange(len(centre)) - np.searchsorted(centre, centre)
-    table = np.full((min(len(frame), _MOST_ATOMS), _NEIGHBOURS), survey.cutoff)
+    table = np.full((-(-len(frame) // stride), _NEIGHBOURS), survey.cutoff)
     table[centre[rank < _NEIGHBOURS], rank[rank < _NEIGHBOURS]] = distance[order][
         rank < _NEIGHBOURS
     ]
@@ -108,4 +151,4 @@ def _distances(
     near = np.minimum(own[:, None], theirs)
     geometry = (np.abs(own[:, None] - theirs) * (near[..., :1] / near) ** 2).max(axis=2)
     shares = [survey.composition[i] / survey.data.sizes[i, None] for i in (a, b)]
-    return geometry + np.abs(shares[0][:, None] - shares[1]).sum(axis=2)
+    return geometry + _MIXING * np.abs(shares[0][:, None] - shares[1]).sum(axis=2)

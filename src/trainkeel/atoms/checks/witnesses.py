@@ -1,129 +1,64 @@
-"""Weighing measurements against the ways in which some files could be read."""
+"""One measurement of a file, which speaks for some ways of reading it and against others."""
 
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-#: Values for some fields of a `Declaration`. With none, a file is read as it is now.
-Change = Mapping[str, Any]
+#: In this order, in every array of corrections.
+QUANTITIES = ("length", "energy", "forces", "virial")
+OFF_DIAGONAL = ("yz", "xz", "xy")
+CERTAIN = 6.0  # standard errors
+_ODD = 3.0  # the most misfit of a ratio that is only unusual
+_MOST_DOUBT = 9.0  # the misfit of a coincidence that does not hold
 
-_DISPROVED = 1e3  # the misfit of a reading that a witness rules out
-_LEANS = 1.0  # a difference in misfit that decides a file, where files are known to differ
-_SHOWS = 4.0  # one that sets a file apart from all the others
-_FLIP = 2.0  # the ratio that stands for a wrong sign
-_CLOSE = 1.5  # one that leaves two readings in doubt
+#: The factors by which right data is never too small or too large.
+Bounds = tuple[float, float]
+UNBOUNDED = (np.inf, np.inf)
 
 
 @dataclass(frozen=True)
 class Witness:
     """A measured ratio, which is 1 if the file is read rightly."""
 
+    #: It is the size of one quantity over that of another, or over what nature has.
+    of: str
+    over: str | None
     ratio: float
     #: The factor by which it is usually off on right data.
     scatter: float
-    #: The factor by which right data is never off. A witness with none only helps to choose.
-    margin: float = np.inf
-    #: What was seen, as a phrase.
+    #: With none, it only helps to choose among readings.
+    bounds: Bounds = UNBOUNDED
+    #: In standard errors, how clearly it shows its sign.
+    clarity: float = 0.0
+    #: What was seen of its size and of a negative sign, as phrases.
     seen: str = ""
+    seen_negative: str = ""
+    #: Right data may have any ratio, but hardly one that a unit turns into 1.
+    coincidence: bool = False
+    #: It is held against the reference file, and not against nature.
+    relative: bool = False
+    #: Of a virial: the components that are read as yz, xz and xy, as far as it shows them.
+    order: tuple[str, ...] = OFF_DIAGONAL
+    #: Of the frames that show it, as these turn energies per atom and stresses into totals.
+    atoms: float = 1.0
+    volume: float = 1.0
 
-    def rules_out(self, correction: float = 1.0) -> bool:
-        """`correction` is the factor by which another reading would change the ratio."""
-        return self._off(correction) > np.log(self.margin)
+    def corrected(self, corrections: np.ndarray) -> np.ndarray:
+        """The ratio under each of some readings, from their (readings, quantities) factors."""
+        ratio = self.ratio * corrections[:, QUANTITIES.index(self.of)]
+        return ratio / corrections[:, QUANTITIES.index(self.over)] if self.over else ratio
 
-    def misfit(self, correction: float = 1.0) -> float:
-        misfit = self._off(correction) / np.log(self.scatter)
-        return misfit + _DISPROVED * self.rules_out(correction)
+    def misfit(self, ratio: np.ndarray) -> np.ndarray:
+        """Of the size of some corrected ratios. It is infinite where they are ruled out."""
+        size, (below, above) = np.abs(ratio), self.bounds
+        misfit = np.abs(np.log(size)) / np.log(self.scatter)
+        if self.coincidence:
+            return np.minimum(misfit, _MOST_DOUBT)
+        # On a side with no bound, right data may be far off for reasons of its own.
+        misfit = np.minimum(
+            misfit, np.where(np.isinf(np.where(size < 1, below, above)), _ODD, np.inf)
+        )
+        return np.where((size < 1 / below) | (size > above), np.inf, misfit)
 
-    def _off(self, correction: float) -> float:
-        return abs(float(np.log(abs(self.ratio * correction))))
-
-
-def sign_witness(score: float, sure: bool, seen: str) -> Witness:
-    """For a sign that is right if `score` is positive, by that many standard errors."""
-    scatter = _FLIP ** (1 / np.clip(abs(score), 0.1, 10))
-    return Witness(1.0 if score > 0 else _FLIP, scatter, _FLIP**0.5 if sure else np.inf, seen)
-
-
-#: For one file and one change, each witness with the correction that the change brings it.
-Testimony = Callable[[int, Change], Sequence[tuple[Witness, float]]]
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """Some files are read wrongly."""
-
-    files: list[int]
-    #: How to read them, or None if no known reading fits.
-    change: Change | None
-    #: What ruled the present reading out.
-    seen: str
-    #: Another change that fits nearly as well.
-    rival: Change | None = None
-
-
-def settle_sign(
-    key: str, flipped: Sequence[bool], witnesses: Sequence[Sequence[Witness]]
-) -> list[Verdict]:
-    """For the switch `key`, which is `flipped` now for each file, from its `sign_witness`es."""
-
-    def testimony(k: int, change: Change) -> list[tuple[Witness, float]]:
-        flips = change.get(key, flipped[k]) != flipped[k]
-        return [(w, _FLIP / w.ratio**2 if flips else 1.0) for w in witnesses[k]]
-
-    return settle(len(flipped), [({key: True}, 0.0), ({key: False}, 0.0)], testimony)
-
-
-def settle(
-    files: int,
-    changes: Sequence[tuple[Change, float]],
-    testimony: Testimony,
-    suspects: Sequence[int] = (),
-) -> list[Verdict]:
-    """Explain the files whose reading is ruled out, with as few changes as will do.
-
-    A file that shows nothing by itself goes with the others, if they all agree.
-
-    Args:
-        files: How many there are.
-        changes: Each with a misfit that stands for how rare it is.
-        testimony: What the files show.
-        suspects: Files that are known to be read wrongly in a related way.
-    """
-    against = [[w for w, _ in testimony(k, {}) if w.rules_out()] for k in range(files)]
-    if not any(against) and not suspects:
-        return []
-
-    def misfits(change: Change) -> list[float]:
-        return [sum(w.misfit(by) for w, by in testimony(k, change)) for k in range(files)]
-
-    present, table = np.array(misfits({})), np.array([misfits(change) for change, _ in changes])
-    rarity = np.array([rarity for _, rarity in changes])
-    table[table >= _DISPROVED] = np.inf
-    wrong, undecided = np.array(list(map(bool, against))), np.ones(files, bool)
-    verdicts: list[Verdict] = []
-    wrong[list(suspects)] = True
-    while (curable := undecided & wrong & np.isfinite(table).any(axis=0)).any():
-        total = table.sum(axis=1) + rarity
-        taken = undecided
-        if verdicts or not (present - table[total.argmin()] > -_SHOWS).all():
-            total = np.minimum(table, present)[:, undecided].sum(axis=1) + rarity
-            total[~np.isfinite(table[:, curable]).any(axis=1)] = np.inf
-            gain = present - table[total.argmin()]
-            taken = undecided & (gain > np.where(wrong, -_LEANS, _LEANS))
-        if not (taken & wrong).any():
-            break
-        best, *others = np.argsort(total, kind="stable")
-        rivals = [
-            changes[k][0]
-            for k in others
-            if total[k] < total[best] + _CLOSE and not np.allclose(table[k], table[best], atol=0.01)
-        ]
-        members = np.flatnonzero(taken).tolist()
-        seen = next((against[k][0].seen for k in members if against[k]), "")
-        verdicts.append(Verdict(members, changes[best][0], seen, rivals[0] if rivals else None))
-        undecided = undecided & ~taken
-        wrong &= list(map(bool, against))
-    incurable = np.flatnonzero(undecided & wrong).tolist()
-    return verdicts + [Verdict([k], None, against[k][0].seen) for k in incurable if against[k]]
+    def sign_misfit(self, ratio: np.ndarray) -> np.ndarray:
+        return np.where(ratio > 0, 0.0, np.inf if self.clarity >= CERTAIN else self.clarity)

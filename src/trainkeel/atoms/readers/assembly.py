@@ -72,6 +72,8 @@ class Assembler:
             symbols = np.array([declared.rename.get(name, name) for name in symbols.tolist()])
         if declared.energies == "ignore":
             labels = {label: values for label, values in labels.items() if label != "energy"}
+        if declared.stress_kind and len(named := labels.keys() & {"stress", "virial"}) == 1:
+            labels = {declared.stress_kind if k in named else k: v for k, v in labels.items()}
         bare = Frame(origin, symbols, positions, cell, pbc)
         if finding := geometry_fault(bare):
             tiny = finding.code == "tiny-cell" and declared.length == "Angstrom" and pbc.all()

@@ -2,6 +2,7 @@
 
 import math
 import re
+from difflib import get_close_matches
 from functools import lru_cache
 from numbers import Real
 from typing import Any
@@ -78,6 +79,8 @@ class LabelFinder:
             key, labels[label] = next(iter(values.items()))
             if all(_same(labels[label], other) for other in list(values.values())[1:]):
                 self._ledger.keys[label, key] = None
+                if label in ("stress", "virial") and _size(entries[key]) == 6:
+                    self._ledger.six_stresses = True
             else:
                 clear = False
                 self._questions.setdefault(label, self._question(label, list(values)))
@@ -127,14 +130,17 @@ class LabelFinder:
     def _question_conventions(self) -> None:
         if unmet := [name for name in self._orders if name not in {"default", *self._groups}]:
             message = f"No row is in the group '{unmet[0]}' of data.units.stress_order."
-            self._ledger.warn("units-not-applied", message)
+            if meant := get_close_matches(unmet[0], sorted(filter(None, self._groups)), 1, 0.8):
+                self._ledger.object_to("stress-order", f"{message} Did you mean '{meant[0]}'?")
+            else:
+                self._ledger.warn("units-not-applied", message)
         if "virial_stress" not in self._present.values():
             return
         read = [self._present.get(key) for _, key in self._ledger.keys]
         if not self._found & {"stress", "virial"}:
             self._ledger.warn("unread-label", _UNSTATED.format(", so it is not read"))
         elif "virial_stress" in read and not self._order_given:
-            self._ledger.warn("unread-label", _UNSTATED.format(", and ASE's order is assumed"))
+            self._ledger.object_to("stress-order", _UNSTATED.format(", so give all three"))
 
     def _candidates(self, label: str, entries: Entries, vasp: bool) -> list[str]:
         if declared := self._declared[label]:

@@ -31,6 +31,7 @@ class Ledger:
     type_map: list[str] | None = None  # a DeePMD-kit system's own
     formats: set[str] = field(default_factory=set)  # of its labels and of its structures
     declared: dict[str, Any] = field(default_factory=dict)  # the units that it is read in
+    six_stresses: bool = False  # it gave a stress or virial as six values
     in_nm: int = 0  # frames whose cells are too small, and would be right in nm
     conditions: dict[str, set[str]] = field(default_factory=dict)  # see `note_condition`
 

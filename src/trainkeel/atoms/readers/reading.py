@@ -165,6 +165,7 @@ class Reader:
             units=self._config.units.model_dump(mode="json", exclude_defaults=True),
             files={ledger.file: ledger.declared for ledger in self._ledgers if ledger.declared},
             stresses=[lg.file for lg in self._ledgers if "stress" in dict(lg.keys.keys())],
+            six_stresses=[ledger.file for ledger in self._ledgers if ledger.six_stresses],
             type_maps=list(map(list, maps)),
         )
         return {
