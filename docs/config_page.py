@@ -54,7 +54,7 @@ optimizer:
 
 - Paths are relative to the file, or failing that to the working directory.
 - `--set KEY=VALUE` changes any key, as in `--set model.fitting.layers=[64,64]`. A flag such as
-  `--lr` wins over `--set`, which wins over the file, then what [`--init`](runs.md#fine-tuning)
+  `--lr` wins over `--set`, which wins over the file, then what [`--init`](record.md#fine-tuning)
   inherits, then the defaults.
 - `--set` of a section, as in `schedule={name: cosine}`, changes the keys that it names, and
   `schedule=null` clears it. `check.allow` and `data.units.files` add to the file's.

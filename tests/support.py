@@ -9,7 +9,11 @@ from functools import cache
 from pathlib import Path
 
 import ase.io
+import numpy as np
 import torch
+from ase.build import bulk
+from ase.calculators.emt import EMT
+from ase.calculators.singlepoint import SinglePointCalculator
 from torch import nn
 
 import trainkeel
@@ -64,6 +68,60 @@ def write_alloys(path, count=24, seed=0, spoil=None):
         spoil(frames)
         ase.io.write(path, frames)
     return str(path)
+
+
+#: An M3GNet that takes a few milliseconds a step.
+SMALL_M3GNET = {
+    "model.name": "m3gnet",
+    "model.blocks": 1,
+    "model.width": 8,
+    "model.cutoff": 3.5,
+    "model.threebody_cutoff": 3.0,
+    "train.compile": False,
+    "log.tensorboard": False,
+}
+
+
+def labelled(atoms, **info):
+    """A copy with EMT's energy and forces."""
+    atoms = atoms.copy()
+    atoms.info |= info
+    labels = {name: EMT().get_property(name, atoms) for name in ("energy", "forces")}
+    atoms.calc = SinglePointCalculator(atoms, **labels)
+    return atoms
+
+
+def cells(count, seed=0, guest="Pd", guests=(1, 2, 3), size=3.65, **info):
+    """Rattled and labelled cells of 8 nickel atoms, with some of them replaced."""
+    random, frames = np.random.default_rng(seed), []
+    for i in range(count):
+        atoms = bulk("Ni", a=size + random.uniform(-0.05, 0.05), cubic=True).repeat((2, 1, 1))
+        atoms.symbols[random.permutation(8)[: guests[i % len(guests)]]] = guest
+        atoms.positions += random.normal(0, 0.08, (8, 3))
+        frames.append(labelled(atoms, **info))
+    return frames
+
+
+def written(path, frames):
+    ase.io.write(path, frames)
+    return str(path)
+
+
+def write_system(folder, frames, type_map, named=True):
+    """A DeePMD-kit system, of frames with the same atoms in the same order."""
+    Path(folder, "set.000").mkdir(parents=True)
+    np.savetxt(Path(folder, "type.raw"), [type_map.index(s) for s in frames[0].symbols], fmt="%d")
+    if named:
+        Path(folder, "type_map.raw").write_text("\n".join(type_map))
+    arrays = {
+        "box": [a.cell.array for a in frames],
+        "coord": [a.positions for a in frames],
+        "energy": [a.get_potential_energy() for a in frames],
+        "force": [a.get_forces() for a in frames],
+    }
+    for name, values in arrays.items():
+        np.save(Path(folder, f"set.000/{name}.npy"), np.reshape(values, (len(frames), -1)))
+    return str(folder)
 
 
 def frames_of(path):

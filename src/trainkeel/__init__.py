@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from trainkeel.api.checking import check
     from trainkeel.api.models import load
-    from trainkeel.api.scoring import predict
+    from trainkeel.api.scoring import predict, test
     from trainkeel.api.training import train
     from trainkeel.base.errors import GaveUp, InputError
     from trainkeel.engine.task import Task
@@ -14,7 +14,18 @@ if TYPE_CHECKING:
     from trainkeel.guard.guard import Guard
 
 __version__ = "0.1.0"
-__all__ = ["GaveUp", "Guard", "InputError", "Task", "Trainer", "check", "load", "predict", "train"]
+__all__ = [
+    "GaveUp",
+    "Guard",
+    "InputError",
+    "Task",
+    "Trainer",
+    "check",
+    "load",
+    "predict",
+    "test",
+    "train",
+]
 
 # Loaded on first use, so that `trainkeel --help` does not wait for torch.
 _HOMES = {
@@ -26,6 +37,7 @@ _HOMES = {
     "check": "api.checking",
     "load": "api.models",
     "predict": "api.scoring",
+    "test": "api.scoring",
     "train": "api.training",
 }
 

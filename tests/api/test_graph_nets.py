@@ -16,7 +16,6 @@ from support import records, same, weights
 
 import trainkeel
 from trainkeel.api.config import assemble
-from trainkeel.api.scoring import score
 
 QUIET = {"log.tensorboard": False, "train.compile": False}
 MEGNET = {
@@ -128,7 +127,7 @@ def test_a_state_is_learnt_and_then_needed(train, table, setting, key):
         with pytest.raises(trainkeel.InputError, match=f"data.keys.{setting}"):
             trainkeel.predict(model, list(table.structure))
     with pytest.raises(trainkeel.InputError, match=f"data.keys.{setting}"):
-        train({}, data, "tuned", init=out)
+        train({}, data.drop(columns=key), "tuned", init=out)
 
 
 @pytest.mark.parametrize(
@@ -150,18 +149,18 @@ def test_refusals(train, table, settings, words):
     ("target", "settings", "words"),
     [
         ("a", {}, None),
-        ("total", {}, "model.extensive to true"),
+        ("total", {}, "target-extensive"),
         ("total", {"model.extensive": True}, None),
         ("a", {"model.extensive": True}, "model.extensive to false"),
         ("large", {}, "model.classify to true"),
         ("large", {"model.classify": True}, None),
-        ("a", {"model.name": "m3gnet"}, "data.keys.energy=a"),
+        ("a", {"model.name": "m3gnet"}, "data.keys.energy"),
     ],
 )
 def test_a_target_of_another_kind_is_pointed_out(table, target, settings, words):
     data = table.assign(total=table.a * table.structure.map(len), large=table.a > 3.8)
     found = trainkeel.check(data=data, target=target, settings=settings)
-    assert [words in f.message for f in found] == [True] * bool(words)
+    assert [words in f"{f.code} {f.message} {f.cure}" for f in found] == [True] * bool(words)
 
 
 def test_a_state_that_is_not_named_is_pointed_out(table):
@@ -173,9 +172,8 @@ def test_targets_are_matched_by_name(trained, table, tmp_path):
     table.to_pickle(path := tmp_path / "table.pkl")
 
     def scores(*targets):
-        return score(
-            trained, [str(path)], {"data.trust_pickle": True, "data.keys.targets": targets}
-        )
+        settings = {"data.trust_pickle": True}
+        return trainkeel.test(trained, path, target=targets, settings=settings)["trained"]
 
     assert scores("b", "a") == pytest.approx(scores("a", "b"))
     assert scores("b")["mae"] == pytest.approx(scores("a", "b")["mae/b"])
@@ -214,7 +212,7 @@ def test_the_offset_of_a_rare_element_is_refitted_too(train, table):
     structures = [atoms.copy() for atoms in table.structure for _ in range(12)]
     structures[100].symbols[1] = "Ag"
     shifts = [-100.0 * atoms.numbers.sum() for atoms in structures]
-    energies = trainkeel.predict(start, structures)["energy"] + shifts
+    energies = trainkeel.predict(start, structures, allow="element-untrained")["energy"] + shifts
     data, settings = {"structure": structures, "energy": energies}, {"check.enabled": False}
     out = train(settings, data, init=start, steps=1).out
     moved = weights(out)["offsets"] - weights(start)["offsets"]

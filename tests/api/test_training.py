@@ -12,6 +12,7 @@ from support import TINY, frames_of, records, same, weights, write_alloys
 import trainkeel
 from trainkeel import InputError
 from trainkeel.api.config import assemble
+from trainkeel.base.record import Record
 
 
 def train(out, data, settings=None, steps=20, **options):
@@ -113,10 +114,12 @@ def test_fine_tuning_starts_from_the_model_and_refits_its_offsets(alloy_run, tmp
 
     data = write_alloys(tmp_path / "new.extxyz", seed=1, spoil=other_code)
     trainkeel.train(data=data, init=alloy_run, steps=5, lr=1e-4, out=tmp_path / "run")
-    first, trained = records(tmp_path / "run", "valid")[0], records(alloy_run, "valid")[-1]
+    first = records(tmp_path / "run", "valid")[0]
+    split = {"data.split.file": str(tmp_path / "run/split-used.json")}
+    unchanged = trainkeel.test(alloy_run, data, split="valid", settings=split)
     assert first["step"] == 0
     assert first["energy_rmse"] < 0.1
-    assert first["force_rmse"] < 2 * trained["force_rmse"]
+    assert first["force_rmse"] == pytest.approx(unchanged["force_rmse"], rel=1e-4)
     with pytest.raises(InputError, match=r"model\.cutoff is 5\.0, but .* has 4\.0"):
         train(tmp_path / "other", data, {"model.cutoff": 5}, init=alloy_run)
 
@@ -152,7 +155,7 @@ def test_the_calculator_takes_a_run_folder(alloy_run, alloy_file):
     assert np.corrcoef(atoms.get_forces().ravel(), labelled.ravel())[0, 1] > 0.8
     assert atoms.get_potential_energies().sum() == pytest.approx(atoms.get_potential_energy())
     atoms.symbols[3] = "Fe"
-    with pytest.raises(InputError, match="has the element Fe"):
+    with pytest.raises(InputError, match="holds the element Fe"):
         atoms.get_forces()
 
 
@@ -176,7 +179,7 @@ def test_every_deepmd_layout_trains_together(shared, tmp_path):
     layouts = [shared / "data/deepmd-layouts" / name for name in ("mixed-type", "nopbc", "virial")]
     settings = {"data.by_system": True, "data.system_weights": "prob_uniform"}
     outcome = train(tmp_path, layouts, settings | {"check.allow": ["energy-baselines"]})
-    assert config_of(tmp_path)["model"]["elements"] == ["C", "H", "O"]
+    assert config_of(tmp_path)["model"]["elements"] == ["O", "H", "C"]
     assert np.isfinite(outcome.metrics["virial_rmse"])
 
 
@@ -214,9 +217,12 @@ def test_brackets_in_the_configs_folder_are_no_pattern(tmp_path):
     assert frames_of(pattern).files == [data]
 
 
-def test_a_model_says_once_that_it_drops_neighbours(alloy_run, alloy_file, caplog):
-    atoms, calculator = read(alloy_file, 0), trainkeel.atoms.Calculator(alloy_run)
+@pytest.mark.parametrize("has_record", [True, False])
+def test_only_a_model_with_no_record_drops_neighbours(alloy_run, alloy_file, caplog, has_record):
+    model = trainkeel.load(alloy_run)
+    model.record = model.record if has_record else Record()
+    atoms, calculator = read(alloy_file, 0), trainkeel.atoms.Calculator(model)
     for _ in range(2):
         atoms.set_cell(atoms.cell * 0.7, scale_atoms=True)
         calculator.get_forces(atoms)
-    assert caplog.text.count("The farthest neighbours are dropped") == 1
+    assert caplog.text.count("The farthest neighbours are dropped") == (not has_record)

@@ -20,10 +20,9 @@ from ase.build import bulk
 from safetensors.torch import load
 
 import trainkeel
-from trainkeel.api.atoms import inspection
 from trainkeel.api.checking import inspect
 from trainkeel.api.config import assemble
-from trainkeel.atoms import columns, neighbour_store, neighbours, structures
+from trainkeel.atoms import checks, columns, neighbour_store, neighbours, structures
 from trainkeel.atoms.cache import Cache
 from trainkeel.atoms.config import DataConfig
 from trainkeel.atoms.readers import cached, read, read_cached, text
@@ -72,17 +71,17 @@ def config_for(data, **settings):
 
 
 def outcome(found):
-    """All that a run takes from its data."""
+    """All that each rank takes from its data. The weights come from the leader."""
     task = found.task()
     frames = [*task.train, *task.valid]
     lists = [[np.asarray(v).tobytes() for v in astuple(found.neighbours(f))] for f in frames]
-    weights = {name: value.tolist() for name, value in task.model.state_dict().items()}
     names = [(f.origin, f.id) for f in frames]
-    return task.fingerprint(), lists, weights, names, found.config.model
+    return task.fingerprint(), lists, names, found.config.model
 
 
 def told(found):
-    return outcome(found), found.findings, found.summary, found.files, found.total
+    weights = {name: value.tolist() for name, value in found.task().model.state_dict().items()}
+    return outcome(found), weights, found.findings, found.summary, found.total
 
 
 def forbid(monkeypatch, *places):
@@ -100,7 +99,9 @@ def test_a_second_start_repeats_no_work_and_all_agree(data, tmp_path, monkeypatc
     assert not (tmp_path / "cache").exists()
     assert {"atoms-overlap", "bad-coordinates"} <= {finding.code for finding in plain[1]}
     assert told(inspect(config)) == plain
-    forbid(monkeypatch, (cached, "Reader"), (inspection, "_findings"), (neighbours, "find_pairs"))
+    forbid(
+        monkeypatch, (cached, "Reader"), (checks, "check_structures"), (neighbours, "find_pairs")
+    )
     forbid(monkeypatch, (neighbour_store, "_fill"), (structures.Structures, "digest"))
     assert told(inspect(config)) == plain
 
@@ -235,7 +236,7 @@ def test_another_rank_takes_the_verdict_with_its_own_disk(data, tmp_path, monkey
     leader = inspect(config := config_for(data))
     verdict = pickle.loads(pickle.dumps(leader.verdict))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
-    forbid(monkeypatch, (inspection, "_check"), (inspection.checks, "neighbour_counts"))
+    forbid(monkeypatch, (checks, "check_structures"), (checks, "neighbour_counts"))
     assert outcome(verdict.follow(config, {}, None)) == outcome(leader)
     write(data, seed=1)
     with pytest.raises(InputError, match="differs from that of rank 0"):

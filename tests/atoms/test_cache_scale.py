@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import trainkeel
 from trainkeel.atoms import least_squares, neighbour_limit, neighbours, progress
-from trainkeel.atoms.checks import duplicates, energies
+from trainkeel.atoms.checks import energies
 from trainkeel.atoms.readers import read
 from trainkeel.atoms.statistics import fit_offsets
 from trainkeel.atoms.structures import Frame, Structures
@@ -62,13 +62,6 @@ def test_fits_in_blocks_agree_with_whole_ones(monkeypatch):
     whole = fits()
     monkeypatch.setattr(least_squares, "_NUMBERS", 200)
     assert fits() == pytest.approx(whole, abs=1e-6)
-
-
-def test_copies_stand_out_where_every_value_has_a_near_one():
-    prints = np.random.default_rng(0).random((5000, 5)) * 0.03
-    prints[4000] = prints[10] + 5e-5
-    groups = duplicates._alike(prints, np.arange(5000))
-    assert [group.tolist() for group in groups] == [[10, 4000]]
 
 
 @pytest.mark.parametrize("pbc", [True, False, (True, True, False)])

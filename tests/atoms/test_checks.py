@@ -209,19 +209,15 @@ def test_float32_is_reported_only_where_it_costs_precision(frames):
     assert (found.code, "3.9 meV" in found.message) == ("energy-float32", True)
 
 
-def test_a_leak_is_found_reordered_wrapped_and_rounded(frames):
+def test_a_conflict_is_found_reordered_wrapped_and_rounded(frames):
     frame, order = frames[8], np.random.default_rng(0).permutation(16)
     positions = (frame.positions[order] - frame.cell[1]).astype(np.float32).astype(float)
     copy = replace(frame, origin=Origin("v.xyz", 0), positions=positions)
     copy = replace(copy, symbols=frame.symbols[order], forces=frame.forces[order])
-    (found,) = check(frames, [copy])
-    assert (found.code, found.place) == ("split-leak", "v.xyz[0]")
-    assert "a.xyz[8]" in found.message
-
     assert check([*frames, copy]) == []
     assert places(check([*frames, *scale([copy], "forces", 2)])) == [("labels-conflict", 0)]
     nudged = positions + 0.002 * np.eye(16, 3)
-    assert check(frames, [replace(copy, positions=nudged)]) == []
+    assert check([*frames, *scale([replace(copy, positions=nudged)], "forces", 2)]) == []
 
 
 def test_gradients_show_in_the_bonds_and_in_the_work(frames):
@@ -248,13 +244,6 @@ def test_many_files_of_one_frame_are_judged_together(frames):
     assert found.message.startswith("in 0/OUTCAR, 1/OUTCAR, 2/OUTCAR and 37 more")
 
 
-def test_elements(frames):
-    silver = plant(frames, 35, symbols=np.where(frames[35].symbols == "Au", "Ag", "Cu"))
-    assert places(check(silver[:30], silver[30:])) == [("element-untrained", 35)]
-    (found,) = checks.unknown_elements(Structures(silver), ["Cu", "Au"])
-    assert (found.severity, found.index, "holds Ag" in found.message) == ("error", 35, True)
-
-
 def test_neighbour_counts_and_sel():
     crystals = [bulk("Cu") * (6, 5, 5), bulk("Ag", a=3.0)]
     data = Structures(Frame.from_atoms(atoms, Origin("a", 0)) for atoms in crystals)
@@ -262,7 +251,7 @@ def test_neighbour_counts_and_sel():
     assert needed == [0, 12 + 6]
     assert checks.small_sel([0, 18], needed, ["Au", "Cu"]) == []
     (found,) = checks.small_sel([4, 12], needed, ["Au", "Cu"])
-    assert (found.severity, "[4, 18]" in found.message) == ("warning", True)
+    assert (found.severity, found.cure["model.sel"]) == ("error", [4, 18])
 
 
 def test_summary_gives_coverage_and_finite_ranges():

@@ -1,15 +1,18 @@
 """Splits, and batches that are packed up to a limit."""
 
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.spatial.transform import Rotation
 
 from trainkeel.atoms import batching, splits
 from trainkeel.atoms.config import DataConfig
 from trainkeel.atoms.neighbours import NeighbourCache
+from trainkeel.atoms.splits import files
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Origin
@@ -19,11 +22,15 @@ CELL = np.zeros((3, 3)), np.zeros(3, bool)
 SEEDS = st.integers(0, 2**40)
 
 
+def triangle(seed):
+    return np.random.default_rng(seed).uniform(0, 9, (3, 3))
+
+
 def data_of(count, element="H", group=None, id=None, file="a.xyz"):
     """Each argument is one value, or a list with one for each frame."""
     columns = [v if isinstance(v, list) else [v] * count for v in (element, group, id, file)]
     return Structures(
-        Frame(Origin(f, i), np.array([e]), np.zeros((1, 3)), *CELL, group=g, id=name)
+        Frame(Origin(f, i), np.array([e] * 3), triangle(i), *CELL, group=g, id=name)
         for i, (e, g, name, f) in enumerate(zip(*columns, strict=True))
     )
 
@@ -40,7 +47,12 @@ def data_sets(draw):
 
 
 def parts_of(data, seed=0, share=0.2, **rules):
-    return splits.split(data, DataConfig(valid_fraction=share, split=rules), seed, True)[0]
+    config = DataConfig(valid_fraction=share, split={"seed": seed, **rules})
+    return splits.cut(data, config, {}, hold_out=True)
+
+
+def contents(data, parts):
+    return {name: {data[i].positions.tobytes() for i in part} for name, part in parts.items()}
 
 
 def as_lists(parts):
@@ -58,15 +70,15 @@ def test_each_frame_is_in_one_part_with_its_group(data, seed, folds):
 
 
 @given(data_sets(), SEEDS)
-def test_the_folds_cover_the_data_once_whatever_the_runs_seed(data, seed):
-    tested = [parts_of(data, seed + k, folds=4, fold=k)["test"] for k in range(4)]
+def test_the_folds_cover_the_data_once(data, seed):
+    tested = [parts_of(data, seed, folds=4, fold=k)["test"] for k in range(4)]
     assert sorted(chain(*tested)) == list(range(len(data)))
 
 
 @given(data=data_sets(), seed=SEEDS)
 def test_a_recorded_split_is_read_back(tmp_path_factory, data, seed):
     parts, path = parts_of(data, seed, folds=3), tmp_path_factory.getbasetemp() / "parts.json"
-    path.write_text(splits.record(data, parts))
+    path.write_text(files.text_of(data, parts, []))
     again, findings = splits.listed(data, path)
     assert (as_lists(again), findings) == (as_lists(parts), [])
 
@@ -83,8 +95,55 @@ def test_an_element_of_the_test_fold_alone_does_not_prevent_validation():
 
 def test_ids_that_repeat_are_not_taken_for_rows(tmp_path):
     data = data_of(30, id=[str(i // 10) for i in range(30)])
-    (tmp_path / "parts.json").write_text(splits.record(data, parts := parts_of(data)))
+    (tmp_path / "parts.json").write_text(files.text_of(data, parts := parts_of(data), []))
     assert as_lists(splits.listed(data, tmp_path / "parts.json")[0]) == as_lists(parts)
+
+
+@given(data_sets(), SEEDS, st.sampled_from([None, 3]))
+def test_a_part_does_not_depend_on_the_row(data, seed, folds):
+    shuffled = data.subset(np.random.default_rng(seed).permutation(len(data)))
+    shuffled = Structures(
+        replace(f, origin=Origin(f.origin.file, i)) for i, f in enumerate(shuffled)
+    )
+    first, second = (contents(own, parts_of(own, folds=folds)) for own in (data, shuffled))
+    assert first == second
+
+
+def test_more_data_leaves_most_samples_in_their_part():
+    data = data_of(220)
+    before, after = (set(parts_of(own)["valid"]) for own in (data.subset(range(200)), data))
+    assert len(before & after) >= 0.85 * len(before)
+
+
+@given(SEEDS)
+def test_copies_stay_together_when_turned_renumbered_and_rounded(seed):
+    originals = list(data_of(20))
+    turn = Rotation.random(rng=seed).as_matrix()
+    copies = [replace(f, positions=(f.positions[::-1] @ turn + 3).round(6)) for f in originals]
+    for part in parts_of(Structures(originals + copies), seed, folds=4).values():
+        assert set(part[part < 20] + 20) == set(part[part >= 20])
+
+
+@given(SEEDS)
+def test_a_shuffled_trajectory_is_cut_into_stretches(seed):
+    random = np.random.default_rng(seed)
+    path = triangle(0) + np.cumsum(np.cumsum(random.normal(0, 1e-3, (200, 3, 3)), axis=0), axis=0)
+    steps = random.permutation(200)
+    data = Structures(
+        Frame(Origin("md", i), np.array(["H"] * 3), path[t], *CELL) for i, t in enumerate(steps)
+    )
+    parts = parts_of(data, share=0.1)
+    valid, train = steps[parts["valid"]], steps[parts["train"]]
+    assert 10 <= len(valid) <= 40
+    assert np.mean(np.abs(valid[:, None] - train).min(axis=1) == 1) < 0.35
+
+
+@given(SEEDS)
+def test_each_kind_is_on_both_sides_and_a_rare_one_is_trained_on(seed):
+    kinds = ["bulk"] * 80 + ["liquid"] * 14 + ["vacancy"] * 4 + ["slab"] * 2
+    data = Structures(replace(f, kind=k) for f, k in zip(data_of(100), kinds, strict=True))
+    seen = {name: {kinds[i] for i in part} for name, part in parts_of(data, seed, 0.1).items()}
+    assert seen == {"train": set(kinds), "valid": set(kinds) - {"slab"}}
 
 
 def test_files_stay_whole(caplog):
@@ -109,15 +168,15 @@ NAMED = data_of(5, id=[f"mp-{i}" for i in range(5)], group=list("aabcd"))
 )  # fmt: skip
 def test_split_files(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
-    parts = parts_of(NAMED, file=str(tmp_path / name))
+    parts, _ = splits.listed(NAMED, tmp_path / name)
     assert as_lists(parts) == {"train": [0, 1, 4], "valid": [2], "test": [3]}
 
 
 def test_a_split_file_that_half_fits_is_doubted(tmp_path):
     (path := tmp_path / "s.yaml").write_text("train: [mp-0, mp-2, mp-9]\nvalid: [mp-1]")
-    _, findings = splits.split(NAMED, DataConfig(split={"file": str(path)}), 0, True)
-    assert [f.code for f in findings] == ["split-unmatched", "split-unmatched", "split-leak"]
-    assert ("'mp-9'" in findings[0].message, findings[2].index) == (True, 1)
+    _, findings = splits.listed(NAMED, path)
+    assert [f.code for f in findings] == ["split-unmatched", "split-unmatched"]
+    assert "'mp-9'" in findings[0].message
 
 
 @pytest.mark.parametrize(
@@ -127,14 +186,13 @@ def test_a_split_file_that_half_fits_is_doubted(tmp_path):
         ("trian: [mp-0]", "Did you mean 'train'"),
         ("train: mp-0", "list of ids"),
         ("train: [x]", "The first sample is called 'mp-0'"),
-        ("test: [mp-0]", "no sample of the data in train"),
         ("[mp-0]", "s.yaml"),
     ],
 )
 def test_wrong_split_files_are_refused(tmp_path, text, words):
     (tmp_path / "s.yaml").write_text(text)
     with pytest.raises(InputError, match=words):
-        parts_of(NAMED, file=str(tmp_path / "s.yaml"))
+        splits.listed(NAMED, tmp_path / "s.yaml")
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=40), st.integers(1, 90), SEEDS)

@@ -55,8 +55,8 @@ def test_a_refusal_is_one_short_message(run, tmp_path, alloy_file, alloy_run, ar
     assert not (tmp_path / "runs").exists()
 
 
-def test_test_and_predict_agree_with_the_calculator(run, alloy_run, alloy_file):
-    labelled = ase.io.read(alloy_file, ":")
+def test_test_and_predict_agree_with_the_calculator(run, alloy_run):
+    labelled = ase.io.read(unseen := write_alloys("unseen.extxyz", seed=1), ":")
     labelled[0].set_constraint(FixAtoms([0, 1]))
     labelled[0].info["name"] = "first"
     ase.io.write("in.traj", labelled)
@@ -70,7 +70,7 @@ def test_test_and_predict_agree_with_the_calculator(run, alloy_run, alloy_file):
         pairs = zip(predicted, labelled, strict=True)
         return np.array([a.calc.results[label] - b.calc.results[label] for a, b in pairs])
 
-    status, out, _ = run("test", alloy_run, alloy_file, "--json")
+    status, out, _ = run("test", alloy_run, unseen, "--json")
     found = json.loads(out)
     assert (status, found["frames"]) == (0, 24)
     assert found["energy_mae"] == pytest.approx(np.abs(errors("energy")).mean() / 32)
@@ -118,6 +118,9 @@ def test_check_takes_data_or_a_config(run, alloy_file, tmp_path):
             "file": "bad.extxyz",
             "index": 4,
             "message": "",
+            "cure": {},
+            "allowed": False,
+            "label": None,
         }
 
 

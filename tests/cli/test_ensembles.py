@@ -28,7 +28,7 @@ def test_members_share_the_data_and_resume(run, ensemble, alloy_file, monkeypatc
     assert run(*train, "--max-time", "0.001s")[0] == 75
     assert [path.name for path in Path("runs/deeppot").iterdir()] == ["seed-10"]
     assert run(*train)[0] == 0
-    assert len(looks) == 2  # once for each command
+    assert len(looks) == 3  # the stopped member keeps its own samples
     a, b = (Path("runs/deeppot", name) for name in ("seed-2", "seed-10"))
     assert (a / "split-used.json").read_text() == (b / "split-used.json").read_text()
     assert not same(weights(a), weights(b))

@@ -24,9 +24,9 @@ def rows(path):
         ("crystals/bulk_moduli.json", "", ["unread-label"]),
         ("li-o/Li-O.json", "--model m3gnet", []),
         ("li-o/Li-O.json", "--model m3gnet --target band_gap", []),
-        ("li-o/Li-O.json", "--model megnet --target energy", ["target-kind"]),
+        ("li-o/Li-O.json", "--model megnet --target energy", ["target-extensive"]),
         ("molecules/qm9_sample.json", "--target homo --target gap --target mu --target A", []),
-        ("molecules/qm9_sample.json", "--target U0", ["target-kind"]),
+        ("molecules/qm9_sample.json", "--target U0", ["target-extensive"]),
         ("molecules/molecules.json", "--target u0_atom --set model.extensive=true", []),
         ("silicon/test.json", "--model m3gnet", ["unread-label"]),
     ],
@@ -52,7 +52,8 @@ def test_a_fold_is_kept_out_tested_and_predicted(run, shared):
     assert run("predict", "run", data, "--split", "test", "--out", "p.csv")[0] == 0
     entries, predicted = json.loads(data.read_text()), rows("p.csv")
     errors = [float(row["prediction"]) - entries[row["id"]]["band_gap"] for row in predicted]
-    assert (scores["frames"], scores["mae"]) == (12, pytest.approx(np.abs(errors).mean()))
+    assert (scores["frames"], scores["mae"]) == (len(errors), pytest.approx(np.abs(errors).mean()))
+    assert 11 <= len(errors) <= 12
     run("predict", "run", data, "--split", "test", "--out", "p.extxyz")
     infos = [atoms.info for atoms in ase.io.read("p.extxyz", ":")]
     assert [(i["id"], i["prediction"]) for i in infos] == [
@@ -71,7 +72,7 @@ def test_a_classifier_from_a_csv_and_its_files(run, alloy_file, caplog):
     caplog.clear()
     caplog.set_level("INFO")
     _, out, _ = run("test", "run", "table.csv", "--json")
-    assert json.loads(out).keys() == {"roc_auc", "accuracy", "loss", "frames", "left_out"}
+    assert json.loads(out)["trained"].keys() == {"roc_auc", "accuracy", "loss", "frames"}
     assert (json.loads(out)["left_out"], "table.csv[5]" in caplog.text) == (1, True)
 
 

@@ -65,7 +65,7 @@ def test_a_potential_shows_its_incident_and_the_atom_at_fault(runs, page_of):
     page = page_of(runs["deeppot"])
     assert page.texts("h1") == ["The run finished 30 steps, and recovered from 1 incident."]
     assert page.notes == []
-    assert len(page.texts("h2")) == 7
+    assert len(page.texts("h2")) == 8
     assert f"{MARKUP}.extxyz[3]" in page.texts("article")[0]
     assert (len(page.find("circle", "atom")), page.texts("text", "culprit")) == (32, ["5"])
     assert [badge["href"] for badge in page.find("a", "badge")] == ["#incident-1"]
@@ -147,7 +147,7 @@ def test_any_damaged_file_leaves_a_note(runs, family, tmp_path, page_of):
 
 
 def test_a_review_leaves_the_model_as_it_was(alloy_file, tmp_path, monkeypatch):
-    around, real = [], ending.review_text
+    around, real = [], ending.review_of
 
     def watched(task, best, *rest):
         best["weights"] = {
@@ -159,7 +159,7 @@ def test_a_review_leaves_the_model_as_it_was(alloy_file, tmp_path, monkeypatch):
         assert task.model.training
         return text
 
-    monkeypatch.setattr(ending, "review_text", watched)
+    monkeypatch.setattr(ending, "review_of", watched)
     trainkeel.train(data=alloy_file, steps=2, settings=TINY, out=tmp_path)
     assert same(*around)
     assert same(around[0], weights(tmp_path))

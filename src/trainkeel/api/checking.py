@@ -7,7 +7,7 @@ from typing import Any
 from trainkeel.api.config import ConfigSource, assemble
 from trainkeel.api.domains import domain
 from trainkeel.api.paths import fetched
-from trainkeel.api.requests import Data, Inspection, data_settings
+from trainkeel.api.requests import Data, Inspection, data_settings, with_flags
 from trainkeel.api.sections import Config
 from trainkeel.atoms.readers import table_format
 from trainkeel.base.errors import InputError
@@ -26,8 +26,7 @@ def check(
 ) -> list[Finding]:
     """Every finding about a config's data, or about `data`. `settings` has dotted keys."""
     flags = {"model.name": model, "data.keys.targets": target, "check.allow": allow}
-    given = {key: value for key, value in flags.items() if value is not None}
-    return survey(config, data, valid, {**(settings or {}), **given}).findings
+    return survey(config, data, valid, with_flags(settings, flags)).findings
 
 
 def survey(

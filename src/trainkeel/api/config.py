@@ -102,7 +102,7 @@ def merge(
         start = _start(tree)
 
     recipe = defaults_for(tree) if has_recipe else {}
-    lower = [as_layer(defaults), implied, recipe]
+    lower = [_for_units_given(as_layer(defaults), written), implied, recipe]
     inherited: Layer = {}
     if earlier:
         notes += _resume(tree, earlier, [_inherited(start, tree), *lower])
@@ -199,7 +199,15 @@ def _inherited(start: Any, tree: Mapping[str, Any]) -> Layer:
     layer = as_layer(domain(tree["model"]["name"]).inherited(record))
     # `inherit_targets` has seen to the targets, whose order is the model's.
     foreign = ["data.keys.targets", *(_LABEL_KEYS if tree["model"].get("targets") else ())]
-    return _only(layer, layer.keys() - foreign)
+    return _for_units_given(_only(layer, layer.keys() - foreign), as_layer(tree))
+
+
+def _for_units_given(remembered: Layer, written: Layer) -> Layer:
+    """Remembered units hold for some formats only. Once the user gives one, they hold for all."""
+    are_given = any(re.match(r"data\.units\.(?!files)", key) for key in written)
+    return (
+        _only(remembered, remembered.keys() - {"data.units.formats"}) if are_given else remembered
+    )
 
 
 def _resume(tree: dict[str, Any], earlier: Earlier, defaults: list[Layer]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -14,13 +14,16 @@ from ase import Atoms
 
 from trainkeel.api.ensembles import members
 from trainkeel.api.models import open_model
+from trainkeel.atoms import matching
+from trainkeel.atoms.checks.codes import CODES
 from trainkeel.atoms.inference import Evaluator
 from trainkeel.atoms.models.potential import Potential
 from trainkeel.atoms.neighbours import find_pairs
 from trainkeel.atoms.readers import read_atoms
-from trainkeel.atoms.structures import Frame
+from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import replacing
+from trainkeel.base.findings import require_allowable
 from trainkeel.interop.lammps_dump import is_dump, read_dump
 
 log = logging.getLogger("trainkeel")
@@ -36,9 +39,11 @@ def write_deviation(
     types: Sequence[str] | None = None,
     between: tuple[float, float] | None = None,
     picked: Path | None = None,
+    allow: Sequence[str] = (),
 ) -> Counter[str]:
     """Returns how many frames are `below`, `between` and `above`. No result counts as above."""
     _check_outputs(out, picked, [*models, *sources])
+    require_allowable(allow, CODES)
     committee = _committee([member for model in models for member in members(model)])
     low, high = between or (0, np.inf)
     counts, undefined = Counter[str](), []
@@ -47,7 +52,7 @@ def write_deviation(
         chosen = files.enter_context(_stream(picked)) if picked else None
         table.write(f"#{'step':>11}" + "".join(f"{name:>19}" for name in COLUMNS) + "\n")
         file = None
-        for step, frame in _frames(sources, types, committee[0].model.elements):
+        for step, frame in _learnt(committee, _frames(sources, types, committee[0].model), allow):
             if counts and frame.origin.file != file:
                 table.write(f"# {' '.join(str(frame.origin.file).splitlines())}\n")
             file, row = frame.origin.file, deviations(committee, frame)
@@ -111,15 +116,28 @@ def _committee(paths: Sequence[str]) -> list[Evaluator]:
 
 
 def _frames(
-    sources: Sequence[str], types: Sequence[str] | None, elements: Sequence[str]
+    sources: Sequence[str], types: Sequence[str] | None, model: Potential
 ) -> Iterator[tuple[int, Frame]]:
     """With a dump's timestep, or else the frame's place in its file."""
     for source in sources:
         if is_dump(path := Path(source).expanduser()):
-            yield from read_dump(path, types or (None if elements[1:] else elements))
+            yield from read_dump(path, types or (None if model.elements[1:] else model.elements))
         else:
-            for frame, _ in read_atoms(source, type_names=types or elements):
+            for frame, _ in read_atoms(source, type_names=types or matching.type_names(model)):
                 yield frame.origin.index, frame
+
+
+def _learnt(
+    committee: Sequence[Evaluator], frames: Iterable[tuple[int, Frame]], allow: Sequence[str]
+) -> Iterator[tuple[int, Frame]]:
+    """Pass the frames on, and refuse the first with an element that some member never learnt."""
+    met: set[str] = set()
+    for step, frame in frames:
+        if not met.issuperset(frame.symbols.tolist()):
+            for member in committee:
+                matching.require_learnt(member.model, Structures([frame]), allow)
+            met.update(frame.symbols.tolist())
+        yield step, frame
 
 
 def _unlabelled(frame: Frame, step: int, force: float) -> Atoms:

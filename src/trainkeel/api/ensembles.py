@@ -16,7 +16,7 @@ from trainkeel.api.training import inspect_once, train_run
 from trainkeel.base.console import speaking
 from trainkeel.base.errors import InputError
 from trainkeel.base.ranks import Ranks, joined
-from trainkeel.base.settings import assign, lookup
+from trainkeel.base.settings import assign
 from trainkeel.engine.run_folder import BEST
 from trainkeel.engine.trainer import Outcome
 
@@ -68,7 +68,7 @@ def _own(settings: dict[str, Any], seed: int) -> dict[str, Any]:
 
 
 class _SharedInspection:
-    """Reads and checks the data again only for a member that starts from another model."""
+    """Members share the check of the data if they have one start, and all are new or resumed."""
 
     def __init__(self) -> None:
         self._key: str | None = None
@@ -77,12 +77,10 @@ class _SharedInspection:
     def __call__(
         self, ranks: Ranks, config: Config, tables: Mapping[str, Any], resumed: Any, folder: Path
     ) -> Inspection:
-        # Under one fixed seed, so that the split depends on neither a member nor the list of them.
+        # Under one fixed seed, so that a member does not depend on the list of the others.
         tree = config.model_dump(exclude_unset=True)
         assign(tree, "train.seed", 0)
-        if hasattr(config.data, "split") and lookup(tree, "data.split.seed") is None:
-            assign(tree, "data.split.seed", 0)
-        key = json.dumps([tree, config.train.init and resumed], default=str)
+        key = json.dumps([tree, resumed], default=str)
         if self._inspection is None or key != self._key:
             self._key, self._inspection = key, None  # or the data would be in memory twice
             common = type(config).model_validate(tree)

@@ -2,12 +2,20 @@
 
 import logging
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from trainkeel.api.models import open_model
+from trainkeel.atoms import matching
+from trainkeel.atoms.checks.codes import CODES
+from trainkeel.atoms.compositions import as_formula
 from trainkeel.atoms.models.deeppot import DeepPot
+from trainkeel.atoms.models.potential import free_atom
+from trainkeel.atoms.structures import Structures
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import write_whole
+from trainkeel.base.findings import Origin, require_allowable
+from trainkeel.base.words import listing
 from trainkeel.interop.deepmd_export import BACK_ENDS, as_dp, obstacles
 
 log = logging.getLogger("trainkeel")
@@ -15,7 +23,7 @@ log = logging.getLogger("trainkeel")
 _FROZEN = {"tensorflow": ".pb", "pytorch": ".pth"}
 
 
-def export(source: str, kind: str, out: Path) -> list[str]:
+def export(source: str, kind: str, out: Path, allow: Sequence[str] = ()) -> list[str]:
     """Returns the commands that freeze the file, one for each back end that gives our numbers."""
     if kind != "deepmd":
         raise InputError(f"--format is {kind!r:.60}. The only one is deepmd.")
@@ -28,6 +36,8 @@ def export(source: str, kind: str, out: Path) -> list[str]:
     model = _exportable(loaded.model, source)
     if out.resolve() == loaded.path.resolve():
         raise InputError(f"--out is the model {source} itself. Give another name.")
+    require_allowable(allow, CODES)
+    undetermined = matching.require_learnt(model, _free_atoms(model.elements, source), allow)
     found = obstacles(model.config)
     reasons = {
         name: f"DeePMD-kit's {BACK_ENDS[name]} back end cannot follow {' or '.join(settings)}"
@@ -36,7 +46,10 @@ def export(source: str, kind: str, out: Path) -> list[str]:
     }
     if len(reasons) == len(found):
         raise InputError(f"{source} cannot be exported. {'. '.join(reasons.values())}.")
-    write_whole(out, as_dp(model))
+    write_whole(out, as_dp(model.with_plain_offsets()))
+    if undetermined:
+        formulas = listing(map(as_formula, model.record.compositions or ())) or "no composition"
+        log.warning("Its total energies hold only for %s. Its forces hold for any.", formulas)
     for name, reason in reasons.items():
         log.warning("%s, so do not convert this file to %s.", reason, _FROZEN[name])
     if not model.closest:
@@ -49,6 +62,11 @@ def export(source: str, kind: str, out: Path) -> list[str]:
         log.warning("DeePMD-kit tells formats by their suffix, so rename %s to end in .dp.", out)
     named = out if out.suffix == ".dp" else out.with_suffix(".dp")
     return [_convert(named, suffix) for name, suffix in _FROZEN.items() if name not in reasons]
+
+
+def _free_atoms(elements: Sequence[str], source: str) -> Structures:
+    """Another program can ask the exported model about any of its types."""
+    return Structures(free_atom(name, Origin(source, i)) for i, name in enumerate(elements))
 
 
 def _exportable(model: object, source: str) -> DeepPot:

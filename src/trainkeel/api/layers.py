@@ -34,7 +34,7 @@ def _sections(kind: type[BaseModel], prefix: str = "") -> Iterator[str]:
             yield from _sections(field.annotation, f"{prefix}{name}.")
 
 
-_SECTIONS = {name for kind in (*CONFIGS.values(), Input) for name in _sections(kind)}
+_SECTIONS = {*_sections(Input), *(name for kind in CONFIGS.values() for name in _sections(kind))}
 
 
 def as_layer(tree: Mapping[str, Any], prefix: str = "") -> Layer:
@@ -56,7 +56,7 @@ def rivals(key: str) -> list[str]:
 
 def is_set(value: Any) -> bool:
     """Tell a value from null and an empty list, which displace no rival."""
-    return value is not None and value != []
+    return bool(value) if isinstance(value, list) else value is not None
 
 
 def remove(tree: Mapping[str, Any], key: str) -> Any:

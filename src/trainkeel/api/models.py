@@ -48,6 +48,8 @@ class Loaded(NamedTuple):
     path: Path
     #: It was asked for as a run folder, which may have a better model for one head.
     from_run: bool = False
+    #: On its run's validation data. None for a peer's model.
+    metrics: Mapping[str, float] | None = None
 
 
 def build(section: Any, seed: int = 0) -> Any:
@@ -69,7 +71,7 @@ def load(model: ModelPath, *, params: ModelPath | None = None) -> nn.Module:
 def open_model(
     model: ModelPath, params: ModelPath | None = None, head: int | None = None
 ) -> Loaded:
-    path, peer = _find(model)
+    path, peer = find_model(model)
     if peer == "seqnn":
         return Loaded(*load_with_params(path, Path(local(params)) if params else None, head), path)
     if params:
@@ -80,14 +82,15 @@ def open_model(
     stored = formats.read_model(path)
     known = stored | stored.get("record", {})
     settings = {key: known[key] for key in ("loss", "data", "tracks") if known.get(key)}
-    return Loaded(restore(stored, path).eval(), settings, path, path.name != Path(model).name)
+    from_run = path.name != Path(model).name
+    return Loaded(restore(stored, path).eval(), settings, path, from_run, stored.get("metrics", {}))
 
 
 def name_of(model: ModelPath) -> str:
-    return _find(model)[1] or open_model(model).model.config.name
+    return find_model(model)[1] or open_model(model).model.config.name
 
 
-def _find(model: ModelPath) -> tuple[Path, str | None]:
+def find_model(model: ModelPath) -> tuple[Path, str | None]:
     """The file, and the name of the model if it is a peer's."""
     path = Path(local(model))
     if (path / BEST).exists():

@@ -44,7 +44,7 @@ class Request:
     shifts: Sequence[int] | None = None
     params: str | None = None
     bed: str | None = None
-    #: For the table by track.
+    #: For the table by sample or by track.
     out: Path | None = None
 
     def allow(self, model: str, flags: Sequence[str], keys: tuple[str, ...]) -> None:
@@ -67,6 +67,11 @@ class Demo:
     accidents: list[str]
     #: A sentence with places for the test's metrics.
     verdict: str
+
+
+def with_flags(settings: Mapping[str, Any] | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings, with those arguments over them that are not None."""
+    return {**(settings or {}), **{key: flag for key, flag in flags.items() if flag is not None}}
 
 
 def sources_of(data: Data, name: str) -> list[Any]:

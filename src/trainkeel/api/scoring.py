@@ -1,5 +1,6 @@
 """Testing a model on labelled data, and predicting with it. Nothing is approximated here."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,29 +11,68 @@ from torch import nn
 from trainkeel.api.domains import domain
 from trainkeel.api.models import Loaded, ModelPath, open_model
 from trainkeel.api.paths import local
-from trainkeel.api.requests import Data, Request, sources_of
+from trainkeel.api.requests import Data, Request, sources_of, with_flags
 from trainkeel.base.console import speaking
 from trainkeel.base.errors import InputError
 
 
+def test(
+    model: ModelPath | nn.Module,
+    data: Data,
+    *,
+    target: str | Sequence[str] | None = None,
+    split: str | None = None,
+    head: int | None = None,
+    rc: bool = False,
+    allow: str | Sequence[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    out: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Give what `trainkeel test --json` prints.
+
+    The figures and `frames` are of the samples that the model was not trained on. `trained` has
+    the same for the others, and `groups` for each file or group. `out` names a table by sample.
+    """
+    settings = with_flags(settings, {"data.keys.targets": target, "check.allow": allow})
+    with speaking():
+        return score(model, data, settings, split=split, head=head, rc=rc, out=out and Path(out))
+
+
+test.__test__ = False  # type: ignore[attr-defined]  # or pytest would collect it where imported
+
+
 def score(
-    model: ModelPath, paths: Sequence[str], settings: Mapping[str, Any], **options: Any
+    model: ModelPath | nn.Module, data: Data, settings: Mapping[str, Any], **options: Any
 ) -> dict[str, Any]:
     request = Request(settings, **options)
-    loaded = open_model(model, request.params, request.head)
-    return domain(loaded.model.config.name).score(loaded, list(map(local, paths)), request)
+    loaded = _opened(model, request)
+    return domain(loaded.model.config.name).score(loaded, _sources(data), request)
 
 
 def predict(
-    model: ModelPath | nn.Module, data: Data, *, settings: Mapping[str, Any] | None = None
+    model: ModelPath | nn.Module,
+    data: Data,
+    *,
+    allow: str | Sequence[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Columns with a row for each sample: `id`, and `prediction` or a potential's outputs."""
+    request = Request(with_flags(settings, {"check.allow": allow}))
     with speaking():
-        if isinstance(model, nn.Module) and not hasattr(getattr(model, "config", None), "name"):
-            raise InputError(f"a {type(model).__name__} is none of our models. Call it yourself.")
-        loaded = Loaded(model, {}, Path()) if isinstance(model, nn.Module) else open_model(model)
-        sources, request = list(map(local, sources_of(data, "data"))), Request(settings or {})
-        return domain(loaded.model.config.name).predict(loaded, sources, request)
+        loaded = _opened(model, request)
+        return domain(loaded.model.config.name).predict(loaded, _sources(data), request)
+
+
+def _opened(model: ModelPath | nn.Module, request: Request) -> Loaded:
+    if not isinstance(model, nn.Module):
+        return open_model(model, request.params, request.head)
+    if not hasattr(getattr(model, "config", None), "name"):
+        raise InputError(f"a {type(model).__name__} is none of our models. Call it yourself.")
+    return Loaded(model, {}, Path())
+
+
+def _sources(data: Data) -> list[Any]:
+    return list(map(local, sources_of(data, "data")))
 
 
 def write_predictions(

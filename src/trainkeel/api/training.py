@@ -1,6 +1,7 @@
 """From a config to a trained model."""
 
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,16 +9,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from trainkeel.api.checking import inspect
 from trainkeel.api.config import ConfigSource, merge
 from trainkeel.api.domains import domain
+from trainkeel.api.lineage import saved, signed
 from trainkeel.api.paths import fetched, portable
-from trainkeel.api.requests import Data, Inspection, data_settings
+from trainkeel.api.requests import Data, Inspection, data_settings, with_flags
 from trainkeel.api.resuming import Earlier, given_text
 from trainkeel.api.sections import Config
 from trainkeel.base.console import speaking
 from trainkeel.base.errors import InputError
-from trainkeel.base.findings import advice, faulty_samples, render
+from trainkeel.base.findings import advice, as_flags, faulty_samples, render
 from trainkeel.base.ranks import Ranks, joined
 from trainkeel.base.remote import shown
 from trainkeel.base.settings import lookup
@@ -42,7 +46,7 @@ def train(
     batch_size: int | str | None = None,
     lr: float | None = None,
     seed: int | None = None,
-    init: str | os.PathLike[str] | None = None,
+    init: str | os.PathLike[str] | nn.Module | None = None,
     allow: str | Sequence[str] | None = None,
     settings: Mapping[str, Any] | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -50,6 +54,7 @@ def train(
     """What `trainkeel train` does. `config` is a file or a dict, and `settings` has dotted keys.
 
     `data` and `valid` are paths, or structures in memory: a list, a dict of columns, a DataFrame.
+    `init` is a model's path, or a model that has been loaded.
 
     Raises:
         InputError: The config, the data or the folder is refused.
@@ -63,13 +68,12 @@ def train(
         "train.epochs": epochs,
         "train.batch_size": batch_size,
         "train.seed": seed,
-        "train.init": None if init is None else os.fspath(init),
+        "train.init": saved(init) if isinstance(init, nn.Module) else init and os.fspath(init),
         "optimizer.lr": lr,
         "check.allow": allow,
     }
-    given = {key: value for key, value in flags.items() if value is not None}
     names, tables = data_settings(data, valid)
-    overrides = {**(settings or {}), **given, **names}
+    overrides = with_flags(settings, flags) | names
     return train_run(config, overrides, tables, out, started, inspect_once)
 
 
@@ -98,6 +102,9 @@ def train_run(
         with process.torch_settings(chosen.train, device), _naming(out if earlier else None):
             inspection = inspector(ranks, chosen, tables, so_far.get("model"), local_folder(out))
             task = ranks.everywhere(inspection.task)
+        if ranks.leads:  # a resumed run takes its parent from its checkpoint
+            start = None if so_far else chosen.train.init
+            task.model.record = signed(task.model.record, start, inspection.findings)  # type: ignore[assignment, arg-type]
         findings = findings_text(inspection.summary, inspection.findings)
         task.files = {**task.files, FINDINGS: findings}
         if not so_far:
@@ -150,18 +157,20 @@ def _accept(inspection: Inspection) -> Inspection:
     log.info("\n".join(inspection.summary))
     left_out, total = len(faulty_samples(findings)), inspection.total
     count = f"{left_out:,} of {total:,} samples have errors"
-    reason = None
+    reason, raised_limit = None, ""
     if any(f.bars_set for f in findings):
         reason = "the data has errors."
     elif left_out and rules.strict:
         reason = f"{count}, and --strict allows none."
     elif left_out > rules.max_left_out * total:
         reason = f"{count}, more than check.max_left_out ({rules.max_left_out:.0%}). Repair them."
+        limit = {"check.max_left_out": math.ceil(100 * left_out / total) / 100}
+        raised_limit = f"To train without them, add: {as_flags(limit)}"
     elif inspection.exhausted:
         reason = f"{count}, which leaves none for training or none for validation."
     if reason:
         flags = advice(findings, domain(inspection.config.model.name).CODES)
-        raise InputError("\n".join(filter(None, [reason, render(findings), flags])))
+        raise InputError("\n".join(filter(None, [reason, render(findings), raised_limit, flags])))
     if findings:
         log.info(render(findings))
     if left_out:

@@ -30,7 +30,10 @@ Add = Callable[[str, np.ndarray], None]
 
 _INDEX = "index.json"
 #: The code whose results are kept. In a clone it changes while the version stays.
-_MAKERS = ("readers/*", "checks/*", "cache", "columns", "neighbour*", "st[ar]*", "task")
+_MAKERS = (
+    *("readers/*", "checks/*", "cache", "columns", "fingerprints", "neighbour*"),
+    *("statistics", "structures", "task", "units"),
+)
 
 
 class Entry(NamedTuple):

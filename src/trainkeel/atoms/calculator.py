@@ -2,31 +2,47 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 
+import numpy as np
 from ase import Atoms
 from ase.calculators import calculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
+from trainkeel.atoms.checks.codes import CODES
 from trainkeel.atoms.inference import Evaluator
+from trainkeel.atoms.matching import UNDETERMINED, require_learnt
 from trainkeel.atoms.models.potential import Potential
 from trainkeel.atoms.readers import geometry_fault
 from trainkeel.atoms.skin import SkinList
-from trainkeel.atoms.structures import Frame
+from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.errors import InputError
-from trainkeel.base.findings import Origin
+from trainkeel.base.findings import Finding, Origin, require_allowable
+
+#: ASE's names for the results that depend on the reference energies.
+ENERGIES = ("energy", "free_energy", "energies")
 
 
 class Calculator(calculator.Calculator):
     """`model` is a potential, or anything that `trainkeel.load` takes.
 
-    A DeepPot's embedding is read from a table, made here, unless `exact` is set.
+    A DeepPot's embedding is read from a table, made here, unless `exact` is set. What the model
+    never learnt is refused, unless the code of that finding is in `allow`.
     """
 
     implemented_properties = ["energy", "free_energy", "energies", "forces", "stress"]  # noqa: RUF012
 
-    def __init__(self, model: Potential | str | os.PathLike[str], *, exact: bool = False) -> None:
+    def __init__(
+        self,
+        model: Potential | str | os.PathLike[str],
+        *,
+        exact: bool = False,
+        allow: str | Sequence[str] = (),
+    ) -> None:
         super().__init__()
+        self._allow = [allow] if isinstance(allow, str) else list(allow)
+        require_allowable(self._allow, CODES)
         # Through the package's front door, as the readers of other tools' files sit above us.
         is_path = isinstance(model, str | os.PathLike)
         self.model: Potential = import_module("trainkeel").load(model) if is_path else model  # type: ignore[assignment]
@@ -35,7 +51,10 @@ class Calculator(calculator.Calculator):
             raise InputError(f"{name} is no potential, so it has no forces. Use trainkeel.predict.")
         self._evaluate = Evaluator(self.model, exact)
         self._neighbours = SkinList(self.model.config.reach)
-        self._origin: Origin | None = None
+        # These hold while the atoms are of the same elements, and are slow to work out.
+        self._symbols = np.array([], dtype=str)
+        self._origin = Origin(None, "")
+        self._undetermined: list[Finding] = []
 
     def calculate(
         self,
@@ -45,19 +64,31 @@ class Calculator(calculator.Calculator):
     ) -> None:
         super().calculate(atoms, properties, system_changes)
         assert self.atoms is not None
-        if self._origin is None or "numbers" in system_changes:  # a formula is slow to write
-            self._origin = Origin(None, self.atoms.get_chemical_formula())
         frame = Frame.from_atoms(self.atoms, self._origin)
+        is_new = not np.array_equal(frame.symbols, self._symbols)
+        if is_new:
+            frame = replace(frame, origin=Origin(None, self.atoms.get_chemical_formula()))
         if fault := geometry_fault(frame):
             raise InputError(f"{frame.origin}: {fault.message}")
-        self.results = ase_results(frame, self._evaluate(frame, self._neighbours))
+        if is_new:
+            alone = Structures([replace(frame, origin=Origin(None, 0))])
+            self._undetermined = require_learnt(self.model, alone, self._allow)
+            self._symbols, self._origin = frame.symbols, frame.origin
+        if self._undetermined and not set(properties).isdisjoint(ENERGIES):
+            raise InputError(
+                f"{self._undetermined[0].message}. Forces, and differences between structures of "
+                f"this composition, are sound: for those, give allow={UNDETERMINED!r}."
+            )
+        predicted = self._evaluate(frame, self._neighbours)
+        self.results = ase_results(frame, predicted, with_energy=not self._undetermined)
 
 
-def ase_results(frame: Frame, predicted: dict) -> dict:
+def ase_results(frame: Frame, predicted: dict, with_energy: bool) -> dict:
     """A prediction in ASE's conventions. There is a stress only where there is a volume."""
-    energy = float(predicted["energy"])
-    results = {"energy": energy, "free_energy": energy}
-    results |= {name: predicted[name] for name in ("energies", "forces")}
+    results = {"forces": predicted["forces"]}
+    if with_energy:
+        energy = float(predicted["energy"])
+        results |= {"energy": energy, "free_energy": energy, "energies": predicted["energies"]}
     if frame.volume > 0:
         results["stress"] = full_3x3_to_voigt_6_stress(-predicted["virial"] / frame.volume)
     return results

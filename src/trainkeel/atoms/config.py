@@ -144,7 +144,7 @@ class SplitConfig(Section):
     by_file: bool = False
     """Each file, or DeePMD-kit system, is a group that stays on one side."""
     seed: NonNegativeInt | None = None
-    """Of a random split. By default 0 for folds, and `train.seed` for validation."""
+    """Another seed draws another split. By default 0, whatever `train.seed` is."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

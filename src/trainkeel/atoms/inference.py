@@ -1,7 +1,5 @@
 """A trained potential, made ready for many structures in a row."""
 
-from copy import deepcopy
-
 import numpy as np
 import torch
 
@@ -19,7 +17,7 @@ class Evaluator:
     def __init__(self, model: Potential, exact: bool = False) -> None:
         self.model, self.table = model, None
         if isinstance(model, DeepPot) and not exact:
-            self.model = deepcopy(model)  # or the table could go stale
+            self.model = model.with_plain_offsets()  # a copy, so that the table cannot go stale
             self.table = tabulate(self.model)
 
     @torch.no_grad()

@@ -117,6 +117,25 @@ def _has_stress(frame: Frame) -> bool:
 # The next three take tensors or NumPy arrays.
 
 
+def targets_of(frames: Sequence[Frame]) -> tuple[Tensor, Tensor]:
+    """The targets (frames, targets), with NaN for a missing one, and the weights (frames,)."""
+    arrays = np.array([f.targets for f in frames]), np.array([f.weight for f in frames])
+    return torch.tensor(arrays[0]), torch.tensor(arrays[1])
+
+
+def of_targets(
+    value: Tensor, unit: Tensor, targets: Tensor, weight: Tensor, config: LossConfig, classify: bool
+) -> Tensor:
+    """(frames,): a property model's loss. Each target counts in units of its own scale."""
+    known = ~targets.isnan()
+    targets = torch.where(known, targets, 0)
+    if classify:
+        each = torch.nn.functional.softplus(value) - targets * value
+    else:
+        each = penalty((value - targets) / unit, config)
+    return torch.where(known, each, 0).sum(dim=1) * weight
+
+
 def penalty(error: Any, config: LossConfig) -> Any:
     if config.kind == "mse":
         return error**2

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainkeel.atoms import review
+from trainkeel.atoms import losses, review
 from trainkeel.atoms.graph import element_indices
-from trainkeel.atoms.losses import penalty
 from trainkeel.atoms.models.property import PropertyModel
 from trainkeel.atoms.statistics import fit_targets
 from trainkeel.atoms.structures import Frame, Structures
@@ -23,28 +22,22 @@ class PropertyTask(AtomsTask):
 
     def collate(self, samples: Sequence[Frame]) -> tuple[Any, Tensor, Tensor]:
         with self._on_chosen_path():
-            return self.model.graph(samples, self._neighbours), *labels_of(samples)
+            return self.model.graph(samples, self._neighbours), *losses.targets_of(samples)
 
     def loss(self, batch: tuple[Any, Tensor, Tensor]) -> dict[str, Tensor]:
         graph, targets, weight = batch
         with self._on_chosen_path():
             predicted = self.model(graph)
-        sums = {"target": self.losses(predicted["value"], predicted["unit"], targets, weight)}
+        sums = {"target": self._losses(predicted["value"], predicted["unit"], targets, weight)}
         error = torch.where(targets.isnan(), 0, predicted["prediction"].detach() - targets)
         if self.model.config.classify:
             return sums | {"wrong": (error.abs() >= 0.5).sum(dim=1)}
         sums |= {"abs": error.abs().sum(dim=1), "square": error.square().sum(dim=1)}
         return sums | dict(zip(self._each, error.abs().T, strict=False))
 
-    def losses(self, value: Tensor, unit: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
-        """(frames,). Errors count in units of each target's scale, so that all have a say."""
-        known = ~targets.isnan()
-        targets = torch.where(known, targets, 0)
-        if self.model.config.classify:
-            each = torch.nn.functional.softplus(value) - targets * value
-        else:
-            each = penalty((value - targets) / unit, self._loss)
-        return torch.where(known, each, 0).sum(dim=1) * weight
+    def _losses(self, value: Tensor, unit: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
+        classify = self.model.config.classify
+        return losses.of_targets(value, unit, targets, weight, self._loss, classify)
 
     def counts(self, samples: Sequence[Frame]) -> dict[str, float]:
         known = (~np.isnan(np.array([frame.targets for frame in samples]))).sum(axis=0).tolist()
@@ -70,7 +63,7 @@ class PropertyTask(AtomsTask):
         means = np.add.reduceat(rows, np.cumsum(sizes) - sizes[:, 0]) / sizes
         times = sizes if self.model.config.extensive else 1
         value, unit = torch.tensor(times * means), torch.tensor(times * scale)
-        return {"target": float(self.losses(value, unit, *labels_of(samples)).sum())}
+        return {"target": float(self._losses(value, unit, *losses.targets_of(samples)).sum())}
 
     def _review(self, data: Structures, usable: np.ndarray, most: int) -> dict:
         return review.of_property(self.model, data, usable, most)
@@ -87,9 +80,3 @@ class PropertyTask(AtomsTask):
         model = self.model
         offsets, _ = fit_targets(self.train, model.elements, model.config, self.train.targets)
         return offsets, model.scale.numpy(force=True).copy()
-
-
-def labels_of(frames: Sequence[Frame]) -> tuple[Tensor, Tensor]:
-    """The targets (frames, targets), with NaN for a missing one, and the weights (frames,)."""
-    arrays = np.array([f.targets for f in frames]), np.array([f.weight for f in frames])
-    return torch.tensor(arrays[0]), torch.tensor(arrays[1])

@@ -1,19 +1,24 @@
 """A model's predictions for some structures against their labels, for the report."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from trainkeel.atoms.config import LossConfig
+from trainkeel.atoms.errors import errors_of
+from trainkeel.atoms.groups import formula, named_groups
 from trainkeel.atoms.models.model import AtomicModel
 from trainkeel.atoms.models.property import PropertyModel
 from trainkeel.atoms.property_metrics import property_metrics
 from trainkeel.atoms.structures import Frame, Structures
+from trainkeel.base.group_errors import Groups
 from trainkeel.engine.review import Review, bars, parity, worst
 from trainkeel.engine.sampler import packed, spread
 
 _MOST_ATOMS, _BATCH_ATOMS, _MOST_TARGETS = 30_000, 128, 9
+#: However many groups there are, so many are scored, and each on at least so many samples.
+_MOST_GROUPS, _FEWEST_OF_A_GROUP = 200, 4
 
 #: A frame, and the model's outputs for it.
 Pair = tuple[Frame, dict[str, np.ndarray]]
@@ -26,6 +31,33 @@ def _predict(model: AtomicModel, data: Structures, usable: np.ndarray, most: int
         frames = [data[i] for i in batch]
         pairs += zip(frames, model.predict(frames), strict=True)
     return pairs
+
+
+def by_group(
+    model: AtomicModel, train: Structures, valid: Structures, loss: LossConfig, most: int
+) -> Groups:
+    """The errors of each group, on about `most` training samples in all, and as many others.
+
+    Each group has an equal share of them, so a rare one is scored whole.
+    """
+    data = train + valid
+    groups = dict(spread(list(named_groups(data).items()), _MOST_GROUPS))
+    most = min(most, int(_MOST_ATOMS / data.sizes.mean()))
+    share = max(most // len(groups), _FEWEST_OF_A_GROUP)
+    members = {
+        (name, part): own
+        for name, both in groups.items()
+        for part, own in (("train", both[both < len(train)]), ("valid", both[both >= len(train)]))
+        if len(own)
+    }
+    chosen = {key: spread(own, share) for key, own in members.items()}
+    scored = np.unique(np.concatenate(list(chosen.values())))
+    errors = errors_of(model, data.subset(scored), loss)
+    found: dict[str, dict[str, dict[str, float]]] = {name: {} for name in groups}
+    for (name, part), own in chosen.items():
+        counts = {"frames": len(own), "total": len(members[name, part])}
+        found[name][part] = errors.metrics(np.searchsorted(scored, own)) | counts
+    return found
 
 
 def of_potential(model: AtomicModel, data: Structures, usable: np.ndarray, most: int) -> Review:
@@ -110,6 +142,4 @@ def _stacked(both: Sequence[Any]) -> list[np.ndarray]:
 
 
 def _names(frame: Frame) -> list[str]:
-    counts = sorted(Counter(frame.symbols.tolist()).items())
-    formula = "".join(f"{symbol}{count if count > 1 else ''}" for symbol, count in counts)
-    return [f"{frame.origin}" + (f" ({frame.id})" if frame.id else ""), formula]
+    return [f"{frame.origin}" + (f" ({frame.id})" if frame.id else ""), formula(frame)]

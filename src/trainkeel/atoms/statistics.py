@@ -7,16 +7,18 @@ import numpy as np
 
 from trainkeel.atoms.checks import overlaps
 from trainkeel.atoms.checks.targets import far_out
+from trainkeel.atoms.compositions import spanning_rows
 from trainkeel.atoms.least_squares import row_blocks, solve
 from trainkeel.atoms.models.graph_config import GraphNetConfig
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.structures import Frame, Structures
-from trainkeel.engine.sampler import STATISTICS, stream
+from trainkeel.engine.sampler import STATISTICS, spread, stream
 
 log = logging.getLogger("trainkeel")
 
 #: No chemistry moves a frame's energy by this much, in eV/atom.
 _WILD = 10.0
+_SAMPLE_FRAMES, _FRAMES_AN_ELEMENT = 64, 8
 
 
 def sound_frames(
@@ -28,6 +30,16 @@ def sound_frames(
             frame = data[i]
             if not overlaps(frame, neighbours(frame)):
                 yield frame
+
+
+def sample_for_offsets(train: Structures, neighbours: NeighbourCache, seed: int) -> Structures:
+    """Random frames, and enough others to tell every element's offset that the data can tell."""
+    count = max(_SAMPLE_FRAMES, _FRAMES_AN_ELEMENT * len(train.elements))
+    data = train.subset(np.flatnonzero(train.has["energy"] & (train.sizes > 1))) or train
+    frames = spread(list(sound_frames(data, neighbours, count, seed)), count)
+    rows = spanning_rows(data.composition())
+    spanning = sound_frames(data.subset(rows), neighbours, len(rows), seed)
+    return Structures({frame.origin: frame for frame in (*frames, *spanning)}.values())
 
 
 def composition(data: Structures, elements: Sequence[str]) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from trainkeel.atoms import batching
+from trainkeel.atoms import batching, review
 from trainkeel.atoms.checks import diagnose, overlaps
 from trainkeel.atoms.config import DataConfig, LossConfig
 from trainkeel.atoms.models.model import AtomicModel
@@ -16,6 +16,7 @@ from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Origin
+from trainkeel.base.group_errors import Groups
 from trainkeel.engine.config import TrainConfig
 from trainkeel.engine.loader import read
 from trainkeel.engine.sampler import PackedSampler, Sampler, in_order, packed
@@ -23,8 +24,6 @@ from trainkeel.engine.task import Task
 from trainkeel.guard.work import Diagnosis
 
 _SMALL_SET = 10_000
-#: What a model file remembers of how its data was read, so that `test` reads the same way.
-_READING = {"keys", "units"}
 
 
 class Tuner(Protocol):
@@ -150,8 +149,11 @@ class AtomsTask(Task):
 
     def describe(self) -> dict[str, Any]:
         model = self.model.config.model_dump(mode="json")
-        data = self._data.model_dump(mode="json", include=_READING, exclude_defaults=True)
-        return {"model": model, "loss": self._loss.model_dump(mode="json"), "data": data}
+        return {"model": model, "loss": self._loss.model_dump(mode="json")}
+
+    def _errors_by_group(self, usable: np.ndarray, most: int) -> Groups:
+        train = self.train.subset(usable)
+        return review.by_group(self.model, train, self.valid or train.subset([]), self._loss, most)
 
     def pack(self, samples: Sequence[Frame]) -> list[dict[str, Any]]:
         return [

@@ -28,15 +28,15 @@ _TAGS = {
 }
 
 
-def read_document(path: Path) -> dict[str, Any]:
+def read_document(path: Path, most_bytes: int = MAX_BYTES) -> dict[str, Any]:
     """The keys and values in a JSON or YAML file. The content tells which, not the name."""
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            content = file.read(most_bytes + 1)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
     try:
-        text = _decode(content)
+        text = _decode(content, most_bytes)
         document = _from_json(text) if _JSON_START.match(text) else _from_yaml(text)
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
@@ -60,9 +60,9 @@ def strict_json(value: Any) -> str:
     return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2)
 
 
-def _decode(content: bytes) -> str:
-    if len(content) > MAX_BYTES:
-        raise ValueError(f"it is over {MAX_BYTES >> 20} MB, too large for a config.")
+def _decode(content: bytes, most_bytes: int) -> str:
+    if len(content) > most_bytes:
+        raise ValueError(f"it is over {most_bytes >> 20} MB, too large for a config.")
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:

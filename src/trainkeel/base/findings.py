@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Literal
@@ -74,6 +74,14 @@ class Finding:
     def place(self) -> str:
         return self.file or "" if self.index is None else str(Origin(self.file, self.index))
 
+    def concerns(self, origins: Container[Origin]) -> bool:
+        """Whether it is about one of these samples, or about the set."""
+        return self.index is None or Origin(self.file, self.index) in origins
+
+    @property
+    def bars_sample(self) -> bool:
+        return self.severity == "error" and self.index is not None
+
     @property
     def bars_set(self) -> bool:
         """Whether it is an error that leaving samples out cannot mend."""
@@ -113,8 +121,7 @@ def allowing(findings: Iterable[Finding], allowed: Collection[str]) -> list[Find
 
 
 def faulty_samples(findings: Iterable[Finding]) -> set[Origin]:
-    errors = (f for f in findings if f.severity == "error" and f.index is not None)
-    return {Origin(finding.file, finding.index) for finding in errors}
+    return {Origin(finding.file, finding.index) for finding in findings if finding.bars_sample}
 
 
 def refuse(errors: list[Finding], codes: Codes) -> None:
@@ -125,8 +132,12 @@ def refuse(errors: list[Finding], codes: Codes) -> None:
 
 
 def advice(findings: Iterable[Finding], codes: Codes) -> str:
-    """The flags that cure the errors on the set, and those that override them, ready to paste."""
-    errors = [finding for finding in findings if finding.bars_set]
+    """The flags that cure the errors, and those that override them, ready to paste.
+
+    An error of the whole set may be the cause of those of its samples, so it is told alone.
+    """
+    errors = [finding for finding in findings if finding.severity == "error"]
+    errors = [error for error in errors if error.bars_set] or errors
     cure: dict[str, Any] = {}
     for error in errors:
         cure = merged_cure(cure, error.cure)

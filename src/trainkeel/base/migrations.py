@@ -19,32 +19,66 @@ def _model_2(model: Tree) -> Tree:
     record: Tree = {key: model.pop(key) for key in ("data", "tracks") if key in model}
     if "tracks" in record:
         record["loss"] = model["loss"]
+    if isinstance(data := record.get("data"), dict) and data.get("units"):
+        # It does not say which formats its run read. These hold whatever numbers they are given.
+        data["units"]["formats"] = ["atoms", "db", "deepmd", "extxyz", "json", "table", "traj"]
     return model | {"record": record}
 
 
 def _checkpoint_2(checkpoint: Tree) -> Tree:
-    """Its best models become version 2, and it gains what an extension needs."""
+    """Its best models become version 2, and it gains a record and what an extension needs."""
     checkpoint["finished_at"] = None
     checkpoint["identity"]["settings_version"] = 1
     best = checkpoint["best"]
     best["models"] = {head: _model_2(model) for head, model in best["models"].items()}
     best["marks"] = {head: model["score"] for head, model in best["models"].items()}
-    return checkpoint
+    return checkpoint | {"record": None}
+
+
+def _bundle_2(bundle: Tree) -> Tree:
+    """A structure in its batch has a `config_type`, and may have forces that are no labels."""
+    if bundle.get("model", {}).get("name") in ("deeppot", "m3gnet", "megnet"):
+        new = dict.fromkeys(("kind", "fixed", "masked_forces"))
+        bundle["batch"] = [frame | new for frame in bundle["batch"]]
+    return bundle
+
+
+def _findings_2(findings: Tree) -> Tree:
+    """A finding has its cure, says whether it was allowed, and names the label that it masks."""
+    for group in findings["groups"]:
+        new: Tree = {"cure": {}, "allowed": False, "label": None}
+        group["examples"] = [example | new for example in group["examples"]]
+    return findings
+
+
+def _split_2(split: Tree) -> Tree:
+    """A run's split also says which samples it `used`. Version 1 leaves that to be worked out."""
+    return split | {"used": None}
+
+
+def _run_2(status: Tree) -> Tree:
+    """The outcome has errors by group."""
+    return status | {"groups": {}}
+
+
+def _review_2(review: Tree) -> Tree:
+    """The review has errors by group."""
+    return review | {"groups": {}}
 
 
 #: For each format, the steps from version 1 to 2, from 2 to 3, and so on.
 STEPS: dict[str, list[Callable[[Tree], Tree]]] = {
-    "bundle": [],
+    "bundle": [_bundle_2],
     "checkpoint": [_checkpoint_2],
-    "findings": [],
+    "findings": [_findings_2],
     "given": [],
     "guard": [],
     "incident": [],
     "model": [_model_2],
-    "review": [],
-    "run": [],
+    "review": [_review_2],
+    "run": [_run_2],
     "settings": [],
-    "split": [],
+    "split": [_split_2],
     "steps": [],
     "versions": [],
 }

@@ -21,7 +21,7 @@ class Record:
 
     #: Of the trainkeel that trained the model.
     version: str | None = None
-    #: The model that it was fine-tuned from: its `name`, `version` and hash of its `weights`.
+    #: The model that it was fine-tuned from: its `name`, `version` and file's `sha256`.
     parent: Mapping[str, Any] | None = None
     #: The codes of the findings that were overridden with `--allow`.
     allowed: list[str] = field(default_factory=list)
@@ -30,11 +30,11 @@ class Record:
     #: For each of `PARTS`, the sorted int64 fingerprints of its samples, its ancestors' included.
     samples: Mapping[str, np.ndarray] | None = None
 
-    # Models of structures. Their elements, targets and offsets are in their config and weights.
+    # Models of structures. Their elements, targets and isolated atoms are in their config.
     #: Those of the model's elements that occurred in training.
     trained_elements: list[str] | None = None
-    #: The energies of isolated atoms that fixed their offsets, in eV.
-    isolated_atoms: Mapping[str, float] = field(default_factory=dict)
+    #: The names of the types 0, 1, ... in its data, for systems that have no `type_map.raw`.
+    type_map: list[str] | None = None
     #: Compositions that span all those whose total energy the training data determined.
     compositions: list[dict[str, int]] | None = None
     trained_fidelities: list[int] | None = None

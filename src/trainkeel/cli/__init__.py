@@ -9,7 +9,18 @@ import typer
 from trainkeel import __version__
 from trainkeel.base.console import speaking
 from trainkeel.base.errors import GaveUp, InputError, RankLost
-from trainkeel.cli import check, demo, deviation, explain, export, predict, report, test, train
+from trainkeel.cli import (
+    check,
+    demo,
+    deviation,
+    explain,
+    export,
+    info,
+    predict,
+    report,
+    test,
+    train,
+)
 from trainkeel.cli.options import GAVE_UP, REFUSED, complain
 
 app = typer.Typer(
@@ -21,6 +32,7 @@ app = typer.Typer(
 for command in (demo.demo, check.check, train.train, test.test, predict.predict, explain.explain):
     app.command()(command)
 app.command()(report.report)
+app.command()(info.info)
 app.command()(export.export)
 app.command()(deviation.deviation)
 

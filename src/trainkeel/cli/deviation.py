@@ -27,6 +27,7 @@ def deviation(
     picked: Annotated[
         Path | None, typer.Option(metavar="FILE", help="An .extxyz for the frames in that range.")
     ] = None,
+    allow: options.Allow = None,
 ) -> None:
     """Tell how much potentials disagree, and pick frames to label."""
     from trainkeel.api.deviation import write_deviation
@@ -35,7 +36,9 @@ def deviation(
         raise InputError("--picked needs a range of force deviations, as in --between 0.05,0.25.")
     names = None if types is None else types.replace(",", " ").split()
     bounds = None if between is None else _bounds(between)
-    counts = write_deviation(models, data, out, types=names, between=bounds, picked=picked)
+    counts = write_deviation(
+        models, data, out, types=names, between=bounds, picked=picked, allow=allow or ()
+    )
     options.say(f"Wrote {counts.total():,} frames to {out}.")
     if bounds:
         options.say(

@@ -9,10 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
+from trainkeel.base import group_errors
 from trainkeel.base.errors import InputError
 from trainkeel.base.words import UNITS
 
 REFUSED, GAVE_UP, STOPPED = 2, 3, 75
+_MOST_GROUPS = 24
 
 Model = Annotated[
     str,
@@ -115,6 +117,28 @@ def metric_lines(metrics: Mapping[str, float]) -> str:
         for name, value in metrics.items()
         if name != "objective"
     )
+
+
+def group_lines(groups: group_errors.Groups) -> str:
+    """The errors of the worst groups, as a table."""
+    columns, rows = group_errors.table(groups, _MOST_GROUPS)
+    cells = [columns, *([cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    if len(groups) > _MOST_GROUPS:
+        lines.append(f"  These are the worst {_MOST_GROUPS} of {len(groups):,} groups.")
+    return "\n".join(lines)
+
+
+def cell(value: object) -> str:
+    return (
+        "-" if value is None else f"{value:.4g}" if isinstance(value, float) else plain(str(value))
+    )
+
+
+def plain(text: str) -> str:
+    """A user's text on one line, with nothing that a terminal would obey."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def say(text: str) -> None:

@@ -16,7 +16,8 @@ def test(
     shifts: options.Shifts = None,
     params: options.Params = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="SeqNN: write the table by track here.")
+        Path | None,
+        typer.Option(metavar="FILE", help="A .csv or .tsv for each sample's or track's errors."),
     ] = None,
     fidelity: options.Fidelity = None,
     trust_pickle: options.TrustPickle = False,
@@ -39,11 +40,20 @@ def test(
     if (tracks := metrics.pop("tracks", None)) and not out:
         rows = [list(tracks[0]), *([_cell(value) for value in row.values()] for row in tracks)]
         options.say("".join("\t".join(row) + "\n" for row in rows))
-    metrics.pop("groups", None)
-    trained = metrics.pop("trained", None)
+    groups, trained = metrics.pop("groups"), metrics.pop("trained", None)
+    if trained:
+        options.say("On the samples that the model was not trained on:")
     options.say(options.metric_lines(metrics))
     if trained:
-        options.say(f"Trained on:\n{options.metric_lines(trained)}")
+        options.say(f"On those that it was trained on:\n{options.metric_lines(trained)}")
+    if len(groups) > 1:
+        by_part = {name: _by_part(scores) for name, scores in groups.items()}
+        options.say(f"By group:\n{options.group_lines(by_part)}")
+
+
+def _by_part(scores: dict[str, Any]) -> dict[str, Any]:
+    parts = {"unseen": scores, "trained": scores.get("trained", {})}
+    return {name: metrics for name, metrics in parts.items() if metrics.get("frames")}
 
 
 def _cell(value: Any) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from trainkeel.base import group_errors
 from trainkeel.base.errors import InputError
 from trainkeel.cli import options
 
@@ -126,3 +127,7 @@ def report(outcome: "Outcome") -> None:
     if outcome.metrics:
         options.say(f"The best model is of step {outcome.best_step}. On the validation set:")
         options.say(options.metric_lines(outcome.metrics))
+    if outcome.groups:
+        options.say(f"By group:\n{options.group_lines(outcome.groups)}")
+    if warning := group_errors.unfitted(outcome.groups):
+        options.say(options.plain(warning))

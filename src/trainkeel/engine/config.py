@@ -59,7 +59,7 @@ class TrainConfig(Section):
     accumulate: PositiveInt = 1
     """Cut each batch into this many pieces, to save memory. The gradient is the same."""
     seed: NonNegativeInt = 0
-    """Decides the initial weights, the split, the order of the data and dropout."""
+    """Decides the initial weights, the order of the data and dropout."""
     init: str | None = None
     """A model to start from, for fine-tuning."""
     ema: float | None = Field(None, gt=0, lt=1)

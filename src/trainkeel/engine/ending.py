@@ -10,7 +10,7 @@ from trainkeel.base import formats
 from trainkeel.base.errors import GaveUp
 from trainkeel.engine import process
 from trainkeel.engine.keeper import HURRIED, Keeper, Outcome, Stage
-from trainkeel.engine.review import review_text
+from trainkeel.engine.review import review_of, review_text
 from trainkeel.engine.run_folder import BEST, REPORT
 from trainkeel.engine.task import Task
 
@@ -73,25 +73,22 @@ def earlier(keeper: Keeper) -> Outcome | None:
 
 
 def _end(keeper: Keeper, stage: Stage, reason: str) -> Outcome:
-    outcome = keeper.status(stage, reason)
-    if keeper.ranks.leads:
-        _report(keeper, hurried=stage in HURRIED)
-    return outcome
-
-
-def _report(keeper: Keeper, hurried: bool) -> None:
-    """The mirror's last upload follows. In a hurry, the model is not run."""
-    state, path = keeper.state, keeper.folder.path
+    """The status comes first, as the rest takes time. The mirror's last upload follows."""
+    outcome, path, hurried = keeper.status(stage, reason), keeper.folder.path, stage in HURRIED
+    if not keeper.ranks.leads:
+        return outcome
+    state = keeper.state
     has_review = type(state.task)._review is not Task._review
     if has_review and not hurried and (path / BEST).exists():
         with _harmless("the predictions for the report"):
             best = formats.read_model(path / BEST)
-            keeper.folder.write_review(
-                review_text(state.task, best, state.samples, state.quarantine)
-            )
+            review = review_of(state.task, best, state.samples, state.quarantine)
+            keeper.folder.write_review(review_text(review))
+            outcome = keeper.status(stage, reason, review["groups"])
     with _harmless("the report"):
         # By name: the report draws atoms and tracks, so it sits above the engine.
         import_module("trainkeel.report.page").write_report([path], path / REPORT, hurried)
+    return outcome
 
 
 @contextmanager

@@ -6,13 +6,14 @@ Only the leading rank touches them, so the ranks need share no disk.
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from torch import Tensor, nn
 
 from trainkeel.base.errors import InputError
+from trainkeel.base.group_errors import Groups
 from trainkeel.base.ranks import Ranks
 from trainkeel.base.remote import is_url
 from trainkeel.engine import process
@@ -44,6 +45,8 @@ class Outcome:
     metrics: dict[str, float]
     incidents: int
     out: Path
+    #: The best model's errors for each group of the data, in its `train` and its `valid` part.
+    groups: Groups = field(default_factory=dict)
 
 
 class Keeper:
@@ -81,7 +84,13 @@ class Keeper:
         return self.ranks.lead(self._newest)
 
     def _newest(self) -> dict[str, Any] | None:
+        # A fine-tune that was taken for a resume has not loaded its starting model.
+        needs_one = self.config.train.init and self.folder.settings_so_far()
         saved, path = self.checkpoints.newest(), self.folder.path
+        if not saved and needs_one:
+            raise InputError(
+                f"{path} has no whole checkpoint to resume from. Choose another --out."
+            )
         if not saved and ((path / BEST).exists() or (path / LAST).exists()):
             raise InputError(
                 f"{path} holds a model but no checkpoint to resume from. Choose another --out; "
@@ -161,7 +170,7 @@ class Keeper:
             self.status("running", "")
         return saved
 
-    def status(self, stage: Stage, reason: str) -> Outcome:
+    def status(self, stage: Stage, reason: str, groups: Groups | None = None) -> Outcome:
         state, best = self.state, self.state.best.model
         outcome = Outcome(
             stage,
@@ -171,6 +180,7 @@ class Keeper:
             best.get("metrics", {}),
             len(state.guard.incidents),
             self.folder.path,
+            groups or {},
         )
         where = {"out": str(outcome.out), "launch": process.launch()}
         self.folder.write_status(asdict(outcome) | where)

@@ -1,6 +1,7 @@
 """What a run leaves for its report: the best model's predictions, the findings, the versions.
 
 A task's review is JSON: how many samples were `used`, the `figures`, and tables of the `worst`.
+The errors of its `groups` go with it.
 """
 
 import json
@@ -31,13 +32,20 @@ _FEWEST, _MOST = 16, 2000
 _POINTS, _OUTLIERS, _WORST, _EXAMPLES = 1500, 50, 8, 5
 
 
-def review_text(task: Task, best: Mapping[str, Any], seen: int, quarantine: Iterable[int]) -> str:
+def review_of(task: Task, best: Mapping[str, Any], seen: int, quarantine: Iterable[int]) -> Review:
     """`best` is a model file's contents. The task's model is left as it was found."""
-    split, data = ("validation", task.valid) if len(task.valid) else ("training", task.train)
-    usable = np.delete(np.arange(len(data)), [] if len(task.valid) else list(quarantine))
+    trained = np.delete(np.arange(len(task.train)), list(quarantine))
+    split, data, usable = "training", task.train, trained
+    if len(task.valid):
+        split, data, usable = "validation", task.valid, np.arange(len(task.valid))
+    most = min(max(seen // 10, _FEWEST), _MOST)
     with _holding(task.model, best["weights"]), torch.no_grad(), np.errstate(all="ignore"):
-        found = task._review(data, usable, min(max(seen // 10, _FEWEST), _MOST))
-    return _text("review", {"step": best["step"], "split": split, "total": len(data), **found})
+        found = task._review(data, usable, most) | {"groups": task._errors_by_group(trained, most)}
+    return _plain({"step": best["step"], "split": split, "total": len(data), **found})
+
+
+def review_text(review: Review) -> str:
+    return _text("review", review)
 
 
 def findings_text(summary: Sequence[str], findings: Iterable[Finding]) -> str:

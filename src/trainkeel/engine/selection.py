@@ -75,15 +75,10 @@ class Best:
 
 def model_file(task: Task, step: int, metrics: Mapping[str, float]) -> dict[str, Any]:
     """Give what a model file holds, for the task's model as it is now."""
-    described = task.describe()
-    own = getattr(task.model, "record", None)
-    record = (own if isinstance(own, Record) else Record()).to_dict()
-    for key in record.keys() & described.keys():
-        told = described.pop(key)
-        record[key] = record[key] or told
+    record = getattr(task.model, "record", None)
     return {
-        **described,
-        "record": record,
+        **task.describe(),
+        "record": (record if isinstance(record, Record) else Record()).to_dict(),
         "step": step,
         "score": None,
         "metrics": {name: float(value) for name, value in metrics.items()},

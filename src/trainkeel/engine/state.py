@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -176,5 +177,13 @@ class State:
             part.load_state_dict(state[name])
         self.step, self.samples = state["step"], state["samples"]
         self.finished_at = state["finished_at"]
+        if state["record"] is not None:
+            self._restore_record(Record(**state["record"]))
         own = state["recent"][self._ranks.rank :: self._ranks.size]
         self.recent = Totals.of([Totals(**totals) for totals in own])
+
+    def _restore_record(self, stored: Record) -> None:
+        """A resumed run does not open its starting model, so only the checkpoint knows it all."""
+        model: Any = self.task.model
+        allowed = sorted({*stored.allowed, *model.record.allowed})
+        model.record = replace(stored, allowed=allowed)

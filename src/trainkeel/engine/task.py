@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from trainkeel.base.errors import InputError
+from trainkeel.base.group_errors import Groups
 from trainkeel.engine.config import TrainConfig
 from trainkeel.engine.sampler import Sampler, in_order
 from trainkeel.guard.work import Diagnosis
@@ -140,6 +141,10 @@ class Task:
         One rank calls it alone, so it must make no collective call. See `engine/review.py`.
         """
         raise NotImplementedError
+
+    def _errors_by_group(self, usable: np.ndarray, most: int) -> Groups:
+        """As `_review`: on about `most` of the `usable` training samples, and as many others."""
+        return {}
 
     def fingerprint(self) -> dict[str, str]:
         """Names for the data, each with a text that changes when that data does."""

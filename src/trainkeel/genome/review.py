@@ -19,6 +19,15 @@ _MOST_BASES, _MOST_WINDOWS = 2**22, 256
 _TITLES = {"pearsonr": "Pearson r", "r2": "R²", "auroc": "AUROC", "auprc": "AUPRC"}
 
 
+def within(indices: range, usable: np.ndarray) -> np.ndarray:
+    return usable[(indices.start <= usable) & (usable < indices.stop)]
+
+
+def sample(model: SeqNN, windows: np.ndarray, most: int) -> np.ndarray:
+    """As many of one head's windows as a review can afford."""
+    return spread(windows, min(most, _MOST_WINDOWS, _MOST_BASES // model.config.seq_length))
+
+
 def review(
     model: SeqNN,
     tracks: Sequence[Tracks],
@@ -27,10 +36,9 @@ def review(
     usable: np.ndarray,
     most: int,
 ) -> dict[str, Any]:
-    most = min(most, _MOST_WINDOWS, _MOST_BASES // model.config.seq_length)
     found: dict[str, Any] = {"used": 0, "figures": [], "worst": []}
     for head, (name, own) in enumerate(zip(model.config.heads, data.ranges, strict=False)):
-        if len(chosen := spread(usable[(own.start <= usable) & (usable < own.stop)], most)):
+        if len(chosen := sample(model, within(own, usable), most)):
             seen = _Head(model, head, tracks[head], binary, f", {name}" if tracks[1:] else "")
             for index in chosen.tolist():
                 seen.add(data[index].window)

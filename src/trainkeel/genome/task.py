@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from trainkeel.base.findings import Origin
+from trainkeel.base.group_errors import Groups
 from trainkeel.engine.config import TrainConfig
 from trainkeel.engine.loader import read
+from trainkeel.engine.objective import evaluate
 from trainkeel.engine.sampler import AUGMENT, InterleavedSampler, Sampler, in_order, stream
 from trainkeel.engine.task import Tally, Task
-from trainkeel.genome import checks, metrics
+from trainkeel.genome import checks, metrics, review
 from trainkeel.genome.config import AugmentConfig, GenomeTrainConfig
 from trainkeel.genome.losses import TrackLossConfig, sample_losses
-from trainkeel.genome.review import review
 from trainkeel.genome.seqnn.model import SeqNN
 from trainkeel.genome.strands import reverse_complement, shifted, turned_back
 from trainkeel.genome.tracks import Tracks
@@ -191,7 +192,20 @@ class GenomeTask(Task):
         return [[] for _ in range(packed[0]["head"])] + [windows]
 
     def _review(self, data: Joined, usable: np.ndarray, most: int) -> dict[str, Any]:
-        return review(self.model, self._tracks, self._loss.kind == "bce", data, usable, most)
+        return review.review(self.model, self._tracks, self._loss.kind == "bce", data, usable, most)
+
+    def _errors_by_group(self, usable: np.ndarray, most: int) -> Groups:
+        """Each head's data set is a group."""
+        groups: dict[str, dict[str, dict[str, float]]] = {name: {} for name in self._names}
+        parts = ("train", self.train, usable), ("valid", self.valid, np.arange(len(self.valid)))
+        for part, data, indices in parts:
+            for name, own in zip(self._names, data.ranges, strict=False):
+                if len(members := review.within(own, indices)):
+                    batches = review.sample(self.model, members, most)[:, None].tolist()
+                    found = evaluate(self, data, batches).report(self)
+                    scores = {k: v for k, v in found.items() if k != "objective" and "/" not in k}
+                    groups[name][part] = scores | {"frames": len(batches), "total": len(members)}
+        return groups
 
     def fingerprint(self) -> dict[str, str]:
         return {

@@ -46,7 +46,7 @@ def is_deepmd_key(dotted_key: str) -> bool:
 
 def in_spelling_of(document: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     """Rename dotted keys to the spelling that the document has, so that they replace its values."""
-    renamed = {}
+    renamed: dict[str, Any] = {}
     for key, value in settings.items():
         names = spellings(key)
         present = [name for name in names if lookup(document, name, ...) is not ...]
@@ -107,7 +107,7 @@ def translate(document: Mapping[str, Any], source: str) -> dict[str, Any]:
 def _unread(given: keys.Input, version_1: bool) -> dict[str, str]:
     """Give the keys that the others leave without effect, each with the reason."""
     rate, training = given.learning_rate, given.training
-    unread = {}
+    unread: dict[str, str] = {}
     if rate.type == "cosine":
         stairs = ("learning_rate.decay_steps", "learning_rate.decay_rate", "learning_rate.smooth")
         unread |= dict.fromkeys(stairs, "with the type cosine")

@@ -113,7 +113,7 @@ class ScheduleConfig(Section):
     def unread(values: Mapping[str, Any]) -> dict[str, str]:
         """Give the keys that these values leave without effect, each with the reason."""
         name, policy = str(values["name"]), values["policy"]
-        unread = {}
+        unread: dict[str, str] = {}
         if policy != "exponential":
             unused = ("gamma", "scale_mode") if policy == "triangular" else ("gamma",)
             unread |= dict.fromkeys(unused, f"with the policy '{policy}'")

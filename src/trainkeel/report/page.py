@@ -19,6 +19,7 @@ _MOST_NOTES = 12
 _SECTIONS: dict[str, Callable[[Run], list[Any]]] = {
     "Learning curves": curves.learning,
     "Optimizer": curves.optimizer,
+    "Errors by group": predictions.groups,
     "Predictions": predictions.predictions,
     "Worst samples": predictions.worst,
     "Data check": sections.findings,

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from trainkeel.base import group_errors
 from trainkeel.base.words import counted
 from trainkeel.report.axes import SQUARE, WIDE, Axes, Scale, figure, legend, path, svg, titled
 from trainkeel.report.markup import Markup, number, shortened, table, tag
 from trainkeel.report.run import Run
 
-_MOST_BARS = 14
+_MOST_BARS, _MOST_GROUPS = 14, 100
 
 
 def predictions(run: Run) -> list[Any]:
@@ -26,6 +27,16 @@ def predictions(run: Run) -> list[Any]:
     kinds = {"parity": _parity, "bars": _bars, "roc": _roc, "track": _track}
     figures = [kinds[item["kind"]](item) for item in review["figures"]]
     return [tag("p.about", about), tag("div.grid", figures)]
+
+
+def groups(run: Run) -> list[Any]:
+    if not (errors := run.review.get("groups")):
+        return []
+    columns, rows = group_errors.table(errors, _MOST_GROUPS)
+    about = f"The model of step {run.review['step']:,}, with the worst group first. "
+    about += "A large group is scored on a sample. Energies are in eV/atom, and forces in eV/Å."
+    warning = group_errors.unfitted(errors)
+    return [tag("p.about", about), warning and tag("p.note", warning), table(columns, rows)]
 
 
 def worst(run: Run) -> list[Any]:

@@ -44,5 +44,5 @@ class StepsFile:
         except (FileNotFoundError, ValueError):
             path.unlink(missing_ok=True)
             return
-        kept = np.count_nonzero(steps <= self._start_step)
+        kept = int(np.count_nonzero(steps <= self._start_step))
         os.truncate(path, len(formats.steps_header()) + kept * formats.STEP.itemsize)

@@ -1,154 +1,203 @@
 """Starting from a trained model (`--init`)."""
 
 import logging
-from copy import deepcopy
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from scipy.linalg import qr
+from ase.data import atomic_numbers, covalent_radii
 from torch import Tensor
 
-from trainkeel.api.atoms.labels import require_its_state
-from trainkeel.api.models import open_model
+from trainkeel.api.atoms.shaping import OUTPUTS
+from trainkeel.api.atoms.tasks import anchored, without_isolated_atoms
+from trainkeel.api.models import Loaded, build, open_model
 from trainkeel.api.sections import Config
-from trainkeel.atoms import checks
-from trainkeel.atoms.checks.start import TOLERATED
+from trainkeel.atoms import checks, compositions, isolated
+from trainkeel.atoms.checks.start import TOLERATED, Witness
+from trainkeel.atoms.config import DataConfig
+from trainkeel.atoms.fingerprints import Fingerprints
+from trainkeel.atoms.models import deeppot_resize
+from trainkeel.atoms.models.deeppot import DeepPot
 from trainkeel.atoms.models.graph_setup import fit_outputs
 from trainkeel.atoms.models.layers import Stack, linear
 from trainkeel.atoms.models.model import AtomicModel
-from trainkeel.atoms.models.property import PropertyModel
+from trainkeel.atoms.models.potential import Potential
 from trainkeel.atoms.neighbours import NeighbourCache
-from trainkeel.atoms.statistics import composition, fit_offsets, fit_targets, sound_frames
+from trainkeel.atoms.offsets import Move, fine_tuning_move
+from trainkeel.atoms.statistics import composition, fit_targets, sample_for_offsets
 from trainkeel.atoms.structures import Structures
-from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding
-from trainkeel.base.settings import assign, flatten, parse
-from trainkeel.engine.sampler import spread
+from trainkeel.base.words import listing
 
 log = logging.getLogger("trainkeel")
 
-#: Settings that decide what a model's outputs mean. With others, it gets a new readout.
-_OUTPUTS = ("extensive", "classify", "readout")
-#: Settings of a model that do not change what its other weights mean.
-_FREE: tuple[str, ...] = ("trainable", "precision", "statistics_frames", "offset_rcond", "balanced")
-_FREE += ("dropout", "targets")
-_SAMPLE_FRAMES, _FRAMES_AN_ELEMENT = 64, 8
+#: Fewer labels than this cannot show that a model is useless for them.
+_ENOUGH_LABELS = 8
+_READOUT = ("readout.", "offsets", "scale")
 
 
-def starting_model(config: Config, resumed: Any) -> tuple[AtomicModel | None, Config]:
-    """The model to start from, if any, and the config with that model's settings."""
-    if not config.train.init:
-        return None, config
-    start = None if resumed else open_model(config.train.init).model
-    merged = start.config.model_dump(mode="json") if start else deepcopy(resumed)
-    theirs = dict(flatten(merged))
-    ours = config.model.model_dump(mode="json", exclude_unset=True)
-    if merged.get("targets") and not ours.get("targets"):  # from a property to a potential
-        ours = {"targets": [], "extensive": False, "classify": False} | ours
-    for key, value in flatten({"name": config.model.name} | ours):
-        left_open = value is None or value == {} or str(value).startswith("auto")
-        if key.endswith(_FREE + _OUTPUTS):
-            assign(merged, key, value)
-        elif not left_open and value != theirs[key]:
-            raise InputError(
-                f"model.{key} is {value}, but {config.train.init} has {theirs[key]}. A model that "
-                "is fine-tuned keeps its shape: change that setting, or leave it out."
-            )
-    model = parse(type(config.model), merged, "model")
-    if start:
-        require_its_state(start, config)
-    return start, config.model_copy(update={"model": model})
-
-
-def _sample(train: Structures, neighbours: NeighbourCache, seed: int) -> Structures:
-    """Random frames, and enough others to tell every element's offset that the data can tell."""
-    count = max(_SAMPLE_FRAMES, _FRAMES_AN_ELEMENT * len(train.elements))
-    data = train.subset(np.flatnonzero(train.has["energy"])) or train
-    frames = spread(list(sound_frames(data, neighbours, count, seed)), count)
-    shares = data.composition() / data.sizes[:, None]
-    triangle, pivots = qr(shares.T, mode="r", pivoting=True)
-    rank = int((np.abs(triangle.diagonal()) > 1e-8).sum())
-    spanning = sound_frames(data.subset(pivots[:rank]), neighbours, rank, seed)
-    return Structures({frame.origin: frame for frame in (*frames, *spanning)}.values())
+def open_start(config: Config) -> Loaded | None:
+    return open_model(config.train.init) if config.train.init else None
 
 
 class Start:
-    """A trained model, with what it predicts for a sample of the new data."""
+    """A trained model in the shape of the new run, with what it predicts for some of the new data.
+
+    `wanted` is the new `model` section, which may have more elements or neighbour slots.
+    """
 
     def __init__(
-        self,
-        model: AtomicModel,
-        wanted: Any,
-        train: Structures,
-        neighbours: NeighbourCache,
-        seed: int,
+        self, origin: Loaded, wanted: Any, train: Structures, neighbours: NeighbourCache, seed: int
     ) -> None:
-        self.model, self.targets = model, getattr(wanted, "targets", [])
-        had = model.config
-        self.same_outputs = len(getattr(had, "targets", [])) == len(self.targets) and all(
-            getattr(had, key, None) == getattr(wanted, key, None) for key in _OUTPUTS
-        )
-        self.sample = _sample(train, neighbours, seed)
+        self._origin, self._seed, self._record = origin, seed, origin.model.record
+        had = origin.model.config
+        self._targets, theirs = getattr(wanted, "targets", []), getattr(had, "targets", [])
+        # One target may go by another name. Of several, a place says nothing.
+        self._same_outputs = (
+            self._targets == theirs or len(self._targets) == len(theirs) == 1
+        ) and all(getattr(had, key, None) == getattr(wanted, key, None) for key in OUTPUTS)
+        self._sample = sample_for_offsets(isolated.bound(train, wanted.reach), neighbours, seed)
+        self._model = build(without_isolated_atoms(wanted), seed).eval()
+        self._carry_weights(neighbours)
+
+    def _carry_weights(self, neighbours: NeighbourCache) -> None:
+        """By the elements' names. A new one starts as a copy of the most similar old one."""
+        start, model = self._origin.model, self._model
+        if isinstance(start, Potential):
+            start = start.with_plain_offsets()
+        known = self._record.trained_elements or start.elements
+        sources = [
+            name if name in start.elements else _most_like(name, known) for name in model.elements
+        ]
+        if new := [name for name in model.elements if name not in start.elements]:
+            log.info("The model gains %s.", listing(new))
+        state = start.state_for([start.elements.index(name) for name in sources])
+        if not self._same_outputs:
+            kept = {name: value for name, value in state.items() if not name.startswith(_READOUT)}
+            state = model.state_dict() | kept
+        model.load_state_dict(state)
+        if isinstance(model, DeepPot):
+            deeppot_resize.adapt(model, start, self._sample, neighbours)
+            if model.config.sel != start.config.sel:
+                log.info("For %s, sel is now %s.", listing(model.elements), model.config.sel)
 
     @cached_property
-    def predicted(self) -> list[dict[str, np.ndarray]]:
-        return [self.model.predict([frame])[0] for frame in self.sample]
+    def _predicted(self) -> list[dict[str, np.ndarray]]:
+        return [self._model.predict([frame])[0] for frame in self._sample]
 
-    def findings(self) -> list[Finding]:
-        if not (self.same_outputs and self.sample):
+    def findings(self, data: DataConfig) -> list[Finding]:
+        if not (self._same_outputs and self._sample):
             return []
-        return list(checks.against_start(self.sample, self.predicted, self.targets))
+        known = self._record.trained_elements or self._origin.model.elements
+        is_new = ~np.isin(self._sample.elements, known)
+        familiar = np.flatnonzero(~self._sample.composition()[:, is_new].any(axis=1))
+        if not len(familiar):
+            return []
+        witness = Witness([self._predicted[i] for i in familiar], self._origin.metrics)
+        sample = self._sample.subset(familiar)
+        return list(checks.against_start(sample, witness, self._targets, data.units))
 
-    def hand_over(self, model: AtomicModel, train: Structures) -> None:
-        """New labels may have other reference values, or be of another kind altogether."""
-        weights = self.model.state_dict()
-        if self.same_outputs and not isinstance(model, PropertyModel):
+    @property
+    def has_new_baseline(self) -> bool:
+        """Whether the start's total energies no longer hold for the new labels."""
+        return not self._same_outputs or bool(self._targets) or self._move.is_new_baseline
+
+    @cached_property
+    def _move(self) -> Move:
+        elements, record = self._model.elements, self._record
+        known = record.compositions
+        if known is None:
+            known = [{name: 1} for name in self._origin.model.elements]
+        was_trained = Fingerprints(self._sample).among(
+            (record.samples or {}).get("train", np.arange(0))
+        )
+        return fine_tuning_move(
+            self._sample,
+            self._predicted,
+            composition(self._sample, elements),
+            compositions.as_counts(known, elements),
+            was_trained,
+        )
+
+    def hand_over(self, section: Any, train: Structures) -> AtomicModel:
+        """The model for step 1. New labels may have other references, or be of another kind."""
+        model = build(without_isolated_atoms(section), self._seed)
+        weights = self._model.state_dict()
+        if self._same_outputs and not self._targets:
             model.load_state_dict(weights)
             self._move_energies(model)
-        elif self.same_outputs and (fitted := self._refit_targets()):
+        elif self._same_outputs and (fitted := self._refit_targets()) is not None:
             model.load_state_dict(weights | fitted)
-            log.info("The offsets are moved to fit the new labels.")
         else:
-            why = "is no better than their mean" if self.same_outputs else "has other outputs"
+            why = "is no better than their mean" if self._same_outputs else "has other outputs"
             log.warning("On these labels the starting model %s, so its readout starts afresh.", why)
-            fresh = ("readout.", "offsets", "scale")
-            kept = {name: value for name, value in weights.items() if not name.startswith(fresh)}
+            kept = {name: value for name, value in weights.items() if not name.startswith(_READOUT)}
             model.load_state_dict(model.state_dict() | kept)
             fit_outputs(model, train)
             # Trained features are large, and random weights on them would start far from the mean.
             for stack in model.get_submodule("readout").modules():
                 if isinstance(stack, Stack) and stack.last is linear:
                     stack[-1].get_parameter("weight").data *= 0.01
+        settled = [] if self.has_new_baseline else self._record.compositions
+        return anchored(model, section, self._sample, settled)
 
     def _move_energies(self, model: AtomicModel) -> None:
-        if not self.sample.has["energy"].any():
-            return
-        errors = self.sample.energy - np.array([p["energy"] for p in self.predicted])
-        shift = fit_offsets(composition(self.sample, model.elements), errors)
-        model.offsets += model.offsets.new_tensor(shift)
-        moves = dict(zip(model.elements, shift, strict=True))
-        listed = ", ".join(f"{name} {moves[name]:+.3f}" for name in self.sample.elements)
-        log.info("The energy offsets are moved to fit the new labels: %s eV.", listed)
+        shifts = self._move.shifts
+        model.offsets += model.offsets.new_tensor(shifts)
+        moved = [
+            f"{name} {s:+.3f}"
+            for name, s in zip(model.elements, shifts, strict=True)
+            if abs(s) > 1e-6
+        ]
+        if self._move.is_new_baseline:
+            log.info(
+                "The labels are on another baseline, so the offsets move: %s eV.",
+                listing(moved, 12),
+            )
+        elif moved:
+            log.info("The offsets are fitted to the new compositions: %s eV.", listing(moved, 12))
 
     def _refit_targets(self) -> dict[str, Tensor] | None:
         """The offsets and scale for these labels; None if even then the predictions are useless."""
-        model, sample = self.model, self.sample
+        model, sample = self._model, self._sample
         offsets, scale = model.offsets, model.get_buffer("scale")
         if model.config.classify or not sample:
-            return {"offsets": offsets}
+            return {}
         fit = partial(fit_targets, sample, model.elements, model.config)
-        labels, ours = sample.targets, np.array([p["prediction"] for p in self.predicted])
+        labels, ours = sample.targets, np.array([p["prediction"] for p in self._predicted])
         spreads = fit(labels)[1]
         # Labels in another unit are out of the reach of a fine-tune's small steps.
         ratio = spreads / fit(ours)[1]
         helps = fit(labels - ratio * ours)[1] < fit(labels - ours)[1]
         factor = np.where(helps & (np.abs(np.log(ratio)) > np.log(TOLERATED)), ratio, 1)
         shift, left = fit(labels - factor * ours)
-        if (left > spreads).all() and len(sample) >= _FRAMES_AN_ELEMENT:
+        if self._was_trained_on(labels, ours, left):
+            return {}
+        if (left > spreads).all() and len(sample) >= _ENOUGH_LABELS:
             return None
-        for name, times in zip(self.targets, factor, strict=True):
+        for name, times in zip(self._targets, factor, strict=True):
             if times != 1:
                 log.info("The output for %s is scaled by %.3g to fit the new labels.", name, times)
+        log.info("The offsets are moved to fit the new labels.")
         times = scale.new_tensor(factor)
         return {"offsets": times * offsets + scale.new_tensor(shift), "scale": times * scale}
+
+    def _was_trained_on(self, labels: np.ndarray, ours: np.ndarray, scatter: np.ndarray) -> bool:
+        """Whether these are the start's own targets, with a mean error within their scatter."""
+        start = self._origin.model
+        if start.targets != self._targets or self._record.version is None:
+            return False
+        if self._model.config.extensive and start.elements != self._model.elements:
+            return False
+        atoms = self._sample.sizes[:, None] if start.config.extensive else 1
+        misses = np.ma.masked_invalid((labels - ours) / atoms)
+        return bool((np.abs(np.ma.median(misses, axis=0)) <= scatter).all())
+
+
+def _most_like(name: str, known: list[str]) -> str:
+    """By covalent radius, which is what most decides how an atom sits among its neighbours."""
+
+    def radius(element: str) -> float:
+        return float(covalent_radii[atomic_numbers.get(element, 0)])
+
+    return min(known, key=lambda other: abs(radius(other) - radius(name)))

@@ -2,7 +2,7 @@
 
 import csv
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,19 +13,20 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from trainkeel.api.atoms.labels import refuse_unused_state
-from trainkeel.api.atoms.scoring import BATCH_ATOMS, READING_KEYS, part_of, reading_config
+from trainkeel.api.atoms.new_data import READING_KEYS, part_of, reading_config
 from trainkeel.api.models import Loaded
 from trainkeel.api.requests import Request
 from trainkeel.api.sections import Config
-from trainkeel.atoms import checks
-from trainkeel.atoms.calculator import ase_results
+from trainkeel.atoms import checks, matching
+from trainkeel.atoms.calculator import ENERGIES, ase_results
+from trainkeel.atoms.errors import BATCH_ATOMS
 from trainkeel.atoms.models.property import PropertyModel
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.readers import read_atoms
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import as_text, replacing
-from trainkeel.base.findings import Finding, render
+from trainkeel.base.findings import Finding, Origin, render
 
 log = logging.getLogger("trainkeel")
 
@@ -42,7 +43,7 @@ def predict(loaded: Loaded, sources: Sequence[Any], request: Request) -> dict[st
     is_property = isinstance(loaded.model, PropertyModel)
     names = ["prediction"] if is_property else ["energy", "forces", "stress"]
     columns: dict[str, Any] = {name: [row.get(name) for row in rows] for name in ["id", *names]}
-    return columns | {names[0]: np.array(columns[names[0]])}
+    return columns | {names[0]: np.array(columns[names[0]], dtype=float)}
 
 
 def write_predictions(loaded: Loaded, source: str, out: Path, request: Request) -> str:
@@ -70,19 +71,32 @@ def _rows(loaded: Loaded, sources: Sequence[Any], request: Request) -> Iterator[
     config = reading_config(loaded, request)
     inputs: Iterable[tuple[Frame, Atoms]] = _read(sources, config)
     if request.split:
-        whole, doubts = list(inputs), list[Finding]()
-        part = part_of(Structures(f for f, _ in whole), loaded, config, request.split, doubts)
+        whole = list(inputs)
+        part = part_of(Structures(frame for frame, _ in whole), loaded, config, request.split)
         inputs = [whole[i] for i in part]
-        if doubts:
-            log.warning(render(doubts))
+    undetermined: list[Finding] = []
+    for batch in _batches(inputs):
+        frames = Structures(frame for frame, _ in batch)
+        undetermined += (found := matching.require_learnt(loaded.model, frames, config.check.allow))
+        yield from _predicted(loaded.model, batch, {Origin(f.file, f.index) for f in found})
+    if undetermined:
+        log.warning(
+            "%s\nThese frames get forces but no energy. For differences between frames of one "
+            "composition, add: --allow %s",
+            render(undetermined),
+            matching.UNDETERMINED,
+        )
+
+
+def _batches(inputs: Iterable[tuple[Frame, Atoms]]) -> Iterator[list[tuple[Frame, Atoms]]]:
     batch: list[tuple[Frame, Atoms]] = []
     for frame, atoms in inputs:
         if batch and sum(len(f) for f, _ in batch) + len(frame) > BATCH_ATOMS:
-            yield from _predicted(loaded.model, batch)
+            yield batch
             batch = []
         batch.append((frame, atoms))
     if batch:
-        yield from _predicted(loaded.model, batch)
+        yield batch
 
 
 def _read(sources: Sequence[Any], config: Config) -> Iterator[tuple[Frame, Atoms]]:
@@ -90,18 +104,20 @@ def _read(sources: Sequence[Any], config: Config) -> Iterator[tuple[Frame, Atoms
     fidelity = config.data.fidelity
     given = {} if fidelity is None else {"state": np.array([float(fidelity)])}
     for source in sources:
-        for frame, atoms in read_atoms(source, config.data, config.model.elements):
+        for frame, atoms in read_atoms(source, config.data):
             yield replace(frame, **given), atoms  # type: ignore[arg-type]
 
 
-def _predicted(model: Any, batch: Sequence[tuple[Frame, Atoms]]) -> Iterator[Row]:
+def _predicted(
+    model: Any, batch: Sequence[tuple[Frame, Atoms]], undetermined: Container[Origin]
+) -> Iterator[Row]:
     for (frame, atoms), outputs in zip(batch, model.predict([f for f, _ in batch]), strict=True):
         if not all(np.isfinite(values).all() for values in outputs.values()):
             why = checks.diagnose(frame, NeighbourCache(model.cutoff)(frame))
             cause = why[1] if why else "the model's weights may hold NaN"
             raise InputError(f"the prediction for {frame.origin} is not finite: {cause}.")
         if (values := outputs.get("prediction")) is None:
-            yield frame, atoms, ase_results(frame, outputs)
+            yield frame, atoms, ase_results(frame, outputs, frame.origin not in undetermined)
         else:
             yield frame, atoms, {"prediction": values if len(values) > 1 else float(values[0])}
 
@@ -118,10 +134,10 @@ def _labelled(row: Row) -> Atoms:
         atoms.info |= results
         return atoms
     # Old labels under the same names would be written in place of ours.
-    for name in (*results, "stress", "virial"):
+    for name in (*results, *ENERGIES, "stress", "virial"):
         atoms.info.pop(name, None)
         atoms.arrays.pop(name, None)
-    del results["free_energy"]
+    results.pop("free_energy", None)
     atoms.calc = SinglePointCalculator(atoms, **results)
     return atoms
 
@@ -136,5 +152,5 @@ def _write_csv(path: Path, rows: Iterator[Row], targets: Sequence[str]) -> None:
                 values = np.atleast_1d(results["prediction"]).tolist()
             else:
                 largest = np.linalg.norm(results["forces"], axis=1).max()
-                values = [results["energy"], largest, *results.get("stress", [""] * 6)]
+                values = [results.get("energy"), largest, *results.get("stress", [""] * 6)]
             writer.writerow([as_text(_id(frame)), atoms.get_chemical_formula(), *values])

@@ -1,163 +1,155 @@
-"""A model's errors on labelled structures."""
+"""A model's errors on labelled structures: on those it has not seen, and apart on the others."""
 
+import csv
 import logging
 from collections.abc import Sequence
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from trainkeel.api.atoms.labels import read_labelled, require_its_state, target_advice, with_targets
-from trainkeel.api.config import assemble
+from trainkeel.api.atoms.labels import read_labelled, target_advice, with_targets
+from trainkeel.api.atoms.new_data import READING_KEYS, part_of, parts_in, reading_config
 from trainkeel.api.models import Loaded
 from trainkeel.api.requests import Request
 from trainkeel.api.sections import Config
-from trainkeel.atoms import checks, splits
+from trainkeel.atoms import checks, matching, splits
 from trainkeel.atoms.checks.codes import CODES
-from trainkeel.atoms.models.property import PropertyModel
+from trainkeel.atoms.errors import Errors, errors_of
+from trainkeel.atoms.groups import formula, named_groups
+from trainkeel.atoms.models.model import AtomicModel
 from trainkeel.atoms.neighbours import NeighbourCache
-from trainkeel.atoms.potential_task import PotentialTask
-from trainkeel.atoms.property_metrics import property_metrics
-from trainkeel.atoms.property_task import PropertyTask, labels_of
-from trainkeel.atoms.readers import Reading, read
+from trainkeel.atoms.readers import Reading, Table, read
 from trainkeel.atoms.structures import Structures
-from trainkeel.atoms.task import Split
 from trainkeel.base.errors import InputError
-from trainkeel.base.findings import Finding, faulty_samples, refuse, render
-from trainkeel.base.settings import flatten
-from trainkeel.engine.objective import evaluate
-from trainkeel.engine.process import choose_device
-from trainkeel.engine.run_folder import PARTS
-from trainkeel.engine.sampler import packed
+from trainkeel.base.files import as_text, replacing
+from trainkeel.base.findings import Finding, allowing, faulty_samples, refuse, render
 
 log = logging.getLogger("trainkeel")
 
-BATCH_ATOMS = 256
-READING_KEYS = (
-    *("data.keys", "data.units", "data.patterns", "data.fidelity", "data.trust_pickle"),
-    *("data.split.file", "data.cache", "train.device", "check.allow"),
-)
+Sources = Sequence[str | Table]
 
 
-def score(loaded: Loaded, paths: Sequence[str], request: Request) -> dict[str, float]:
-    request.allow(loaded.model.config.name, ["split"], READING_KEYS)
+def score(loaded: Loaded, sources: Sources, request: Request) -> dict[str, Any]:
+    """The result of `trainkeel test`, as the contract in docs/testing.md describes it."""
+    request.allow(loaded.model.config.name, ["split", "out"], READING_KEYS)
     model, config = loaded.model, reading_config(loaded, request)
-    targets, neighbours = getattr(model, "targets", []), NeighbourCache(model.config.reach)
-    columns = _columns(targets, paths, config) if targets else []
-    reading = read_labelled(paths, config)
-    frames, findings = reading.structures, list(reading.findings)
-    refuse([f for f in findings if f.bars_set], CODES)
-    if request.split:
-        frames = frames.subset(part_of(frames, loaded, config, request.split, findings))
-    refuse(checks.unknown_elements(frames, model.elements), CODES)
-    if frames and not frames.labelled.any():
-        raise InputError(
-            f"{', '.join(paths)} has no labels to test against. Name them with --target or "
-            "--set data.keys.forces=KEY, or use `trainkeel predict`."
-        )
-    findings += checks.check_structures(frames, None, neighbours)
-    if targets:
-        findings += checks.check_targets(frames, config.data.keys.targets, model.config.classify)
-    frames, left_out = _sound(frames, findings, reading)
+    columns = _columns(getattr(model, "targets", []), sources, config)
+    reading = _read(sources, config, model)
+    if request.out:
+        _spare_inputs(request.out, [loaded.path, *map(Path, reading.files)])
+    frames, left_out = _testable(reading, loaded, config, request.split)
 
-    batches = packed(np.arange(len(frames)), frames.sizes, BATCH_ATOMS)
-    if isinstance(model, PropertyModel):
-        metrics = _score_properties(model, frames, batches, columns, config)
-    else:
-        potential = PotentialTask(model, Split.of(frames), loss=config.loss, neighbours=neighbours)
-        metrics = evaluate(potential, frames, batches).report(potential)
-        metrics.pop("objective", None)
-    return {**metrics, "frames": len(frames), "left_out": left_out}
+    errors = errors_of(model, frames, config.loss, columns, config.data.keys.targets)
+    was_trained = np.isin(np.arange(len(frames)), parts_in(model.record, frames).get("train", ()))
+    if request.out:
+        _write_samples(request.out, frames, errors, was_trained)
+    if request.split and splits.part_named(request.split, "--split") == "train":
+        was_trained[:] = False  # they are what was asked for
+    elif was_trained.any():
+        count = np.count_nonzero(was_trained)
+        log.info("%d of %d samples were trained on, and are scored apart.", count, len(frames))
+    groups = named_groups(frames).items()
+    return _scores(errors, np.arange(len(frames)), was_trained) | {
+        "left_out": left_out,
+        "groups": {name: _scores(errors, members, was_trained) for name, members in groups},
+    }
 
 
-def reading_config(loaded: Loaded, request: Request) -> Config:
-    """Files are read as the model's run read them, unless the settings differ.
+def _scores(errors: Errors, members: np.ndarray, was_trained: np.ndarray) -> dict[str, Any]:
+    def of(indices: np.ndarray) -> dict[str, Any]:
+        return (errors.metrics(indices) if len(indices) else {}) | {"frames": len(indices)}
 
-    The model is moved to its device.
-    """
-    stored, settings = deepcopy(loaded.settings), request.settings
-    keys, units = (stored.get("data", {}).get(name, {}) for name in ("keys", "units"))
-    needless = ["weight"] + ["id"] * (not request.split)
-    needless += ["group"] * (not isinstance(units.get("stress_order"), dict))
-    needless += ["fidelity"] * ("data.fidelity" in settings)
-    for key in needless:
-        keys.pop(key, None)
-    told = {key: value for key, value in flatten(stored.get("data", {}), "data.") if value}
-    if inherited := [
-        f"{k}={v}" for k, v in told.items() if k not in {*settings, "data.keys.targets"}
-    ]:
-        log.info("Reading as the run did, with %s. --set changes that.", ", ".join(inherited))
-    section = loaded.model.config.model_dump(mode="json")
-    config = assemble({"model": section}, settings, defaults=stored)
-    if not (keys.get("targets") or "data.keys.targets" in settings):  # a peer's names are no keys
-        config = with_targets(config, [])
-    require_its_state(loaded.model, config)
-    loaded.model.to(choose_device(config.train.device))
-    return config
+    unseen, trained = members[~was_trained[members]], members[was_trained[members]]
+    return of(unseen) | ({"trained": of(trained)} if len(trained) else {})
 
 
-def _columns(outputs: list[str], paths: Sequence[str], config: Config) -> list[int]:
+def _columns(outputs: list[str], sources: Sources, config: Config) -> list[int]:
     """The output for each key: the one of its name, or else the one in its place."""
     keys = config.data.keys.targets
+    if not outputs:
+        return []
     if keys and set(keys) <= set(outputs):
         return [outputs.index(key) for key in keys]
     if len(keys) == len(outputs) and all(
         key == output or key not in outputs for key, output in zip(keys, outputs, strict=True)
     ):
         return list(range(len(keys)))
-    advice = target_advice(read(paths, with_targets(config, []).data, config.model.elements))
+    advice = target_advice(read(sources, with_targets(config, []).data))
     each = " for each, in that order" if outputs[1:] else ""
     raise InputError(f"the model predicts {', '.join(outputs)}, and needs a label{each}. {advice}")
 
 
-def part_of(
-    frames: Structures, loaded: Loaded, config: Config, name: str, findings: list[Finding]
-) -> np.ndarray:
-    """The indices of the frames in one part of the model's run, or of `data.split.file`."""
-    file = Path(config.data.split.file or loaded.path.parent / PARTS)
-    if not file.exists():
+def _read(sources: Sources, config: Config, model: AtomicModel) -> Reading:
+    """The run's key of groups is read too, if every sample has it."""
+    reading = read_labelled(sources, config)
+    group = model.record.data.get("keys", {}).get("group")
+    if config.data.keys.group or group not in reading.present:
+        return reading
+    keys = config.data.keys.model_copy(update={"group": group})
+    data = config.data.model_copy(update={"keys": keys})
+    grouped = read_labelled(sources, config.model_copy(update={"data": data}))
+    return grouped if grouped.findings == reading.findings else reading
+
+
+def _testable(
+    reading: Reading, loaded: Loaded, config: Config, split: str | None
+) -> tuple[Structures, int]:
+    """The frames to score, less the labels that are certainly wrong, and how many are left out."""
+    model, frames, allow = loaded.model, reading.structures, config.check.allow
+    findings = allowing(reading.findings, allow)
+    refuse([found for found in findings if found.bars_set], CODES)
+    if frames and not frames.labelled.any():
         raise InputError(
-            f"--split needs {file}, which does not exist. Give --set data.split.file=FILE."
+            f"{', '.join(reading.files)} has no labels to test against. Name them with --target "
+            "or --set data.keys.forces=KEY, or use `trainkeel predict`."
         )
-    parts, doubts = splits.listed(frames, file)
-    findings += doubts
-    if not len(parts.get(part := splits.part_named(name, "--split"), ())):
-        filled = ", ".join(key for key, indices in parts.items() if len(indices))
-        raise InputError(f"{file} puts none of this data in {part}, only in {filled}.")
-    return parts[part]
+    chosen = frames.subset(part_of(frames, loaded, config, split)) if split else frames
+    findings += _unlearnt(model, chosen, allow)
+    # The whole of the data is checked, as it was for the run, and not only one part of it.
+    found = checks.check_structures(frames, None, NeighbourCache(model.config.reach))
+    if targets := config.data.keys.targets:
+        found += checks.check_targets(frames, targets, model.config.classify)
+    origins = {frame.origin for frame in chosen} if split else None
+    findings += allowing((f for f in found if not origins or f.concerns(origins)), allow)
+    refuse([found for found in findings if found.bars_set], CODES)
 
-
-def _sound(frames: Structures, findings: list[Finding], reading: Reading) -> tuple[Structures, int]:
-    """The frames with no error, and how many others there are. Says so."""
-    faulty = faulty_samples(findings)
-    frames = frames.subset(i for i in range(len(frames)) if frames.origin(i) not in faulty)
-    if not frames:
+    faulty, masked = faulty_samples(findings), checks.masked(chosen, findings)
+    is_sound = np.array([masked.origin(i) not in faulty for i in range(len(masked))], dtype=bool)
+    if not (sound := masked.subset(np.flatnonzero(is_sound & masked.labelled))):
         raise InputError(f"no frame can be tested.\n{render(findings)}")
-    log.info(checks.summarise("Test", frames, reading.keys))
-    if findings:
-        log.info(render(findings))
-    if faulty:
-        log.warning("%d of %d samples have errors, and are left out.", len(faulty), reading.total)
-    return frames, len(faulty)
-
-
-def _score_properties(
-    model: PropertyModel,
-    frames: Structures,
-    batches: list[list[int]],
-    columns: list[int],
-    config: Config,
-) -> dict[str, Any]:
-    """Ranks and correlations need all the predictions, where training needs only sums."""
-    rows = [row for batch in batches for row in model.predict([frames[i] for i in batch])]
-    prediction, value, unit = (
-        np.array([row[name][columns] for row in rows]) for name in ("prediction", "value", "unit")
+    log.info(
+        "\n".join(filter(None, [checks.summarise("Test", sound, reading.keys), render(findings)]))
     )
-    targets, weights = labels_of(list(frames))
-    task = PropertyTask(model, Split.of(frames), loss=config.loss)
-    losses = task.losses(torch.tensor(value), torch.tensor(unit), targets, weights)
-    names, classify = config.data.keys.targets, model.config.classify
-    metrics = property_metrics(prediction, frames.targets, names, classify)
-    return metrics | {"loss": float(losses.sum() / (~targets.isnan()).sum())}
+    if left_out := len(faulty) + int(np.count_nonzero(is_sound & ~masked.labelled)):
+        log.warning("%d of %d samples have errors, and are left out.", left_out, reading.total)
+    return sound, left_out
+
+
+def _unlearnt(model: AtomicModel, frames: Structures, allow: Sequence[str]) -> list[Finding]:
+    """Refuse what the model never learnt, and give the findings that mask an energy.
+
+    Its own test part is scored whole: a fold would flatter it without the elements that it lacks.
+    """
+    is_asked = ~np.isin(np.arange(len(frames)), parts_in(model.record, frames).get("test", ()))
+    is_asked |= not getattr(model, "targets", None)
+    return matching.require_learnt(model, frames.subset(np.flatnonzero(is_asked)), allow)
+
+
+def _spare_inputs(out: Path, inputs: Sequence[Path]) -> None:
+    if out.suffix.lower() not in (".csv", ".tsv"):
+        raise InputError(f"--out is {out}. Give a name that ends in .csv or .tsv.")
+    if out.resolve() in [path.expanduser().resolve() for path in inputs]:
+        raise InputError(f"--out is {out}, which is read here and would be lost. Choose another.")
+
+
+def _write_samples(path: Path, frames: Structures, errors: Errors, was_trained: np.ndarray) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, delimiter="," if path.suffix.lower() == ".csv" else "\t")
+        names = ["file", "index", "id", "group", "formula", "trained", *errors.row(0)]
+        writer.writerow(map(as_text, names))
+        for i, frame in enumerate(frames):
+            row = [frame.origin.file, frame.origin.index, frame.id, frame.group or frame.kind]
+            row += [formula(frame), int(was_trained[i]), *errors.row(i).values()]
+            writer.writerow(as_text(cell) if isinstance(cell, str) else cell for cell in row)

@@ -80,7 +80,6 @@ class GenomeInspection(Inspection):
         opened = [part.opened for part in self.parts]
         return replace(
             merged([self.earlier, *(part.record for part in self.parts)]),
-            allowed=sorted({found.code for found in self.findings if found.allowed}),
             data=[
                 own.source.model_dump(exclude=set(PATH_KEYS), exclude_none=True) for own in opened
             ],

@@ -8,8 +8,6 @@ from trainkeel.atoms.checks.duplicates import check_duplicates
 from trainkeel.atoms.checks.elements import (
     neighbour_counts,
     small_sel,
-    unknown_elements,
-    untrained_elements,
 )
 from trainkeel.atoms.checks.energies import check_energies
 from trainkeel.atoms.checks.geometry import overlap, overlaps
@@ -36,7 +34,6 @@ __all__ = [
     "overlaps",
     "small_sel",
     "summarise",
-    "unknown_elements",
 ]
 
 
@@ -65,11 +62,9 @@ def check_structures(
         warnings += unnamed_among_named(survey)
         magnitudes.reject_stresses(survey, excused=odd_stress)
         warnings += check_energies(survey, excused=odd_energy)
-        warnings += check_duplicates(survey, first_valid=len(train))
+        warnings += check_duplicates(survey)
         warnings += magnitudes.net_forces(survey)
         warnings += labels.coverage(survey)
-    if valid:
-        warnings += untrained_elements(train, valid)
     # A file given for both training and validation would have each finding twice.
     return list(dict.fromkeys([*survey.errors, *survey.masks, *warnings]))
 

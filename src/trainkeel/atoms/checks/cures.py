@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trainkeel.atoms.config import Units
+from trainkeel.atoms.config import FileUnits, Units
 from trainkeel.atoms.structures import Structures
 from trainkeel.atoms.units import Declaration, names_file
 
@@ -28,7 +28,10 @@ def cure(data: Structures, frames: np.ndarray, change: Mapping[str, Any]) -> dic
     declared = [Declaration(**read_as.get(data.files[k] or "", {})) for k in files]
     change = {k: v for k, v in change.items() if any(getattr(d, k) != v for d in declared)}
     overridden = {key for entry in entries.values() for key in entry}
-    plain = change.keys() <= Units.model_fields.keys() - overridden and "formats" not in units
+    # A plain setting also makes the units that a model remembers hold for every format.
+    general = Declaration(**{k: v for k, v in units.items() if k in FileUnits.model_fields})
+    is_general = "formats" not in units or all(own == general for own in declared)
+    plain = change.keys() <= Units.model_fields.keys() - overridden and is_general
     if plain and len(frames) == len(data):
         return {f"data.units.{key}": value for key, value in change.items()}
     for k in files:

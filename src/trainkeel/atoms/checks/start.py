@@ -1,44 +1,110 @@
-"""New labels against the predictions of the model that a fine-tune starts from."""
+"""New labels against the predictions of the model that a fine-tune starts from.
+
+A model that has learnt little, or that meets structures unlike its own, says little about labels.
+So it bears witness only if it was accurate on its own validation data, and if the labels follow
+its predictions closely but for a sign or a known unit.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
 from trainkeel.atoms.checks.codes import finding
-from trainkeel.atoms.checks.conventions import ENERGY, STRESS
+from trainkeel.atoms.config import ForceUnit, Units
 from trainkeel.atoms.structures import Structures
+from trainkeel.atoms.units import ENERGIES, STRESSES, Declaration
 from trainkeel.base.findings import Finding
 
 #: Another functional, or a model that is too soft, is off by less than this factor.
 TOLERATED = 3.0
-_RELATED = 0.7  # a correlation
+#: No two units of energy that could be mistaken for each other are closer than this factor.
+_OTHER_UNIT = 8.0
+#: Two sizes that agree within this factor are the same.
+_SAME = 1.5
+_CLOSE_CORRELATION = 0.9
+#: A witness's validation error is at most this share of the spread of its predictions.
+_ACCURATE = 0.5
 _LEAST_VALUES = 8
-_FLIPS = {"force": "flip_forces", "stress": "flip_stress"}
+_UNITS = {"energy": list(ENERGIES), "forces": get_args(ForceUnit), "stress": list(STRESSES)}
+
+
+@dataclass(frozen=True)
+class Witness:
+    #: The model's outputs for each frame.
+    predicted: Sequence[Mapping[str, np.ndarray]]
+    #: Its validation metrics. None for a published model, which is taken to be accurate.
+    metrics: Mapping[str, float] | None
+
+    def outputs(self, name: str) -> np.ndarray:
+        return np.array([own[name] for own in self.predicted])
+
+    def is_accurate(self, metric: str, spread: float) -> bool:
+        return self.metrics is None or self.metrics.get(metric, np.inf) < _ACCURATE * spread
+
+
+class _Relation(NamedTuple):
+    correlation: float
+    #: The spread of the labels over that of the predictions.
+    factor: float
 
 
 def against_start(
-    data: Structures, predicted: Sequence[Mapping[str, np.ndarray]], targets: Sequence[str]
+    data: Structures, witness: Witness, targets: Sequence[str], units: Units
 ) -> Iterator[Finding]:
-    """`predicted` has the model's outputs for each frame. A potential has no `targets`."""
-    for k, name in enumerate(targets):
-        known = ~np.isnan(data.targets[:, k])
-        ours = np.array([p["prediction"][k] for p in predicted])[known]
-        pair = _unexplained(np.ones((known.sum(), 1)), data.targets[known, k], ours)
-        yield from _doubts("target", f"values of {name}", pair, noise=0)
+    """Find labels of another sign or unit. A potential has no `targets`."""
     if targets:
+        yield from _check_targets(data, witness, targets)
         return
-    has = data.has["energy"]
-    shares, ours = data.composition() / data.sizes[:, None], [p["energy"] for p in predicted]
-    pair = _unexplained(shares[has], (data.energy / data.sizes)[has], (ours / data.sizes)[has])
-    yield from _doubts("energy", "energies", pair, noise=0.03)
+    declared = Declaration(**units.model_dump(include={*_UNITS, "length"}))
+    energies, forces = _energies(data, witness), _forces(data, witness)
+    if energies:
+        yield from _check("energy", "energy", energies, declared, "energy")
+    if forces:
+        unit = "forces" if energies and not _is_other_unit(energies) else "energy"
+        flip = {"data.units.flip_forces": not units.flip_forces}
+        yield from _check("force", "forces", forces, declared, unit, flip)
+    if stresses := _stresses(data, witness):
+        key = "stress" if data.read_as["stresses"] else None  # a virial has the energy's unit
+        flip = {"data.units.flip_stress": not units.flip_stress}
+        yield from _check("stress", "stress", stresses, declared, key, flip)
+
+
+def _energies(data: Structures, witness: Witness) -> _Relation | None:
+    has, shares = data.has["energy"], data.composition() / data.sizes[:, None]
+    per_atom = np.array([data.energy, witness.outputs("energy")]) / data.sizes
+    return _relate(_unexplained(shares[has], *per_atom[:, has]), witness, "energy_rmse", 0.03)
+
+
+def _forces(data: Structures, witness: Witness) -> _Relation | None:
     has = np.repeat(data.has["forces"], data.sizes)
-    forces = np.concatenate([p["forces"] for p in predicted])
-    yield from _doubts("force", "forces", [data.forces[has], forces[has]], noise=0.05)
+    ours = np.concatenate([own["forces"] for own in witness.predicted])
+    return _relate([data.forces[has], ours[has]], witness, "force_rmse", 0.05)
+
+
+def _stresses(data: Structures, witness: Witness) -> _Relation | None:
     has = data.has["virial"]
-    virials = np.array([data.virial, [p["virial"] for p in predicted]]) / data.sizes[:, None, None]
+    virials = np.array([data.virial, witness.outputs("virial")]) / data.sizes[:, None, None]
     # Functionals differ most in the pressure, which a constant takes up.
     pair = _unexplained(np.ones((has.sum(), 1)), *virials[:, has].reshape(2, -1, 9))
-    yield from _doubts("stress", "stresses", pair, noise=0.02)
+    return _relate(pair, witness, "virial_rmse", 0.02)
+
+
+def _check_targets(data: Structures, witness: Witness, names: Sequence[str]) -> Iterator[Finding]:
+    for name, labels, ours in zip(
+        names, data.targets.T, witness.outputs("prediction").T, strict=True
+    ):
+        known = ~np.isnan(labels)
+        pair = _unexplained(np.ones((known.sum(), 1)), labels[known], ours[known])
+        if not (found := _relate(pair, witness, f"mae/{name}" if names[1:] else "mae", noise=0)):
+            continue
+        if found.correlation < 0:
+            message = f"{name} runs against the starting model's (r = {found.correlation:.2f})"
+            yield finding("target-sign", message)
+        if not 1 / TOLERATED < found.factor < TOLERATED:
+            message = f"{name} varies {found.factor:.3g} times as much as the starting model's"
+            yield finding("target-units", message)
 
 
 def _unexplained(features: np.ndarray, *values: np.ndarray) -> list[np.ndarray]:
@@ -48,28 +114,60 @@ def _unexplained(features: np.ndarray, *values: np.ndarray) -> list[np.ndarray]:
     return [value - features @ np.linalg.lstsq(features, value)[0] for value in values]
 
 
-def _doubts(kind: str, noun: str, pair: list[np.ndarray], noise: float) -> Iterator[Finding]:
-    """`noise` is the size of prediction below which the model's own error would decide."""
+def _relate(
+    pair: Sequence[np.ndarray], witness: Witness, metric: str, noise: float
+) -> _Relation | None:
+    """How the labels follow the predictions, if they do. Predictions under `noise` say nothing."""
     labels, ours = pair
-    if labels.size < _LEAST_VALUES or not (labels.any() and ours.std() > noise):
-        return
-    correlation = np.corrcoef(labels.ravel(), ours.ravel())[0, 1]
-    if not abs(correlation) > _RELATED:
-        return
-    if correlation < 0:
-        cure = f"set data.units.{_FLIPS[kind]} to true" if kind in _FLIPS else "negate them"
-        yield finding(
-            f"{kind}-sign",
-            f"the {noun} run against the starting model's (r = {correlation:.2f}); if their sign "
-            f"is flipped, {cure}",
+    if labels.size < _LEAST_VALUES or not (labels.std() > 0 and ours.std() > noise):
+        return None
+    found = _Relation(np.corrcoef(labels.ravel(), ours.ravel())[0, 1], labels.std() / ours.std())
+    # A model that never had validation data shows its worth by getting the sizes right.
+    is_proven = witness.is_accurate(metric, ours.std()) or (
+        not witness.metrics and _is_about_one(found.factor)
+    )
+    return found if is_proven and abs(found.correlation) > _CLOSE_CORRELATION else None
+
+
+def _is_about_one(factor: float) -> bool:
+    return 1 / _SAME < factor < _SAME
+
+
+def _is_other_unit(found: _Relation) -> bool:
+    return not 1 / _OTHER_UNIT < found.factor < _OTHER_UNIT
+
+
+def _check(
+    kind: str,
+    label: str,
+    found: _Relation,
+    declared: Declaration,
+    key: str | None,
+    flip: Mapping[str, Any] | None = None,
+) -> Iterator[Finding]:
+    """`key` is the field of `data.units` that could hold the label's unit."""
+    unit = _unit_of(label, found.factor, declared, key) if key and _is_other_unit(found) else None
+    if unit:
+        message = (
+            f"the {kind} labels vary {found.factor:.3g} times as much as the starting model's, "
+            f"as they would in {unit}"
         )
-    if not 1 / TOLERATED < (factor := labels.std() / ours.std()) < TOLERATED:
-        key, units = ("stress", STRESS) if kind == "stress" else ("energy", ENERGY)
-        # The model is too rough a measure to tell Hartree from Ry.
-        near = [unit for unit, value in units.items() if 0.4 < factor / value < 2.5]
-        cure = f"if they are in {' or '.join(near)}, set data.units.{key}"
-        yield finding(
-            f"{kind}-units",
-            f"the {noun} vary {factor:.3g} times as much as the starting model's; "
-            + (cure if near and kind != "target" else "check their unit"),
+        yield finding(f"{kind}-units", message, cure={f"data.units.{key}": unit})
+    if found.correlation < 0 and (unit or _is_about_one(found.factor)):
+        message = (
+            f"the {kind} labels run against the starting model's (r = {found.correlation:.2f}), "
+            "as they would with the other sign"
         )
+        yield finding(f"{kind}-sign", message, cure=flip)
+
+
+def _unit_of(label: str, factor: float, declared: Declaration, key: str) -> str | None:
+    """The value of `key` under which the labels would be as large as the predictions."""
+    present = declared.factors()[label]
+    changes: dict[str, Any] = {unit: {key: unit} for unit in _UNITS[key]}
+    left = {
+        unit: factor * replace(declared, **change).factors()[label] / present
+        for unit, change in changes.items()
+    }
+    best = min(left, key=lambda unit: abs(np.log(left[unit])))
+    return best if _is_about_one(left[best]) else None

@@ -6,6 +6,7 @@ R[0] alone. An atom's moments are A = mean over slots of R x G, and its energy i
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +32,7 @@ class DeepPot(Potential):
     closest: Tensor  # the smallest distance in all data that it was trained on; 0 if unknown
     sel: Tensor  # (elements,) slots for neighbours of each element
     sees: Tensor  # (centre, neighbour): false for excluded pairs of elements
+    by_element = ("offsets", "mean", "deviation")
 
     def __init__(self, config: DeepPotConfig | dict) -> None:
         config = parse(DeepPotConfig, config, "model")
@@ -58,11 +60,22 @@ class DeepPot(Potential):
         self.register_buffer("sel", torch.tensor(config.sel), persistent=False)
         self.register_buffer("sees", sees, persistent=False)
 
+    @property
+    def cuts_neighbours(self) -> bool:
+        """Whether `sel` is a limit, as it is in DeePMD-kit.
+
+        A model that is known to have been trained on whole neighbourhoods keeps them whole. Its
+        count of empty slots then goes below zero, which continues its energy smoothly.
+        """
+        return self.record.version is None or "sel-small" in self.record.allowed
+
     def graph(
         self, frames: Sequence[Frame], neighbours: Callable[[Frame], Pairs] | None = None
     ) -> Graph:
-        """Neighbours that find no slot are left out, the farthest first."""
+        """Neighbours that find no slot are left out, the farthest first, if the model cuts any."""
         graph = super().graph(frames, neighbours)
+        if not self.cuts_neighbours:
+            return graph
         sel = self.sel.cpu()
         needed = self._counts(graph).amax(dim=0)
         if (needed <= sel).all():
@@ -105,6 +118,29 @@ class DeepPot(Potential):
             energy = self.fit(t, torch.stack(moments).sum(dim=0) / self.slots)
             energies = energies.index_put((atoms,), energy.double())
         return energies
+
+    def free_atom_term(self, graph: Graph) -> tuple[Tensor, Tensor]:
+        """A constant for each element, as DeePMD-kit's format can hold no other term."""
+        return self.free_atom_gaps()[graph.types], torch.zeros_like(graph.vectors)
+
+    @torch.no_grad()
+    def with_plain_offsets(self) -> Self:
+        """It gives the same numbers for free atoms too, until its weights change."""
+        copy = super().with_plain_offsets()
+        copy.offsets += self.free_atom_gaps()
+        return copy
+
+    def state_for(self, rows: Sequence[int]) -> dict[str, Tensor]:
+        count = len(self.elements)
+        pairs = rows if self.config.one_side else [t + count * u for u in rows for t in rows]
+        nets = nn.ModuleDict(
+            {
+                "embedding": nn.ModuleList(self.embedding[pair] for pair in pairs),
+                "fitting": nn.ModuleList(self.fitting[row] for row in rows),
+            }
+        )
+        state = super().state_for(rows)
+        return {name: state[name] for name in (*self.by_element, "closest")} | nets.state_dict()
 
     def embed(self, centre: int, neighbour: int, inputs: Tensor) -> Tensor:
         """(..., 1) -> (..., M), by the net of this pair of elements."""

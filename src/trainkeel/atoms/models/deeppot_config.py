@@ -68,6 +68,8 @@ class DeepPotConfig(ModelConfig):
     """Frames from each file on which input statistics are fitted before step 1."""
     offset_rcond: float | None = None
     """Relative cut-off on singular values in the fit of the energy offsets."""
+    isolated_atoms: dict[str, float] | None = None
+    """The energy of each free atom in eV, which a potential then gives. By default, the data's."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

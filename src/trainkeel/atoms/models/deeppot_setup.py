@@ -1,6 +1,7 @@
 """From DeepPot-SE's settings and the data to a model that is ready for step 1."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,9 +21,12 @@ _CENTRING_ATOMS = 64
 
 
 def resolve(
-    config: DeepPotConfig, train: Structures, neighbours: NeighbourCache
+    config: DeepPotConfig, train: Structures, neighbours: NeighbourCache, start: Any = None
 ) -> tuple[DeepPotConfig, list[Finding]]:
-    """Count `sel` where it is `auto`, and else compare it with the data."""
+    """Count `sel` where it is `auto`, and else compare it with the data.
+
+    `start` is the config of a model that is fine-tuned. Its `sel` stays where it has room.
+    """
     assert config.elements is not None
     count = partial(checks.neighbour_counts, train, neighbours, config.elements)
     needed = train.remember(["neighbour counts", neighbours.cutoff, config.elements], count)
@@ -30,6 +34,10 @@ def resolve(
         return config, checks.small_sel(config.sel, needed, config.elements)
     ratio = float(config.sel.partition(":")[2] or 1.1)
     sel = [-(-int(count * ratio) // 4) * 4 for count in needed]  # up to a multiple of 4
+    if start:
+        had = dict(zip(start.elements, start.sel, strict=True))
+        rows = zip(config.elements, needed, sel, strict=True)
+        sel = [had[name] if had.get(name, -1) >= need else room for name, need, room in rows]
     config = config.model_copy(update={"sel": sel if any(sel) else [4] * len(sel)})
     return config, checks.small_sel(sel, needed, config.elements or ())
 

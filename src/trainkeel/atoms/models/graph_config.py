@@ -70,6 +70,8 @@ class M3GNetConfig(GraphNetConfig):
     """Angular functions."""
     readout: Literal["weighted", "mean"] = "weighted"
     """How an intensive property pools the atoms."""
+    isolated_atoms: dict[str, float] | None = None
+    """The energy of each free atom in eV, which a potential then gives. By default, the data's."""
 
     @model_validator(mode="after")
     def _nested(self) -> Self:

@@ -22,7 +22,7 @@ def build_m3gnet(config: M3GNetConfig | dict[str, Any]) -> M3GNet | M3GNetProper
 
 
 def resolve(
-    config: GraphNetConfig, train: Structures, neighbours: NeighbourCache
+    config: GraphNetConfig, train: Structures, neighbours: NeighbourCache, start: Any = None
 ) -> tuple[GraphNetConfig, list[Finding]]:
     return config, []
 

@@ -223,6 +223,7 @@ class M3GNet(Potential):
     """The potential. `config` is the `model` section, with `elements` given."""
 
     scale: Tensor  # of the atomic energies, in eV
+    by_element = ("offsets", "trunk.elements.weight")
     pairs_in_cache = 8000
 
     def __init__(self, config: M3GNetConfig | dict[str, Any]) -> None:
@@ -273,6 +274,7 @@ class Pooling(nn.Module):
 
 
 class M3GNetProperty(PropertyModel):
+    by_element = ("offsets", "trunk.elements.weight")
     pairs_in_cache = 7000
 
     def __init__(self, config: M3GNetConfig | dict[str, Any]) -> None:

@@ -123,6 +123,7 @@ class MEGNet(PropertyModel):
     centres: Tensor
     state_mean: Tensor
     state_scale: Tensor
+    by_element = ("offsets", "element_table.weight")
 
     def __init__(self, config: MEGNetConfig | dict[str, Any]) -> None:
         config = parse(MEGNetConfig, config, "model")

@@ -35,6 +35,8 @@ class AtomicModel(nn.Module):
     offsets: Tensor  # what each element adds to the output, always float64
     #: The outputs that have a row for each atom, and not for each frame.
     per_atom: tuple[str, ...] = ()
+    #: The tensors of the state that have a row for each element.
+    by_element: tuple[str, ...] = ("offsets",)
     #: On a CPU a batch is quicker in pieces of about this many pairs, which stay in its cache.
     pairs_in_cache: int | None = None
 
@@ -61,6 +63,11 @@ class AtomicModel(nn.Module):
     def graph(self, frames: Sequence[Frame], neighbours: Neighbours | None = None) -> Any:
         """The model's input, on the CPU."""
         return build_graph(frames, self.elements, self._search(neighbours))
+
+    def state_for(self, rows: Sequence[int]) -> dict[str, Tensor]:
+        """The state for a model whose elements are these of ours, in this order."""
+        state = self.state_dict()
+        return state | {name: state[name][list(rows)] for name in self.by_element}
 
     def cost(self, frame: Frame, pairs: Pairs) -> float:
         """Of training on a frame, in any unit."""

@@ -1,16 +1,26 @@
 """What all potentials share: from atomic energies to energy, forces and virial."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trainkeel.atoms.graph import Graph, sum_by
 from trainkeel.atoms.models.model import AtomicModel
+from trainkeel.atoms.structures import Frame
+from trainkeel.base.findings import Origin
+from trainkeel.base.tensorfile import map_tensors
 
 #: Gives what `Potential.energies_and_gradient` does, or None to decline a batch.
 FastPath = Callable[[Graph], tuple[Tensor, Tensor] | None]
+
+
+def free_atom(element: str, origin: Origin) -> Frame:
+    place = np.zeros((1, 3)), np.zeros((3, 3)), np.zeros(3, dtype=bool)
+    return Frame(origin, np.array([element]), *place)
 
 
 class Potential(AtomicModel):
@@ -32,6 +42,41 @@ class Potential(AtomicModel):
         """(atoms,) in eV, without the offsets."""
         raise NotImplementedError
 
+    def lone_atoms(self, elements: Sequence[str]) -> Graph:
+        """One free atom of each of these elements, on the model's device."""
+        frames = [free_atom(name, Origin(None, name)) for name in elements]
+        return map_tensors(lambda tensor: tensor.to(self.offsets.device), self.graph(frames))
+
+    def free_atom_gaps(self) -> Tensor:
+        """(elements,) in eV: what the net and the offsets lack of each isolated atom's energy."""
+        energies = self.config.isolated_atoms or {}
+        if not (names := [name for name in self.elements if name in energies]):
+            return torch.zeros_like(self.offsets)
+        lone, wanted = self.lone_atoms(names), self.offsets.new_tensor([energies[n] for n in names])
+        gaps = wanted - self.offsets[lone.types] - self.atomic_energies(lone).double()
+        return torch.zeros_like(self.offsets).index_add(0, lone.types, gaps)
+
+    def free_atom_term(self, graph: Graph) -> tuple[Tensor, Tensor] | None:
+        """The energies that give free atoms their references, and the gradient by the vectors.
+
+        The term fades out smoothly as neighbours come near, and is nothing once one is within half
+        the cutoff. So bound atoms are learnt as if there were no such references.
+        """
+        lengths, reach = graph.vectors.norm(dim=1), self.config.cutoff
+        nearness = (2 - 2 * lengths / reach).clamp(min=0)
+        freedom = (1 - sum_by(nearness**3, graph.centre, len(graph.types))).clamp(min=0)
+        if not freedom.any():
+            return None
+        gaps = self.free_atom_gaps()[graph.types]
+        slopes = (3 * gaps * freedom**2)[graph.centre] * (6 * nearness**2 / reach)
+        return gaps * freedom**3, (slopes / lengths)[:, None] * graph.vectors
+
+    def with_plain_offsets(self) -> Self:
+        """A copy that has no isolated atoms, and gives bound atoms the same energies."""
+        copy = deepcopy(self)
+        copy.config = self.config.model_copy(update={"isolated_atoms": None})
+        return copy
+
     def energies_and_gradient(self, graph: Graph) -> tuple[Tensor, Tensor]:
         """Atomic energies, and the gradient of their sum by `graph.vectors`."""
         return energies_and_gradient(
@@ -46,8 +91,9 @@ class Potential(AtomicModel):
         if graph.folded:
             energies = energies.index_select(0, graph.folded.atoms)
             gradient = gradient.index_select(0, graph.folded.pairs)
-        energies = energies.double() + self.offsets[graph.types]
-        gradient = gradient.double()
+        energies, gradient = energies.double() + self.offsets[graph.types], gradient.double()
+        if self.config.isolated_atoms and (term := self.free_atom_term(graph)):
+            energies, gradient = energies + term[0], gradient + term[1]
         frames, atoms = len(graph.sizes), len(graph.types)
         pulled = sum_by(gradient, graph.centre, atoms)
         result = {

@@ -1,0 +1,58 @@
+"""Where a model comes from: the version that trained it, its parent, and what was overridden."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from trainkeel.api.models import find_model
+from trainkeel.base import formats, tensorfile
+from trainkeel.base.caching import cache_folder
+from trainkeel.base.errors import InputError
+from trainkeel.base.files import write_whole
+from trainkeel.base.findings import Finding
+from trainkeel.base.record import Record
+from trainkeel.engine.review import OWN_VERSION
+
+
+def signed(record: Record, start: str | None, findings: Iterable[Finding]) -> Record:
+    """The record of a model that is about to be trained, from the model `start` if there is one."""
+    allowed = sorted({found.code for found in findings if found.allowed})
+    parent = _parent(start) if start else None
+    return replace(record, version=OWN_VERSION, parent=parent, allowed=allowed)
+
+
+def _parent(start: str) -> dict[str, Any]:
+    path, peer = find_model(start)
+    version = None if peer else formats.read_model(path).get("record", {}).get("version")
+    checksum = None
+    if path.is_file():  # M3GNet's folder and a TensorFlow checkpoint are several files
+        with path.open("rb") as file:
+            checksum = hashlib.file_digest(file, "sha256").hexdigest()
+    return {"name": Path(start).absolute().name, "version": version, "sha256": checksum}
+
+
+def saved(model: nn.Module) -> str:
+    """Put a loaded model in the cache, so that a run can name it as its start.
+
+    The file is named by its content. The same call therefore resumes the run, and a call with
+    other weights is refused as a changed setting.
+    """
+    record = getattr(model, "record", None)
+    if not isinstance(record, Record):
+        raise InputError(f"init is a {type(model).__name__}, which is none of our models.")
+    contents = {
+        "model": model.config.model_dump(mode="json"),  # type: ignore[union-attr, operator]
+        "record": record.to_dict(),
+        "weights": tensorfile.cpu_copy(model.state_dict()),
+    }
+    digest = hashlib.sha256(repr(contents["model"]).encode())
+    for _, tensor in tensorfile.named_tensors(contents["weights"]):
+        digest.update(tensor.double().numpy().tobytes())
+    path = cache_folder() / "starts" / f"{digest.hexdigest()[:20]}.safetensors"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, tensorfile.dumps("model", contents))
+    return str(path)

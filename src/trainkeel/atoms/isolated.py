@@ -1,0 +1,66 @@
+"""Isolated atoms as a potential's reference energies."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from trainkeel.atoms.checks.codes import finding
+from trainkeel.atoms.neighbours import find_pairs
+from trainkeel.atoms.structures import Frame, Structures
+from trainkeel.base.findings import Finding
+
+#: An atom that is this far from its own images, in Å, is free. Nearer, it is a stretched crystal.
+_APART = 7.5
+#: In eV. Boxes of different sizes agree as well as this, and spin states or codes do not.
+_AGREE = 0.05
+
+
+def is_isolated(data: Structures, cutoff: float) -> np.ndarray:
+    """(frames,): whether a frame is a single free atom with an energy."""
+    found = (data.sizes == 1) & data.has["energy"] & np.isfinite(data.energy)
+    for i in np.flatnonzero(found).tolist():
+        frame = data[i]
+        reach = cutoff if _is_declared(frame) else max(cutoff, _APART)
+        found[i] = not len(find_pairs(frame, reach).centre)
+    return found
+
+
+def bound(data: Structures, cutoff: float) -> Structures:
+    """The frames that are no free atoms, or all if there is no other."""
+    return data.subset(np.flatnonzero(~is_isolated(data, cutoff))) or data
+
+
+def _is_declared(frame: Frame) -> bool:
+    return (frame.kind or "").lower().replace("_", "").startswith("isolatedatom")
+
+
+def reference_energies(
+    data: Structures, cutoff: float, given: Mapping[str, float]
+) -> tuple[dict[str, float], list[Finding]]:
+    """Each element's energy as a free atom, in eV. What is `given` wins over the data."""
+    lone = list(data.subset(np.flatnonzero(is_isolated(data, cutoff))))
+    # A frame that says what it is comes first, and then the one with the most room.
+    lone.sort(key=lambda f: (not _is_declared(f), -f.volume if f.pbc.any() else -np.inf))
+    chosen: dict[str, Frame] = {}
+    rivals: list[tuple[Frame, Frame]] = []
+    for frame in lone:
+        if (name := str(frame.symbols[0])) not in given:
+            first = chosen.setdefault(name, frame)
+            if _is_declared(frame) == _is_declared(first) and not _agree(frame, first):
+                rivals.append((frame, first))
+    energies = {name: float(frame.energy or 0) for name, frame in chosen.items()}
+    findings = [
+        finding(
+            "isolated-conflict",
+            f"a free {first.symbols[0]} atom has {first.energy:.6g} eV in {first.origin} and "
+            f"{other.energy:.6g} eV in {other.origin}; keep one, or give the right value in "
+            "model.isolated_atoms",
+            cure={"model.isolated_atoms": {**given, str(first.symbols[0]): first.energy}},
+        )
+        for other, first in rivals
+    ]
+    return energies | dict(given), findings
+
+
+def _agree(a: Frame, b: Frame) -> bool:
+    return abs((a.energy or 0) - (b.energy or 0)) <= _AGREE
