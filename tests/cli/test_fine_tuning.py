@@ -1,0 +1,132 @@
+"""A fine-tune keeps what its start knew, and changes only what the new data asks for."""
+
+import hashlib
+import json
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+from ase import units
+from ase.build import fcc111
+from ase.calculators.singlepoint import SinglePointCalculator
+from support import SMALL_M3GNET, TINY, cells, labelled, same, weights, written
+
+import trainkeel
+
+KCAL = units.kcal / units.mol
+OLD = cells(30)
+STILL = {"steps": 1, "lr": 1e-12}
+
+
+def relabelled(frames, factor=1.0, sign=1, shift=0.0):
+    copies = [atoms.copy() for atoms in frames]
+    for copy, atoms in zip(copies, frames, strict=True):
+        energy = factor * atoms.get_potential_energy() + shift * len(atoms)
+        copy.calc = SinglePointCalculator(
+            copy, energy=energy, forces=sign * factor * atoms.get_forces()
+        )
+    return copies
+
+
+def energies(model, frames=OLD):
+    return trainkeel.predict(model, frames)["energy"] / 8
+
+
+def forces(model, frames=OLD):
+    return np.array(trainkeel.predict(model, frames)["forces"])
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    """An accurate model, whose data was in kcal/mol and had a test fold."""
+    folder = tmp_path_factory.mktemp("start")
+    data = written(folder / "old.xyz", relabelled(OLD, 1 / KCAL))
+    settings = TINY | {"data.units.energy": "kcal/mol", "data.split.folds": 5}
+    return trainkeel.train(data=data, steps=400, settings=settings, out=folder / "first").out
+
+
+def test_it_keeps_the_units_the_split_and_the_offsets(start, tmp_path):
+    data = written(tmp_path / "more.xyz", relabelled(cells(10, 1) + OLD[::-1], 1 / KCAL))
+    tuned = trainkeel.train(init=start, data=data, **STILL, out=tmp_path / "r").out
+    assert energies(tuned) == pytest.approx(energies(start), abs=1e-8)
+    before, after = (trainkeel.load(model).record for model in (start, tuned))
+    for part, samples in before.samples.items():
+        assert np.isin(samples, after.samples[part]).all(), part
+    checksum = hashlib.sha256((start / "best.safetensors").read_bytes()).hexdigest()
+    assert after.parent == {"name": "first", "version": trainkeel.__version__, "sha256": checksum}
+
+
+def test_what_its_start_trained_on_is_never_unseen(start, tmp_path):
+    tuned = trainkeel.train(init=start, data=cells(10, 1), **STILL, out=tmp_path).out
+    assert trainkeel.test(tuned, OLD)["frames"] == trainkeel.test(start, OLD)["frames"] < 10
+
+
+def test_structures_of_a_new_kind_do_not_move_the_offsets(start, tmp_path):
+    slabs = [fcc111("Ni", (2, 2, 2), vacuum=6, periodic=True) for _ in range(8)]
+    for seed, slab in enumerate(slabs):
+        slab.rattle(0.08, seed=seed)
+    tuned = trainkeel.train(init=start, data=list(map(labelled, slabs)), **STILL, out=tmp_path).out
+    assert energies(tuned) == pytest.approx(energies(start), abs=1e-8)
+
+
+@pytest.mark.parametrize("frames", [OLD, cells(20, 1)], ids=["old", "new"])
+def test_another_baseline_does(start, tmp_path, frames):
+    tuned = trainkeel.train(
+        init=start, data=relabelled(frames, shift=-0.8), **STILL, out=tmp_path
+    ).out
+    assert energies(tuned) == pytest.approx(energies(start) - 0.8, abs=0.02)
+
+
+@pytest.mark.parametrize("change", [{}, {"factor": 1 / KCAL, "sign": -1}], ids=["unit", "sign"])
+def test_labels_unlike_the_starts_are_refused_with_a_cure(run, start, change):
+    data = written("new.xyz", relabelled(cells(12, 1), **change))
+    train = ["train", "--init", start, "--data", data, "--steps", 1, "--lr", 1e-12, "--out", "r"]
+    status, _, err = run(*train)
+    assert status == 2
+    assert (
+        run(*train, *shlex.split(err.partition("To cure this, add: ")[2].splitlines()[0]))[0] == 0
+    )
+    assert trainkeel.test("r", data, split="train")["force_mae"] < 0.2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_weak_start_is_no_witness(tmp_path, seed):
+    weak = trainkeel.train(data=OLD, **STILL, seed=seed, settings=TINY, out=tmp_path).out
+    assert trainkeel.check(data=cells(20, 1), settings={"train.init": str(weak)}) == []
+
+
+@pytest.mark.parametrize("settings", [TINY, SMALL_M3GNET], ids=["deeppot", "m3gnet"])
+def test_a_new_element_is_learnt_and_changes_nothing_for_the_old(tmp_path, settings):
+    first = trainkeel.train(data=OLD, steps=20, settings=settings, out=tmp_path / "first").out
+    new = cells(12, 1, guest="Cu", guests=[2, 3, 4])
+    second = trainkeel.train(init=first, data=OLD + new, **STILL, out=tmp_path / "second").out
+    assert trainkeel.load(second).record.trained_elements == ["Ni", "Pd", "Cu"]
+    assert forces(second) == pytest.approx(forces(first), abs=1e-4)
+    assert energies(second) == pytest.approx(energies(first), abs=1e-4)
+    assert np.isfinite(energies(second, new)).all()
+
+
+def test_sel_grows_and_the_model_keeps_its_forces(start, tmp_path):
+    dense = cells(10, 1, guests=[7], size=3.7)
+    tuned = trainkeel.train(init=start, data=OLD + dense, **STILL, out=tmp_path).out
+    assert trainkeel.load(tuned).config.sel[1] > trainkeel.load(start).config.sel[1]
+    assert np.abs(forces(tuned) - forces(start)).mean() < 0.02 * np.abs(forces(start)).mean()
+
+
+def test_a_loaded_model_is_a_start_and_the_same_call_resumes(start, tmp_path):
+    options = {"data": cells(10, 1), "steps": 3}
+    trainkeel.train(init=start, **options, out=tmp_path / "path")
+    for _ in range(2):
+        trainkeel.train(init=trainkeel.load(start), **options, out=tmp_path / "loaded")
+    assert same(weights(tmp_path / "path"), weights(tmp_path / "loaded"))
+
+
+def test_a_resume_keeps_the_record_when_the_start_is_gone(run, start, tmp_path):
+    copy = shutil.copytree(start, tmp_path / "copy")
+    options = {"init": copy, "data": cells(10, 1, guest="Cu"), "out": tmp_path / "r"}
+    trainkeel.train(**options, steps=2)
+    before = json.loads(run("info", "r/last.safetensors", "--json")[1])
+    shutil.rmtree(copy)
+    assert trainkeel.train(**options, steps=4).step == 4
+    assert json.loads(run("info", "r/last.safetensors", "--json")[1]) == before
