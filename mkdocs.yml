@@ -35,6 +35,8 @@ nav:
       - conventions.md
   - Running:
       - runs.md
+      - testing.md
+      - record.md
       - guard.md
       - report.md
       - tracking.md
