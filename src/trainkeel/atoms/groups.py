@@ -44,8 +44,9 @@ def named_groups(data: Structures) -> dict[str, np.ndarray]:
             groups.setdefault(name, []).append(i)
     files = {str(file or "samples"): members for file, members in data.by_file().items()}
     which = formula_numbers(data)
-    if not groups and any(np.ptp(which[members]) for members in files.values()):
-        for number in np.unique(which):
-            members = np.flatnonzero(which == number).tolist()
-            groups[formula(data[members[0]])] = members
+    for file, members in () if groups else files.items():
+        parts = [members[which[members] == number] for number in np.unique(which[members])]
+        for part in parts if len(parts) > 1 else ():
+            place = f" in {file}" if len(files) > 1 else ""
+            groups[formula(data[part[0]]) + place] = part.tolist()
     return files | {name: np.array(members) for name, members in groups.items()}
