@@ -16,7 +16,7 @@ _SOFTEST, _STIFFEST = 9.0, 11.0
 _HYDRIDES = 6.0
 _PRECISE = 0.12  # a relative error
 _MARGIN = 3.5  # the fit's energies and virials are never off by this factor, if they correlate
-_OTHER_CAUSES = 9.0  # but that phases and reactions can make the energies vary more
+_ROUGH = 9.0  # the same for a rough fit, and for energies that phases and reactions also move
 _UNRELATED = 12.0  # and if they do not, labels never vary this many times less than they do
 _REORDERED = 0.2  # the gain in a cosine that shows components to be in another order
 _TRUSTED = 4.0  # times the heat of two frames
@@ -73,13 +73,13 @@ def _energies(fit: PairFit) -> Iterator[Witness]:
     agreement, count = np.sign(ours * theirs).mean(), np.sqrt(2 * len(ours) + 0.25) + 0.5
     score = 0.0 if strained else abs(agreement) * np.sqrt(9 * len(ours) / (2 * count + 5))
     related = score > 3.3 and abs(agreement) > 0.55
-    close = 1.15 if abs(agreement) > 0.8 and fit.explained > 0.95 else 1.4
+    close = abs(agreement) > 0.8 and fit.explained > 0.95
     # Energies may vary for reasons that the fit does not know, but not less than it requires.
     unrelated = _UNRELATED if count >= 8 else _UNRELATED**2 if count >= 4 else np.inf
     yield Witness(
         *("forces", "energy", np.copysign(ratio, agreement)),
-        scatter=close if related else 3.0 if strained else 2.0,
-        bounds=(_OTHER_CAUSES, _MARGIN) if related else (np.inf, unrelated),
+        scatter=(1.15 if close else 1.4) if related else 3.0 if strained else 2.0,
+        bounds=(_ROUGH, _MARGIN if close else _ROUGH) if related else (np.inf, unrelated),
         clarity=CERTAIN if related else min(score, 3.0),
         seen=f"the energies vary {1 / ratio:.3g} times as much as the forces imply",
         seen_negative="the energy rises along the forces",

@@ -11,7 +11,7 @@ from trainkeel.atoms.checks.levels import Levels
 from trainkeel.atoms.checks.pair_fit import PairFit
 from trainkeel.atoms.checks.plausibility import bond_lengths, force_sizes, stress_sizes
 from trainkeel.atoms.checks.survey import Survey, end_to_end, typical
-from trainkeel.atoms.checks.witnesses import Witness
+from trainkeel.atoms.checks.witnesses import CERTAIN, Witness
 from trainkeel.atoms.checks.work import work_witnesses
 from trainkeel.atoms.units import LENGTHS, Declaration
 
@@ -83,7 +83,7 @@ class Part:
         found = list(work_witnesses(survey, sample, scale, self._effort))
         if self.bonds and (fit := PairFit.of(self.bonds)):
             # The work, where it is certain, is the better witness of the same thing.
-            shown = {(w.of, w.over) for w in found if w.bounds[0] < 2}
+            shown = {(w.of, w.over) for w in found if w.clarity >= CERTAIN}
             found += [w for w in fit_witnesses(fit, scale) if (w.of, w.over) not in shown]
         if scale == 1 and not any(w.over is None for w in found):
             found += force_sizes(survey, sample)

@@ -96,10 +96,18 @@ def _mixing(distances: np.ndarray, first: np.ndarray) -> float:
 
 def _heat(survey: Survey, a: np.ndarray, b: np.ndarray, sign: np.ndarray | float) -> np.ndarray:
     """The eV/atom by which the higher of two frames may be hotter, which distances hardly show."""
-    squares = [survey.square_force[i] / survey.data.sizes[i] for i in (a, b)]
-    stiffness = np.minimum(100 / np.maximum(survey.closest[a], survey.closest[b]) ** 4, 30)
-    held = np.nan_to_num(np.maximum(sign * (squares[0] - squares[1]), 0) / (2 * stiffness))
-    return np.where(survey.has["forces"][a] & survey.has["forces"][b], held, _UNSEEN_HEAT)
+    hotter = np.maximum(sign * (_held(survey, a, b) - _held(survey, b, a)), 0)
+    hotter = np.where(survey.has["forces"][a] & survey.has["forces"][b], hotter, _UNSEEN_HEAT)
+    # In a flame, fragments that look alike have broken different bonds.
+    flame = np.maximum(_held(survey, a, b), _held(survey, b, a)) - _UNSEEN_HEAT
+    return hotter + np.where(survey.data.pbc[a].all(axis=1), 0, np.maximum(flame, 0))
+
+
+def _held(survey: Survey, frames: np.ndarray, twins: np.ndarray) -> np.ndarray:
+    """The eV/atom that springs hold at the frames' forces, if they are as stiff as in both."""
+    bond = np.maximum(survey.closest[frames], survey.closest[twins])
+    stiffness = np.minimum(100 / bond**4, 30)
+    return np.nan_to_num(survey.square_force[frames] / survey.data.sizes[frames] / (2 * stiffness))
 
 
 def closest_traits(survey: Survey, frames: np.ndarray, pool: np.ndarray, count: int) -> np.ndarray:
