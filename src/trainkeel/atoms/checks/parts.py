@@ -82,9 +82,10 @@ class Part:
         survey, sample, scale = self.survey, self.sample, self.scale
         found = list(work_witnesses(survey, sample, scale, self._effort))
         if self.bonds and (fit := PairFit.of(self.bonds)):
-            # The work, where it is certain, is the better witness of the same thing.
-            shown = {(w.of, w.over) for w in found if w.clarity >= CERTAIN}
-            found += [w for w in fit_witnesses(fit, scale) if (w.of, w.over) not in shown]
+            # Of two witnesses of the same thing, a certain and closer one is enough.
+            best = {(w.of, w.over): w.scatter for w in found if w.clarity >= CERTAIN}
+            fitted = fit_witnesses(fit, scale)
+            found += [w for w in fitted if w.scatter < best.get((w.of, w.over), np.inf)]
         if scale == 1 and not any(w.over is None for w in found):
             found += force_sizes(survey, sample)
         if not any(w.of == "virial" and w.bounds[1] < np.inf for w in found):
