@@ -18,9 +18,10 @@ import trainkeel
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the workers in /proc")
 
+TESTS = str(Path(__file__).parents[1])
 ENVIRONMENT = os.environ | {
     "GLOO_SOCKET_IFNAME": "lo",
-    "PYTHONPATH": str(Path(__file__).parents[1]),
+    "PYTHONPATH": os.pathsep.join(filter(None, [TESTS, os.environ.get("PYTHONPATH")])),
 }
 SETTINGS = TINY | {"train.batch_size": 3, "train.validate_every": 20, "log.every": 1}
 SETTINGS |= {"checkpoint.every": 7, "train.ema": 0.9, "data.valid_fraction": 0.3}

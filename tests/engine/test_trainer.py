@@ -357,3 +357,23 @@ def test_a_task_on_plain_tensors_that_takes_its_own_derivatives(tmp_path):
 
     x = regression_data()[0]
     assert run(tmp_path, task=Slope(small_net(), x, x[:8])).metrics["loss"] < 0.5
+
+
+@pytest.mark.parametrize(
+    ("disposition", "ending"), [(lambda *_: None, ("stopped", 14)), (signal.SIG_IGN, ("done", 60))]
+)
+def test_a_hang_up_saves_and_stops_unless_it_is_ignored(disposition, ending, tmp_path):
+    before = signal.signal(signal.SIGHUP, disposition)
+    try:
+        outcome = run(tmp_path, task=Hooked(13, lambda _: signal.raise_signal(signal.SIGHUP)))
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert (outcome.state, outcome.step) == ending
+    assert (tmp_path / f"checkpoints/step-{outcome.step:010d}/manifest.json").exists()
+
+
+def test_a_run_that_gave_up_goes_on_with_a_higher_limit(tmp_path):
+    with pytest.raises(GaveUp, match=r"guard\.recoveries"):
+        run(tmp_path, {"guard.recoveries": 0}, Hooked(35, poison))
+    outcome = run(tmp_path, {"guard.recoveries": 3, "guard.quarantine": 0.2}, Hooked(35, poison))
+    assert (outcome.state, outcome.step) == ("done", 60)

@@ -9,6 +9,7 @@ import typer
 
 from trainkeel.base import group_errors
 from trainkeel.base.errors import InputError
+from trainkeel.base.signals import stop_signals
 from trainkeel.cli import options
 
 if TYPE_CHECKING:
@@ -106,7 +107,7 @@ def _stoppable() -> Iterator[None]:
         # Not an exception, which an import in progress could swallow.
         os._exit(options.STOPPED)
 
-    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
+    numbers = stop_signals()
     before = [signal.signal(number, stop) for number in numbers]
     try:
         yield

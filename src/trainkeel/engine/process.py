@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from trainkeel.base.errors import InputError
+from trainkeel.base.signals import stop_signals
 from trainkeel.engine.config import TrainConfig
 
 log = logging.getLogger("trainkeel")
@@ -95,7 +96,7 @@ class StopRequests:
 
     def __enter__(self) -> "StopRequests":
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+            for number in stop_signals():
                 self._handlers[number] = signal.signal(number, self._note)
         return self
 

@@ -56,7 +56,8 @@ class GuardState:
 
     def roll_back(self, case: Case, evidence: Evidence) -> None:
         if self.recovery.spent >= self.config.recoveries:
-            self.give_up(case, f"{self.recovery.spent} rollbacks did not cure it")
+            spent = f"{self.recovery.spent} rollbacks did not cure it"
+            self.give_up(case, f"{spent}, and guard.recoveries allows no more")
         if evidence.start_passes:
             self.snapshots.proven = {}
         capped = self.recovery.after_rollback(evidence, from_start=not self.snapshots.proven)

@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-import h5py
 import numpy as np
 import torch
 from torch import Tensor
 
 from trainkeel.atoms.models.deeppot import DeepPot
 from trainkeel.base.errors import InputError
+from trainkeel.base.hdf5 import open_hdf5
 from trainkeel.interop.deepmd_frozen import read_graph, read_script
 from trainkeel.interop.deepmd_keys import Descriptor, Fitting, Model
 from trainkeel.interop.deepmd_layout import known_keys
@@ -76,7 +76,7 @@ def _format(path: Path) -> _Format | None:
         head = file.read(_HEAD)
     if head.startswith(b"\x89HDF"):
         try:
-            with h5py.File(path) as file:
+            with open_hdf5(path) as file:
                 return "dp" if "json" in file.attrs else None
         except DAMAGE:
             return "dp"
@@ -113,7 +113,7 @@ def _read_checkpoint(path: Path) -> Stored:
 
 
 def _read_dp(path: Path) -> Stored:
-    with h5py.File(path) as file:
+    with open_hdf5(path) as file:
 
         def variables(node: Mapping[str, Any]) -> dict[str, Tensor]:
             named = node.get("@variables", {}).items()

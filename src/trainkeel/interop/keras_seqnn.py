@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from trainkeel.base.errors import InputError
+from trainkeel.base.hdf5 import open_hdf5
 from trainkeel.genome.seqnn.attention import Attention
 from trainkeel.genome.seqnn.config import SeqNNConfig
 from trainkeel.genome.seqnn.layers import Conv, Dense, Scale, Separable
@@ -75,7 +76,7 @@ class _Stored(NamedTuple):
 
 def is_keras_seqnn(path: Path) -> bool:
     try:
-        with h5py.File(path) as file:
+        with open_hdf5(path) as file:
             return any(_layer(name)[0].endswith("conv1d") for name in _layer_names(file))
     except DAMAGE:
         return False
@@ -170,7 +171,7 @@ def _read(path: Path) -> tuple[dict[_Key, _Stored], list[int] | None]:
     if not Path(path).is_file():
         raise InputError(f"{path} is not a file. Check the path.")
     try:
-        with h5py.File(path) as file:
+        with open_hdf5(path) as file:
             stored, strand_pair = dict(_tensors(file)), _strand_pair(file)
     except DAMAGE as error:
         raise InputError(

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 import torch
 from ase.data import chemical_symbols
@@ -16,6 +15,7 @@ from trainkeel.atoms.models.graph_config import MEGNetConfig
 from trainkeel.atoms.models.megnet import MEGNet
 from trainkeel.base.documents import read_document
 from trainkeel.base.errors import InputError
+from trainkeel.base.hdf5 import open_hdf5
 from trainkeel.base.settings import parse
 from trainkeel.interop.megnet_layers import Layers, Unsupported
 from trainkeel.interop.weight_files import DAMAGE, fill, holds
@@ -78,7 +78,7 @@ def _blaming(path: Path) -> Iterator[None]:
 
 def _read_weights(path: Path) -> tuple[Layers, dict[str, np.ndarray]]:
     """The tensors are named `layer/weight`."""
-    with h5py.File(path) as file:
+    with open_hdf5(path) as file:
         if "model_config" not in file.attrs:
             raise InputError(
                 f"{path} has weights but no layers. In megnet, load them and call `save_model`."

@@ -14,6 +14,7 @@ from trainkeel.atoms.readers.tables import structure_columns
 from trainkeel.atoms.readers.trees import File, Folder, Group, Tree
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding
+from trainkeel.base.hdf5 import open_hdf5
 
 _MAX_DEPTH = 64
 _STRUCTURE_FILES = (
@@ -43,7 +44,7 @@ def sources(
         if path.is_file() and not path.stat().st_size:
             raise InputError(f"{name} is empty. Copy or export it again.")
         if path.is_file() and h5py.is_hdf5(path):
-            with h5py.File(path, "r", locking=False) as store:
+            with open_hdf5(path) as store:
                 yield from _systems(_group(store, name, group), patterns, seen, findings)
         elif group or (path.is_file() and path.suffix.lower() in (".h5", ".hdf5")):
             raise InputError(f"{name} is not an HDF5 file. Check the path, or copy it again.")

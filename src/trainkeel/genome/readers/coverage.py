@@ -7,10 +7,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import h5py
 import numpy as np
 
 from trainkeel.base.errors import InputError, suggest
+from trainkeel.base.hdf5 import open_hdf5
 from trainkeel.genome.readers.cache import key_of, read_at, reading
 from trainkeel.genome.readers.table import Row
 from trainkeel.genome.tracks import Transform
@@ -76,7 +76,7 @@ class Coverage:
     @contextmanager
     def _open(self) -> Iterator[Any]:
         """For each read anew: a reader is not for two threads, and there can be thousands."""
-        opener = bigtools().open if self.is_bigwig else h5py.File
+        opener = bigtools().open if self.is_bigwig else open_hdf5
         try:
             with opener(str(self.path.absolute()), "r") as file:
                 yield file

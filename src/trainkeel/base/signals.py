@@ -1,0 +1,9 @@
+"""The signals that ask a run to save and stop."""
+
+import signal
+
+
+def stop_signals() -> list[signal.Signals]:
+    """List them. Under `nohup`, which ignores SIGHUP, a run outlives its terminal."""
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, *hang_up]
