@@ -73,6 +73,15 @@ def relaxed_clusters():
     return list(map(labelled, clusters))
 
 
+def random_alloys():
+    rng, frames = np.random.default_rng(0), []
+    for seed in range(20):
+        atoms = bulk("Cu", a=3.8, cubic=True)
+        atoms.symbols = rng.choice(["Al", "Ni", "Cu", "Pd", "Ag", "Pt", "Au", "C", "N", "O"], 4)
+        frames += shaken(atoms, 0.1, 1, seed)
+    return frames
+
+
 def lennard_jones():
     return LennardJones(sigma=2.25, epsilon=0.8, rc=5.0, smooth=True)
 
@@ -97,6 +106,7 @@ CLEAN = {
         relaxed_clusters(),
     ],
     "isomers": lambda: [shaken(molecule(name), 0.03) for name in ("CH3CH2OH", "CH3OCH3")],
+    "many elements": lambda: [random_alloys()],
     "torsion": lambda: [torsion_scan()],
     "tiny": lambda: [nickel()[:1], nickel(1)[:2], volume_scan()[::8]],
     "stiff": lambda: [shaken(crystal(), calculator=lennard_jones)],

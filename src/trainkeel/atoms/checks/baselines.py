@@ -1,17 +1,20 @@
 """Groups of frames whose energies differ by more than their structures do."""
 
+from collections.abc import Iterator
 from itertools import chain
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from trainkeel.atoms.checks.codes import finding
+from trainkeel.atoms.checks.composition import BEYOND_CHEMISTRY, OTHER_PHASE, widest_residual
+from trainkeel.atoms.checks.cures import cure
+from trainkeel.atoms.checks.readings import Change
 from trainkeel.atoms.checks.survey import LEAST_FRAMES, Survey, end_to_end, typical
-from trainkeel.atoms.checks.twins import LEAST_SHIFT, shift_between, trait_distances
+from trainkeel.atoms.checks.twins import LEAST_SHIFT, glanced_twins, is_compressed, shift_between
+from trainkeel.base.findings import Finding, merged_cure
 
-BEYOND_CHEMISTRY = 12.0  # eV/atom; the largest cohesive energy is under 9
-OTHER_PHASE = 2.0  # eV/atom; more than lies between two phases of like density
-_REACTION = 5.0  # eV/atom; likewise between two arrangements of a molecule
-_GAPS_TRIED = 6
+_MOST_CUTS = 6
 _MOST_KINDS = 64
 _MOST_FILES_CUT = 4
 _LEAST_STRETCH = 8  # frames
@@ -20,49 +23,66 @@ _GLANCED_SLOPE = 0.5  # eV/atom that such a distance of 1 accounts for, at the l
 _WINDOW = 5  # frames
 
 
-def energy_groups(survey: Survey, frames: np.ndarray, residual: np.ndarray) -> list[np.ndarray]:
-    """Cuts the frames at each gap in energy that their structures do not account for."""
-    frames = frames[np.argsort(residual[frames], kind="stable")]
-    gaps = np.diff(residual[frames])
-    cuts = np.flatnonzero(gaps > BEYOND_CHEMISTRY).tolist()
-    lesser = np.flatnonzero((gaps > LEAST_SHIFT) & (gaps <= BEYOND_CHEMISTRY))
-    for k in lesser[np.argsort(-gaps[lesser])[:_GAPS_TRIED]].tolist():
-        start = max((cut + 1 for cut in cuts if cut < k), default=0)
-        end = min((cut + 1 for cut in cuts if cut > k), default=len(frames))
-        few, many = sorted((frames[start : k + 1], frames[k + 1 : end]), key=len)
-        if _only_energy_differs(survey, few, many, residual):
-            cuts.append(k)
-    return np.split(frames, np.sort(np.array(cuts, dtype=int)) + 1)
+def check_baselines(
+    survey: Survey, groups: list[np.ndarray], residual: np.ndarray
+) -> Iterator[Finding]:
+    """Of the groups that gaps in the energy part, and of the files."""
+    judged = np.concatenate(groups)
+    apart = _shifted_sources(survey, judged, residual)
+    apart = apart or list(_beyond_gaps(survey, groups, residual))
+    if not apart or not len(main := np.setdiff1d(judged, np.concatenate(apart))):
+        return
+    shifts = [
+        shift_between(survey, np.intersect1d(group, judged), main, residual).offset
+        for group in apart
+    ]
+    named = [
+        f"{shift:+.4g} for {survey.name(g)}" for shift, g in zip(shifts, apart[:3], strict=False)
+    ]
+    settings: Change = {}
+    for shift, group in zip(shifts, apart, strict=True):
+        change = _one_baseline(survey, group, shift)
+        settings = merged_cure(settings, cure(survey.data, group, change))
+    yield finding(
+        "energy-baselines",
+        f"the energies fall on {len(apart) + 1:,} baselines, in eV/atom: +0 for "
+        f"{survey.name(main)}; {'; '.join(named)}; "
+        "label all frames with one method, or keep the energies of one",
+        cure=settings,
+    )
 
 
-def _only_energy_differs(
-    survey: Survey, few: np.ndarray, many: np.ndarray, residual: np.ndarray
-) -> bool:
-    """Whether `few` have twins among `many`, yet not their energy. A melt has none in a crystal."""
-    if len(many) < 8:
-        return False
-    few, many = end_to_end(few, 32), end_to_end(many, 256)
-    own = end_to_end(many, 32)
-    distance, twin = _twins(survey, few, many)
-    own_distance, own_twin = _twins(survey, own, many)
-    offset = typical(np.abs(residual[few] - residual[twin]))
-    # The larger the offset, the more unlike the structures would have to be to account for it.
-    if offset > (OTHER_PHASE if survey.data.pbc[few].all() else _REACTION):
-        return typical(distance) < 0.3 * offset
-    scatter = float(np.quantile(np.abs(residual[own] - residual[own_twin]), 0.9))
-    if len(few) >= _LEAST_STRETCH:  # too many for strays, and they get a closer look
-        return typical(distance) <= max(0.05, 2 * typical(own_distance)) and offset > 2 * scatter
-    alike = typical(distance) <= min(0.15, max(0.05, 2 * typical(own_distance)))
-    return alike and offset > (6 + 150 / len(many)) * scatter  # few frames understate the scatter
+def _beyond_gaps(
+    survey: Survey, groups: list[np.ndarray], residual: np.ndarray
+) -> Iterator[np.ndarray]:
+    """Those of the groups that are certainly on another baseline than the first."""
+    (main, *others), file = groups, survey.data.file_index
+    for group in others:
+        offset = typical(residual[group]) - typical(residual[main])
+        high, low = (group, main) if offset > 0 else (main, group)
+        if abs(offset) > OTHER_PHASE and is_compressed(survey, high, low, residual):
+            continue
+        familiar = np.isin(survey.formula[group], survey.formula[main]).any()
+        limit = BEYOND_CHEMISTRY if familiar else widest_residual(survey)
+        if abs(offset) > limit or shift_between(survey, group, main, residual).certain:
+            # With the rest of each file that is mostly in it, such as its compressed cells.
+            ours, theirs = (np.bincount(file[g], minlength=file.max() + 1) for g in (group, main))
+            yield np.union1d(group, np.flatnonzero((ours > 8 * theirs)[file]))
 
 
-def _twins(survey: Survey, frames: np.ndarray, pool: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each frame, how unlike it the most similar other frame of the pool is, and that frame."""
-    distance = trait_distances(survey, frames, pool)
-    return distance.min(axis=1), pool[distance.argmin(axis=1)]
+def _one_baseline(survey: Survey, group: np.ndarray, shift: float) -> Change:
+    """A measured shift is never exact, so it is the cure only for frames with no forces."""
+    if survey.has["forces"][group].mean() > 0.95:
+        return {"energies": "ignore"}
+    whole = np.isin(survey.data.file_index, survey.data.file_index[group]).sum() == len(group)
+    if not whole:
+        return {}  # a wrong unit, or phases far apart, would split one file in the same way
+    declared = survey.data.read_as["files"].get(survey.data.origin(group[0]).file or "", {})
+    before = declared.get("shift", 0.0)
+    return {"shift": round((before if isinstance(before, float) else 0.0) - shift, 5)}
 
 
-def shifted_sources(survey: Survey, frames: np.ndarray, residual: np.ndarray) -> list[np.ndarray]:
+def _shifted_sources(survey: Survey, frames: np.ndarray, residual: np.ndarray) -> list[np.ndarray]:
     """Files, config types or stretches on another baseline than the larger ones, gap or no gap.
 
     Each comes with all of its frames, though only those among `frames` are judged.
@@ -90,7 +110,7 @@ def _stretches(frames: np.ndarray, judged: np.ndarray, residual: np.ndarray) -> 
     level = np.sort(sliding_window_view(values, _WINDOW), axis=1)[:, _WINDOW // 2]
     sudden = np.diff(values)[_WINDOW - 1 : len(values) - _WINDOW]
     step = np.minimum(np.abs(level[_WINDOW:] - level[:-_WINDOW]), np.abs(sudden))
-    cuts = np.argsort(-step)[:_GAPS_TRIED]
+    cuts = np.argsort(-step)[:_MOST_CUTS]
     cuts = np.sort(cuts[step[cuts] > max(LEAST_SHIFT, step.max() / 2)]) + _WINDOW
     return sorted(np.split(frames, np.searchsorted(frames, own[cuts])), key=len, reverse=True)
 
@@ -99,48 +119,51 @@ def _shifted(
     survey: Survey, sources: list[np.ndarray], judged: np.ndarray, residual: np.ndarray, least: int
 ) -> list[np.ndarray]:
     """Each source of at least `least` frames is held against the larger ones that passed."""
-    shifted, shifts, trusted = [], [], np.arange(0)
-    for source in sources:
-        own = source[judged[source]]
+    samples = [end_to_end(source[judged[source]], 256) for source in sources]
+    shifts: dict[int, float] = {}
+    trusted = np.arange(0)
+    for k, own in enumerate(samples):
         enough = min(len(own), len(trusted)) >= least
         if enough and (shift := _certain_shift(survey, end_to_end(own, 24), trusted, residual)):
-            shifted.append(source)
-            shifts.append(shift)
-            continue
-        trusted = np.concatenate([trusted, end_to_end(own, 256)])
-    if not shifted:
+            shifts[k] = shift
+        else:
+            trusted = np.concatenate([trusted, own])
+    if not shifts:
         return []
-    # Once a shift is certain, a source that is too small or too odd to show one may share it.
-    level, known = residual.copy(), [sources[0], *shifted]
-    for source, shift in zip(shifted, shifts, strict=True):
-        level[source] -= shift
-    pool = np.concatenate([end_to_end(source[judged[source]], 256) for source in known])
-    for source in sources:
-        if len(few := end_to_end(source[judged[source]], 16)) and not any(
-            source is k for k in known
-        ):
-            offset = typical(residual[few] - level[_twins(survey, few, pool)[1]])
-            shifted += [source] * any(abs(offset / shift - 1) < 0.5 for shift in shifts)
+    apart = {*shifts, *_sharing(survey, samples, shifts, residual)}
     # The largest source may be the odd one out.
-    others = [source for source in sources if not any(source is k for k in shifted)]
-    outnumbered = sum(map(len, shifted)) > sum(map(len, others)) and np.std(shifts) < 0.2 * abs(
-        shifts[0]
-    )
-    return others if outnumbered else shifted
+    values, sizes = np.array(list(shifts.values())), np.array(list(map(len, sources)))
+    if 2 * sizes[list(apart)].sum() > sizes.sum() and values.std() < 0.2 * abs(values.mean()):
+        apart = set(range(len(sources))) - apart
+    return [sources[k] for k in sorted(apart)]
+
+
+def _sharing(
+    survey: Survey, samples: list[np.ndarray], shifts: dict[int, float], residual: np.ndarray
+) -> Iterator[int]:
+    """Once a shift is certain, a source that is too small or too odd to show one may share it."""
+    level = residual.copy()
+    for k, shift in shifts.items():
+        level[samples[k]] -= shift
+    pool = np.concatenate([samples[k] for k in (0, *shifts)])
+    for k, own in enumerate(samples):
+        if k and k not in shifts and len(few := end_to_end(own, 16)):
+            offset = typical(residual[few] - level[glanced_twins(survey, few, pool)[1]])
+            if any(abs(offset / shift - 1) < 0.5 for shift in shifts.values()):
+                yield k
 
 
 def _certain_shift(
     survey: Survey, frames: np.ndarray, trusted: np.ndarray, residual: np.ndarray
 ) -> float:
     """In eV/atom, or 0. At a glance first, as a close look is dear."""
-    distance, twin = _twins(survey, frames, end_to_end(trusted, 256))
+    distance, twin = glanced_twins(survey, frames, end_to_end(trusted, 256))
     alike = distance < _ALIKE
     if np.count_nonzero(alike) < LEAST_FRAMES:
         return 0.0
     offset = typical((residual[frames] - residual[twin])[alike])
     if abs(offset) < LEAST_SHIFT + _GLANCED_SLOPE * typical(distance[alike]):
         return 0.0
-    shift = shift_between(
-        survey, frames if alike.mean() > 0.7 else frames[alike], trusted, residual
-    )
+    frames = frames if alike.mean() > 0.7 else frames[alike]
+    shift = shift_between(survey, frames, trusted, residual)
     return shift.offset if shift.certain else 0.0

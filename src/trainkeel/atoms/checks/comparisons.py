@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from trainkeel.atoms.checks.energies import given_per_atom
+from trainkeel.atoms.checks.composition import given_per_atom
 from trainkeel.atoms.checks.levels import Levels
 from trainkeel.atoms.checks.parts import Part
 from trainkeel.atoms.checks.survey import typical

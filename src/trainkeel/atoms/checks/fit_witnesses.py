@@ -10,11 +10,11 @@ from trainkeel.atoms.checks.pair_fit import PairFit
 from trainkeel.atoms.checks.survey import typical
 from trainkeel.atoms.checks.witnesses import CERTAIN, OFF_DIAGONAL, Witness
 
-_GOOD_FIT = 0.7  # the share of the forces that it explains
-#: The factors by which bonds are never softer or stiffer than expected. Model potentials reach 6.
-_SOFTEST, _STIFFEST = 9.0, 11.0
+_GOOD_FIT, _FAIR_FIT, _POOR_FIT = 0.7, 0.6, 0.25  # shares of the forces that it explains
+#: The factors by which bonds are never softer or stiffer than expected. Both reach 6.
+_SOFTEST, _STIFFEST = 14.0, 11.0
 _HYDRIDES = 6.0
-_PRECISE = 0.12  # a relative error
+_PRECISE, _CLEAR = 0.12, 0.2  # relative errors that settle a size, and a sign
 _MARGIN = 3.5  # the fit's energies and virials are never off by this factor, if they correlate
 _ROUGH = 9.0  # the same for a rough fit, and for energies that phases and reactions also move
 _UNRELATED = 12.0  # and if they do not, labels never vary this many times less than they do
@@ -32,20 +32,21 @@ def fit_witnesses(fit: PairFit, scale: float) -> Iterator[Witness]:
 
 def _stiffness(fit: PairFit, vouched: bool) -> Iterator[Witness]:
     """`vouched` says that the fit also accounts for the energies."""
-    if fit.explained < _GOOD_FIT / 3 or not (found := fit.stiffness):
+    if fit.explained < _POOR_FIT or not (found := fit.stiffness):
         return
     precise, tight = found.error < _PRECISE, found.scatter < 1.3
     below, above = (_HYDRIDES, _HYDRIDES) if tight else (_SOFTEST, _STIFFEST)
     # Bonds that are slack, or that have little part in the forces, may seem as soft as they like.
-    springy = precise and (found.decisive or vouched) and not found.slack
+    springy = (found.decisive or vouched) and not found.slack
+    bounded = springy and precise and fit.explained > _FAIR_FIT
     yield Witness(
         *("forces", None, found.ratio),
-        scatter=found.scatter if springy else found.scatter**3,
+        scatter=found.scatter if springy and precise else found.scatter**3,
         bounds=(
-            below if springy and fit.explained > _GOOD_FIT else np.inf,
+            below if bounded else np.inf,
             above if precise else np.inf,
         ),
-        clarity=CERTAIN if springy else 0.0 if found.slack else 1.0,
+        clarity=CERTAIN if springy and found.error < _CLEAR else 0.0 if found.slack else 1.0,
         seen=f"the bonds are {abs(found.ratio):.3g} times as stiff as real ones",
         seen_negative="short bonds pull inwards",
     )

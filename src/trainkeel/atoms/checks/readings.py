@@ -17,7 +17,7 @@ Change = Mapping[str, Any]
 #: How unusual each unit of energy is beside each unit of length, as a misfit.
 _RARITY = {
     "Angstrom": {"eV": 0.0, "kcal/mol": 0.0, "Hartree": 0.0, "kJ/mol": 0.5, "meV": 0.5, "Ry": 1.5},
-    "Bohr": {"Hartree": -0.4, "Ry": 0.1, "eV": 0.0},
+    "Bohr": {"Hartree": -0.4, "Ry": 0.3, "eV": 0.0},
     "nm": {"kJ/mol": -0.4, "eV": 0.0},
 }
 _RARE = 3.0

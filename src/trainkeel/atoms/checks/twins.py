@@ -13,6 +13,7 @@ _SLOPE = 10.0  # eV/atom for each Å by which two structures differ; diamond to 
 _UNSEEN_HEAT = 0.15  # eV/atom, or 1,200 K
 _LEAST_MINGLED, _MOST_MINGLED = 8, 24  # frames of each group
 _MINGLED = 0.3  # a share of near frames, which is a half if two groups are drawn alike
+_RANGE = 0.5  # Å, over which the repulsion of two nuclei does its work
 _NEIGHBOURS = 24
 _MOST_ATOMS = 40
 _MIXING = 0.2  # Å, the worth of a change of composition that moves half of the atoms
@@ -34,7 +35,7 @@ def shift_between(
     if mingled := _mingled_shift(survey, frames, others, residual):
         return Shift(mingled, True)
     frames = end_to_end(frames, 12)
-    candidates = closest_traits(survey, frames, end_to_end(others, 512), 3)
+    candidates = _closest_traits(survey, frames, end_to_end(others, 512), 3)
     pool = np.unique(np.concatenate([candidates.ravel(), end_to_end(others, 8)]))
     own, theirs = (
         np.array([_profile(survey, i) for i in each.tolist()]) for each in (frames, pool)
@@ -110,7 +111,7 @@ def _held(survey: Survey, frames: np.ndarray, twins: np.ndarray) -> np.ndarray:
     return np.nan_to_num(survey.square_force[frames] / survey.data.sizes[frames] / (2 * stiffness))
 
 
-def closest_traits(survey: Survey, frames: np.ndarray, pool: np.ndarray, count: int) -> np.ndarray:
+def _closest_traits(survey: Survey, frames: np.ndarray, pool: np.ndarray, count: int) -> np.ndarray:
     """(frames, count): the frames of the pool that look most like each, at a glance."""
     return pool[np.argsort(trait_distances(survey, frames, pool), axis=1, kind="stable")[:, :count]]
 
@@ -160,3 +161,34 @@ def _distances(
     geometry = (np.abs(own[:, None] - theirs) * (near[..., :1] / near) ** 2).max(axis=2)
     shares = [survey.composition[i] / survey.data.sizes[i, None] for i in (a, b)]
     return geometry + _MIXING * np.abs(shares[0][:, None] - shares[1]).sum(axis=2)
+
+
+def glanced_twins(
+    survey: Survey, frames: np.ndarray, pool: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each frame, how unlike it the most similar other frame of the pool is, and that frame."""
+    distance = trait_distances(survey, frames, pool)
+    return distance.min(axis=1), pool[distance.argmin(axis=1)]
+
+
+def is_compressed(
+    survey: Survey, frames: np.ndarray, others: np.ndarray, residual: np.ndarray
+) -> bool:
+    """Whether the frames are higher than the others by no more than their nuclei's repulsion."""
+    others = others[
+        np.argsort(residual[others])[: 1 + len(others) // 4]
+    ]  # as some are squeezed too
+    data, ordinary = survey.data, int(others[-1])
+    usual = min(typical(survey.closest[others]), survey.cutoff)
+    level, at_rest = typical(residual[others]), force_limits(*survey.view(ordinary)).mean()
+    explained = []
+    for i in end_to_end(frames, 9).tolist():
+        most = _RANGE * (force_limits(*survey.view(i)).mean() - at_rest)
+        # Under a repulsion like 1 / r^n, the energy is the virial's trace over n.
+        if survey.has["virial"][i]:
+            most = min(most, abs(np.trace(data.virial[i])) / data.sizes[i])
+        dense = survey.coordination[i] > 1.25 * typical(survey.coordination[others])
+        explained.append(
+            (dense or survey.closest[i] < 0.9 * usual) and 0 < residual[i] - level < most
+        )
+    return bool(np.mean(explained) > 0.5)
