@@ -34,6 +34,7 @@ TINY = {
     "optimizer.lr": 0.01,
     "schedule.warmup_ratio": 0,
     "train.ema": None,
+    "train.batch_size": "auto",
     "log.tensorboard": False,
 }
 

@@ -51,3 +51,20 @@ def test_a_balanced_deeppot_starts_at_its_offsets(alloy_file):
             return abs(task.model.atomic_energies(task.model.graph(list(task.train))).mean())
 
     assert start(True) < 0.05 < start(False)
+
+
+@pytest.mark.parametrize(
+    ("given", "intensive", "energy", "virial"),
+    [
+        ({}, True, (1, 300), (1, 150)),
+        ({"loss.virial": 0}, True, (1, 300), (0, 0)),
+        ({"loss.energy": [0.1, 2]}, False, (0.1, 2), (0.02, 1)),
+        ({"loss.kind": "mae"}, False, (0.02, 1), (0.02, 1)),
+        ({"loss.intensive": False}, False, (0.02, 1), (0.02, 1)),
+    ],
+)
+def test_a_deeppot_weight_of_the_users_keeps_its_meaning(
+    alloy_file, given, intensive, energy, virial
+):
+    loss = inspect(assemble(None, TINY | {"data.train": alloy_file} | given)).config.loss
+    assert (loss.intensive, loss.energy, loss.virial) == (intensive, energy, virial)

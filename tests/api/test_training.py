@@ -37,7 +37,7 @@ def test_with_no_config_everything_comes_from_the_data(alloy_run, alloy_file):
     config = config_of(alloy_run)
     assert config["model"]["elements"] == ["Au", "Cu"]
     assert all(count % 4 == 0 and count >= 12 for count in config["model"]["sel"])
-    assert config["loss"]["virial"] == [0.02, 1]
+    assert config["loss"]["virial"] == [1, 150]
     zero = np.sqrt((frames_of(alloy_file).forces ** 2).mean())
     assert records(alloy_run, "valid")[-1]["force_rmse"] < 0.5 * zero
 

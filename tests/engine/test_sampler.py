@@ -1,10 +1,11 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainkeel.engine.sampler import Sampler, spread
+from trainkeel.engine.sampler import PackedSampler, Sampler, spread
 
 
 @given(st.integers(1, 60), st.integers(1, 9), st.integers(0, 2**70))
@@ -44,3 +45,17 @@ def test_systems_are_drawn_by_their_shares_and_used_up_evenly():
 def test_spread():
     assert spread(range(100), 4) == [12, 37, 62, 87]
     assert spread(range(3), 4) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_repeats_come_in_different_batches_and_lengthen_no_epoch(is_packed):
+    repeats = np.array([1] * 38 + [5, 5])
+    if is_packed:
+        sampler = PackedSampler(np.full(40, 10), 40, seed=0, repeats=repeats)
+    else:
+        sampler = Sampler([(range(40), 4)], seed=0, repeats=repeats)
+    assert sampler.epoch == 10
+    for lap in range(3):
+        batches = [sampler[step] for step in range(12 * lap, 12 * (lap + 1))]
+        assert np.bincount(np.concatenate(batches)).tolist() == repeats.tolist()
+        assert all(len(set(batch)) == 4 for batch in batches)

@@ -87,6 +87,7 @@ def _unread(tree: Mapping[str, Any]) -> dict[str, str]:
     is_intensive = value("model.targets") and not value("model.extensive")
     needs(is_intensive, "on a model that adds up its atoms", "model.readout")
     needs(value("data.by_system"), "without data.by_system: true", "data.system_weights")
+    needs(not value("data.by_system"), "with data.by_system: true", "data.rare_repeats")
     needs(value("data.split.folds"), "without data.split.folds", "data.split.fold")
     needs(not value("data.valid"), "beside data.valid", "data.valid_fraction")
     return unread

@@ -8,6 +8,7 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
+    PositiveInt,
     model_validator,
 )
 
@@ -179,6 +180,8 @@ class DataConfig(Section):
     """Each step draws one system (or file) and takes its next batch, as DeePMD-kit does."""
     system_weights: str | list[float] | None = None
     """With `by_system`: DeePMD-kit's `auto_prob` text or `sys_probs` list. By default, by size."""
+    rare_repeats: PositiveInt = 1
+    """Draw a [rare kind of structure](defaults.md#rare-structures) up to so many times as often."""
     valid_batch_size: BatchSize | None = None
     """Like `train.batch_size`, which is its default."""
 

@@ -1,5 +1,6 @@
 """Training any model of structures: batches, origins, diagnoses and the fast path."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
@@ -8,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from trainkeel.atoms import batching, review
+from trainkeel.atoms import batching, rarity, review
 from trainkeel.atoms.checks import diagnose, overlaps
 from trainkeel.atoms.config import DataConfig, LossConfig
 from trainkeel.atoms.models.model import AtomicModel
@@ -22,6 +23,8 @@ from trainkeel.engine.loader import read
 from trainkeel.engine.sampler import PackedSampler, Sampler, in_order, packed
 from trainkeel.engine.task import Task
 from trainkeel.guard.work import Diagnosis
+
+log = logging.getLogger("trainkeel")
 
 _SMALL_SET = 10_000
 
@@ -91,7 +94,7 @@ class AtomsTask(Task):
         if limited := batching.limited(self.train, config.batch_size, self._neighbours):
             if data.by_system:
                 raise InputError(f"the batch size {config.batch_size} needs data.by_system: false.")
-            return PackedSampler(*limited, config.seed)
+            return PackedSampler(*limited, config.seed, self._repeats())
         groups = batching.groups_of(self.train, systems, config.batch_size, data.by_system)
         if len(groups) < len(systems) and data.system_weights not in (None, "prob_sys_size"):
             raise InputError(
@@ -100,7 +103,20 @@ class AtomsTask(Task):
             )
         shares = batching.shares_of(groups, data.system_weights if groups[1:] else None)
         drawn = np.flatnonzero(shares)
-        return Sampler([groups[i] for i in drawn], config.seed, shares[drawn].tolist())
+        groups = [groups[i] for i in drawn]
+        return Sampler(groups, config.seed, shares[drawn].tolist(), self._repeats())
+
+    def _repeats(self) -> np.ndarray | None:
+        if self._data.rare_repeats == 1:
+            return None
+        repeats = rarity.repeats(self.train, self._neighbours, self._data.rare_repeats)
+        if rare := np.count_nonzero(repeats > 1):
+            log.info(
+                "%d of %d training frames have a rare kind of structure, and are drawn up to %d "
+                "times as often as the rest (data.rare_repeats).",
+                *(rare, len(repeats), repeats.max()),
+            )
+        return repeats
 
     def valid_batches(self, config: TrainConfig) -> list[list[int]]:
         if not (split := self._splits.get("validation")):

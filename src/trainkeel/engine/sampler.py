@@ -32,20 +32,28 @@ class Sampler:
     """Each step draws a group and takes its next batch. A group is reshuffled when used up.
 
     With one group that is plain shuffled epochs. By default a group is drawn in proportion to
-    its number of batches.
+    its number of batches. `repeats` says how often each sample is in its group's shuffle. It
+    changes neither the groups' odds nor the steps of an epoch, so it makes no run longer.
     """
 
     def __init__(
-        self, groups: Sequence[Group], seed: int, shares: Sequence[float] | None = None
+        self,
+        groups: Sequence[Group],
+        seed: int,
+        shares: Sequence[float] | None = None,
+        repeats: np.ndarray | None = None,
     ) -> None:
         self.groups = groups
         self.seed = seed
+        self._repeats = repeats
         self.batches = np.array([batch_count(group) for group in groups])
         weights = self.batches if shares is None else np.array(shares)
         self._shares = weights / weights.sum()
         #: Steps in which every sample that can be drawn is expected at least once.
         drawn = self._shares > 0
         self.epoch = math.ceil(round((self.batches[drawn] / self._shares[drawn]).max(), 6))
+        if repeats is not None:
+            self.batches = np.array([-(-repeats.take(ids).sum() // size) for ids, size in groups])
         self._draws_before = [np.zeros(len(groups), dtype=np.int64)]  # at the start of each block
         self._block = lru_cache(maxsize=1)(self._draw_block)
         self._order = lru_cache(maxsize=2 * len(groups))(self._shuffle)
@@ -72,7 +80,8 @@ class Sampler:
         return stream(self.seed, GROUPS, block).choice(len(self.groups), _BLOCK, p=self._shares)
 
     def _shuffle(self, group: int, lap: int) -> np.ndarray:
-        return stream(self.seed, ORDER, group, lap).permutation(self.groups[group][0])
+        order = stream(self.seed, ORDER, group, lap).permutation(self.groups[group][0])
+        return order if self._repeats is None else _repeated(order, self._repeats[order])
 
 
 class InterleavedSampler(Sampler):
@@ -94,10 +103,13 @@ class InterleavedSampler(Sampler):
 class PackedSampler(Sampler):
     """Shuffled epochs, with each batch filled for as long as its cost stays within a limit."""
 
-    def __init__(self, costs: np.ndarray, limit: int, seed: int) -> None:
-        super().__init__([(range(len(costs)), 1)], seed)
+    def __init__(
+        self, costs: np.ndarray, limit: int, seed: int, repeats: np.ndarray | None = None
+    ) -> None:
+        super().__init__([(range(len(costs)), 1)], seed, repeats=repeats)
         self._lap = lru_cache(maxsize=2)(lambda lap: packed(self._shuffle(0, lap), costs, limit))
-        self.epoch = len(self._lap(0))  # later ones may have a few batches more or fewer
+        # Later epochs may have a few batches more or fewer.
+        self.epoch = len(packed(self._shuffle(0, 0)[: len(costs)], costs, limit))
         self._starts = [0]
 
     def __getitem__(self, step: int) -> list[int]:
@@ -139,6 +151,14 @@ def packed(order: np.ndarray, costs: np.ndarray, limit: int) -> list[list[int]]:
         batches.append(order[start:end].tolist())
         start = end
     return batches
+
+
+def _repeated(order: np.ndarray, repeats: np.ndarray) -> np.ndarray:
+    """Give each sample so many turns, evenly spaced, so that they fall in different batches."""
+    place = np.repeat(np.arange(len(order)), repeats)
+    turn = np.arange(len(place)) - (repeats.cumsum() - repeats)[place]
+    times = (turn + place / len(order)) / repeats[place]
+    return order[place[times.argsort(kind="stable")]]
 
 
 def batch_count(group: Group) -> int:

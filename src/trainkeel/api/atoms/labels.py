@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trainkeel.api.defaults import WEIGHTS
+from trainkeel.api.defaults import DEEPMD_WEIGHTS, WEIGHTS
 from trainkeel.api.sections import Config
 from trainkeel.atoms import checks
 from trainkeel.atoms.checks.codes import finding
@@ -153,7 +153,8 @@ def resolve_loss(
         if term := next((term for term, weight in weights.items() if any(weight or ())), None):
             raise InputError(f"loss.{term} is set, but the model predicts {', '.join(targets)}.")
         return config.loss, _absent_targets(train, targets)
-    defaults = dict(WEIGHTS[config.model.name])
+    is_deepmds = config.model.name == "deeppot" and not config.loss.intensive
+    defaults = DEEPMD_WEIGHTS if is_deepmds else WEIGHTS[config.model.name]
     if weights["virial"] is not None or weights["stress"] is not None:  # two forms of one label
         defaults = {term: weight for term, weight in defaults.items() if TERMS[term] != "virial"}
     for term in [term for term in TERMS if weights[term] is None]:
