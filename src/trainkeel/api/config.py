@@ -38,6 +38,8 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
 #: The labels of a potential, which a property model does not inherit.
 _LABEL_KEYS = [f"data.keys.{label}" for label in ("energy", "forces", "stress", "virial")]
+#: It lets a pickle run code, so no file may set it: only a flag, or `settings` in Python.
+_TRUST = "data.trust_pickle"
 
 
 class Merged(NamedTuple):
@@ -110,6 +112,8 @@ def merge(
         inherited = put_under(tree, _inherited(start, tree))
         for layer in lower:
             put_under(tree, layer)
+    if _TRUST not in written:  # nor does a model's or a run's word count
+        remove(tree, _TRUST)
     own = as_layer(earlier.settings) if earlier else {}
     notes += settle_unread(tree, written, recipe, own, name)
     if inherited := _only(inherited, as_layer(tree)):
@@ -144,6 +148,8 @@ def _request(source: ConfigSource, settings: Layer) -> _Request:
         settings = {"model.name": settings.pop("model")} | settings
     locate_paths(tree, folder)
 
+    if remove(tree, _TRUST) and not settings.get(_TRUST):
+        log.info("%s has %s, which counts only on the command line.", name, _TRUST)
     displaced |= put_over(tree, deepcopy(settings | _added(tree, settings)))
     baskerville.widen_epsilon(implied, tree)
     notes = [f"The options given take the place of {spelt_out(displaced)}."] if displaced else []

@@ -173,7 +173,7 @@ class DataConfig(Section):
     fidelity: NonNegativeInt | None = None
     """The fidelity of every sample (`--fidelity`), for data that has no key for it."""
     trust_pickle: bool = False
-    """Open pickled DataFrames (`--trust-pickle`). A pickle can run any code."""
+    """Open pickles, which can run any code. It counts only as `--trust-pickle` or in `settings`."""
     cache: str | None = None
     """Where a large set and its neighbour lists are kept. By default `~/.cache/trainkeel`."""
     by_system: bool = False

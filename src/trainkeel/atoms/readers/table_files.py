@@ -119,7 +119,7 @@ def _pickle(path: Path, name: str, trusted: bool) -> Any:
     if not trusted:
         raise InputError(
             f"{name} is a pickle, and opening one can run any code on this machine. If you trust "
-            "its source, give --trust-pickle (data.trust_pickle)."
+            "its source, give --trust-pickle, or in Python settings={'data.trust_pickle': True}."
         )
     try:
         with open_with_compression(str(path), "rb") as file:
