@@ -39,7 +39,7 @@ DEEPMD = {"model": {"descriptor": {"type": "se_atten"}}, "training": {"numb_step
         ("test . DATA", "has no best.safetensors"),
         ("test RUN DATA --set train.steps=3", "no effect"),
         ("predict RUN DATA --out out.cif", "ends in .extxyz"),
-        ("predict RUN DATA --out DATA", "labels would be lost"),
+        ("predict RUN DATA --out DATA", "would be lost"),
         ("train --data DATA --out " + "x" * 300, "name too long"),
         ("explain missing", "missing does not exist"),
     ],

@@ -96,7 +96,7 @@ def test_refusals(tmp_path):
     model = DeepPot(SMALL)
     refused(model, "only one is deepmd", kind="onnx")
     refused(model, "dp convert-backend .*a.dp .*a.pb", name="a.pb")
-    refused(model, "itself", name="model")
+    refused(model, "would be lost", name="model")
     refused(M3GNet({"elements": ["Cu"], "width": 4}), "holds M3GNet")
     neither = {"variant": "tensorflow", "protection": 0.1, "exclude": [(0, 0)]}
     refused(DeepPot(SMALL | neither), "TensorFlow.*model.protection.*PyTorch.*model.exclude")

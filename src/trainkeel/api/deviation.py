@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
 from typing import TextIO
@@ -14,6 +14,7 @@ from ase import Atoms
 
 from trainkeel.api.ensembles import members
 from trainkeel.api.models import open_model
+from trainkeel.api.outputs import writing_outputs
 from trainkeel.atoms import matching
 from trainkeel.atoms.checks.codes import CODES
 from trainkeel.atoms.inference import Evaluator
@@ -21,8 +22,8 @@ from trainkeel.atoms.models.potential import Potential
 from trainkeel.atoms.neighbours import find_pairs
 from trainkeel.atoms.readers import read_atoms
 from trainkeel.atoms.structures import Frame, Structures
+from trainkeel.base import inputs
 from trainkeel.base.errors import InputError
-from trainkeel.base.files import replacing
 from trainkeel.base.findings import require_allowable
 from trainkeel.interop.lammps_dump import is_dump, read_dump
 
@@ -40,16 +41,18 @@ def write_deviation(
     between: tuple[float, float] | None = None,
     picked: Path | None = None,
     allow: Sequence[str] = (),
+    overwrite: bool = False,
 ) -> Counter[str]:
     """Returns how many frames are `below`, `between` and `above`. No result counts as above."""
-    _check_outputs(out, picked, [*models, *sources])
+    if picked and picked.suffix.lower() not in (".extxyz", ".xyz"):
+        raise InputError(f"--picked is {picked}. Give a name that ends in .extxyz.")
     require_allowable(allow, CODES)
-    committee = _committee([member for model in models for member in members(model)])
     low, high = between or (0, np.inf)
     counts, undefined = Counter[str](), []
-    with ExitStack() as files:
-        table = files.enter_context(_stream(out))
-        chosen = files.enter_context(_stream(picked)) if picked else None
+    with writing_outputs(overwrite) as outputs, ExitStack() as files:
+        committee = _committee([member for model in models for member in members(model)])
+        table = files.enter_context(_stream(outputs.claim(out)))
+        chosen = files.enter_context(_stream(outputs.claim(picked))) if picked else None
         table.write(f"#{'step':>11}" + "".join(f"{name:>19}" for name in COLUMNS) + "\n")
         file = None
         for step, frame in _learnt(committee, _frames(sources, types, committee[0].model), allow):
@@ -89,16 +92,6 @@ def deviations(committee: Sequence[Evaluator], frame: Frame) -> list[float]:
     ]
 
 
-def _check_outputs(out: Path, picked: Path | None, inputs: Sequence[str]) -> None:
-    if picked and picked.suffix.lower() not in (".extxyz", ".xyz"):
-        raise InputError(f"--picked is {picked}. Give a name that ends in .extxyz.")
-    taken = {Path(name).expanduser().resolve() for name in inputs}
-    for flag, path in (("--out", out), ("--picked", picked)):
-        if path and path.resolve() in taken:
-            raise InputError(f"{flag} is {path}, which this command also uses. Give another name.")
-        taken |= {path.resolve()} if path else set()
-
-
 def _committee(paths: Sequence[str]) -> list[Evaluator]:
     loaded = [open_model(path) for path in paths]
     for path, (model, *_) in zip(paths, loaded, strict=True):
@@ -121,6 +114,7 @@ def _frames(
     """With a dump's timestep, or else the frame's place in its file."""
     for source in sources:
         if is_dump(path := Path(source).expanduser()):
+            inputs.note(path)
             yield from read_dump(path, types or (None if model.elements[1:] else model.elements))
         else:
             for frame, _ in read_atoms(source, type_names=types or matching.type_names(model)):
@@ -147,8 +141,5 @@ def _unlabelled(frame: Frame, step: int, force: float) -> Atoms:
     return atoms
 
 
-@contextmanager
-def _stream(path: Path) -> Iterator[TextIO]:
-    """A stream that takes the file's place only once it is whole."""
-    with replacing(path) as part, part.open("w", encoding="utf-8", errors="replace") as file:
-        yield file
+def _stream(path: Path) -> TextIO:
+    return path.open("w", encoding="utf-8", errors="replace")

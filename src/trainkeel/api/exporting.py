@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainkeel.api.models import open_model
+from trainkeel.api.outputs import writing_outputs
 from trainkeel.atoms import matching
 from trainkeel.atoms.checks.codes import CODES
 from trainkeel.atoms.compositions import as_formula
@@ -13,7 +14,6 @@ from trainkeel.atoms.models.deeppot import DeepPot
 from trainkeel.atoms.models.potential import free_atom
 from trainkeel.atoms.structures import Structures
 from trainkeel.base.errors import InputError
-from trainkeel.base.files import write_whole
 from trainkeel.base.findings import Origin, require_allowable
 from trainkeel.base.words import listing
 from trainkeel.interop.deepmd_export import BACK_ENDS, as_dp, obstacles
@@ -23,7 +23,9 @@ log = logging.getLogger("trainkeel")
 _FROZEN = {"tensorflow": ".pb", "pytorch": ".pth"}
 
 
-def export(source: str, kind: str, out: Path, allow: Sequence[str] = ()) -> list[str]:
+def export(
+    source: str, kind: str, out: Path, allow: Sequence[str] = (), overwrite: bool = False
+) -> list[str]:
     """Returns the commands that freeze the file, one for each back end that gives our numbers."""
     if kind != "deepmd":
         raise InputError(f"--format is {kind!r:.60}. The only one is deepmd.")
@@ -32,21 +34,12 @@ def export(source: str, kind: str, out: Path, allow: Sequence[str] = ()) -> list
             f"--out is {out}, but only DeePMD-kit can write a frozen model. Export "
             f"{out.with_suffix('.dp')}, then run `{_convert(out.with_suffix('.dp'), out.suffix)}`."
         )
-    loaded = open_model(source)
-    model = _exportable(loaded.model, source)
-    if out.resolve() == loaded.path.resolve():
-        raise InputError(f"--out is the model {source} itself. Give another name.")
     require_allowable(allow, CODES)
-    undetermined = matching.require_learnt(model, _free_atoms(model.elements, source), allow)
-    found = obstacles(model.config)
-    reasons = {
-        name: f"DeePMD-kit's {BACK_ENDS[name]} back end cannot follow {' or '.join(settings)}"
-        for name, settings in found.items()
-        if settings
-    }
-    if len(reasons) == len(found):
-        raise InputError(f"{source} cannot be exported. {'. '.join(reasons.values())}.")
-    write_whole(out, as_dp(model.with_plain_offsets()))
+    with writing_outputs(overwrite) as outputs:
+        model = _exportable(open_model(source).model, source)
+        undetermined = matching.require_learnt(model, _free_atoms(model.elements, source), allow)
+        reasons = _unfit_back_ends(model, source)
+        outputs.claim(out).write_bytes(as_dp(model.with_plain_offsets()))
     if undetermined:
         formulas = listing(map(as_formula, model.record.compositions or ())) or "no composition"
         log.warning("Its total energies hold only for %s. Its forces hold for any.", formulas)
@@ -62,6 +55,19 @@ def export(source: str, kind: str, out: Path, allow: Sequence[str] = ()) -> list
         log.warning("DeePMD-kit tells formats by their suffix, so rename %s to end in .dp.", out)
     named = out if out.suffix == ".dp" else out.with_suffix(".dp")
     return [_convert(named, suffix) for name, suffix in _FROZEN.items() if name not in reasons]
+
+
+def _unfit_back_ends(model: DeepPot, source: str) -> dict[str, str]:
+    """Each back end that would not give our numbers, with the reason. One at least must."""
+    found = obstacles(model.config)
+    reasons = {
+        name: f"DeePMD-kit's {BACK_ENDS[name]} back end cannot follow {' or '.join(settings)}"
+        for name, settings in found.items()
+        if settings
+    }
+    if len(reasons) == len(found):
+        raise InputError(f"{source} cannot be exported. {'. '.join(reasons.values())}.")
+    return reasons
 
 
 def _free_atoms(elements: Sequence[str], source: str) -> Structures:

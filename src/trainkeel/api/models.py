@@ -1,5 +1,6 @@
 """The models that we ship, and loading one from any file."""
 
+import glob
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ from trainkeel.api.sections import known_name
 from trainkeel.atoms.models.deeppot import DeepPot
 from trainkeel.atoms.models.graph_setup import build_m3gnet
 from trainkeel.atoms.models.megnet import MEGNet
-from trainkeel.base import formats
+from trainkeel.base import formats, inputs
 from trainkeel.base.errors import InputError
 from trainkeel.base.record import Record
 from trainkeel.engine.run_folder import BEST
@@ -72,6 +73,8 @@ def open_model(
     model: ModelPath, params: ModelPath | None = None, head: int | None = None
 ) -> Loaded:
     path, peer = find_model(model)
+    # A peer's model may have more files under its name, such as `.index` or `.json`.
+    inputs.note(path, *(path.parent.glob(f"{glob.escape(path.name)}.*") if peer else ()))
     if peer == "seqnn":
         return Loaded(*load_with_params(path, Path(local(params)) if params else None, head), path)
     if params:

@@ -46,11 +46,15 @@ class Request:
     bed: str | None = None
     #: For the table by sample or by track.
     out: Path | None = None
+    overwrite: bool = False
 
     def allow(self, model: str, flags: Sequence[str], keys: tuple[str, ...]) -> None:
         """Refuse whatever else is given, as it would have no effect."""
         for option in fields(self)[1:]:
-            if option.name not in flags and getattr(self, option.name) != option.default:
+            if (
+                option.name not in (*flags, "overwrite")
+                and getattr(self, option.name) != option.default
+            ):
                 raise InputError(f"--{option.name} has no effect here, with {model}. Leave it out.")
         for key in self.settings:
             if not key.startswith(keys):

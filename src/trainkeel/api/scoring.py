@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,10 @@ from torch import nn
 
 from trainkeel.api.domains import domain
 from trainkeel.api.models import Loaded, ModelPath, open_model
+from trainkeel.api.outputs import writing_outputs
 from trainkeel.api.paths import local
 from trainkeel.api.requests import Data, Request, sources_of, with_flags
+from trainkeel.base import inputs
 from trainkeel.base.console import speaking
 from trainkeel.base.errors import InputError
 
@@ -27,6 +28,7 @@ def test(
     allow: str | Sequence[str] | None = None,
     settings: Mapping[str, Any] | None = None,
     out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Give what `trainkeel test --json` prints.
 
@@ -34,8 +36,9 @@ def test(
     the same for the others, and `groups` for each file or group. `out` names a table by sample.
     """
     settings = with_flags(settings, {"data.keys.targets": target, "check.allow": allow})
+    table = {"out": out and Path(out), "overwrite": overwrite}
     with speaking():
-        return score(model, data, settings, split=split, head=head, rc=rc, out=out and Path(out))
+        return score(model, data, settings, split=split, head=head, rc=rc, **table)
 
 
 test.__test__ = False  # type: ignore[attr-defined]  # or pytest would collect it where imported
@@ -45,8 +48,10 @@ def score(
     model: ModelPath | nn.Module, data: Data, settings: Mapping[str, Any], **options: Any
 ) -> dict[str, Any]:
     request = Request(settings, **options)
-    loaded = _opened(model, request)
-    return domain(loaded.model.config.name).score(loaded, _sources(data), request)
+    with writing_outputs(request.overwrite) as outputs:
+        loaded, sources = _opened(model, request), _sources(data)
+        table = request.out and outputs.claim(request.out)
+        return domain(loaded.model.config.name).score(loaded, sources, request, table)
 
 
 def predict(
@@ -72,7 +77,10 @@ def _opened(model: ModelPath | nn.Module, request: Request) -> Loaded:
 
 
 def _sources(data: Data) -> list[Any]:
-    return list(map(local, sources_of(data, "data")))
+    sources = list(map(local, sources_of(data, "data")))
+    # The readers note these too, but an output is refused sooner this way.
+    inputs.note(*(Path(name) for name in sources if isinstance(name, str) and os.path.isfile(name)))  # noqa: PTH113
+    return sources
 
 
 def write_predictions(
@@ -80,12 +88,7 @@ def write_predictions(
 ) -> str:
     """Returns what was written, in a few words."""
     request = Request(settings, **options)
-    loaded = open_model(model, request.params, request.head)
-    try:
-        with suppress(FileExistsError):  # the writer has a better message for that
-            out.parent.mkdir(parents=True, exist_ok=True)
-        return domain(loaded.model.config.name).write_predictions(
-            loaded, local(source), out, request
-        )
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror}.") from None
+    with writing_outputs(request.overwrite) as outputs:
+        loaded = open_model(model, request.params, request.head)
+        write = domain(loaded.model.config.name).write_predictions
+        return write(loaded, *_sources(source), out, request, outputs)

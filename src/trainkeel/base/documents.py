@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from trainkeel.base import inputs
 from trainkeel.base.errors import InputError
 
 MAX_BYTES = 4 * 2**20
@@ -30,6 +31,7 @@ _TAGS = {
 
 def read_document(path: Path, most_bytes: int = MAX_BYTES) -> dict[str, Any]:
     """The keys and values in a JSON or YAML file. The content tells which, not the name."""
+    inputs.note(path)
     try:
         with path.open("rb") as file:
             content = file.read(most_bytes + 1)

@@ -1,10 +1,13 @@
 """Writes that survive a kill or a power cut: the old file or the new one, never a part."""
 
+import csv
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from trainkeel.base.holding import require_held
 
 PARTIAL = ".partial"
 
@@ -13,6 +16,7 @@ PARTIAL = ".partial"
 def replacing(path: Path, partial: Path | None = None) -> Iterator[Path]:
     """A file to write, which takes the place of `path` if all goes well, and else is removed."""
     partial = partial or path.with_name(path.name + PARTIAL)
+    require_held(path)
     try:
         yield partial
         partial.replace(path)
@@ -37,6 +41,17 @@ def write_whole(path: Path, content: bytes | str) -> None:
     sync_folder(path.parent)
 
 
+def remove_own(folder: Path, patterns: Iterable[str]) -> None:
+    """Remove these files in order, and then the folder, unless someone has put more in it."""
+    with suppress(OSError):
+        for pattern in (*patterns, f"*{PARTIAL}"):
+            for file in folder.glob(pattern):
+                require_held(file)
+                file.unlink()
+        require_held(folder)
+        folder.rmdir()
+
+
 def sync_folder(folder: Path) -> None:
     """Make the names in a folder durable. Some network file systems cannot, and need not."""
     with suppress(OSError):
@@ -45,6 +60,15 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def write_table(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    """With commas for a `.csv`, and else with tabs."""
+    with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
+        separator = "," if path.suffix.lower() == ".csv" else "\t"
+        csv.writer(file, delimiter=separator, lineterminator="\n").writerows(
+            [as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
+        )
 
 
 def as_text(cell: str) -> str:

@@ -48,4 +48,4 @@ def report(inspection: "Inspection") -> None:
     flags = advice(findings, domain(inspection.config.model.name).CODES)
     errors = sum(finding.severity == "error" for finding in findings)
     tally = f"Errors: {errors:,}. Warnings: {len(findings) - errors:,}."
-    options.say("\n".join(filter(None, [*inspection.summary, render(findings), tally, flags])))
+    options.answer("\n".join(filter(None, [*inspection.summary, render(findings), tally, flags])))

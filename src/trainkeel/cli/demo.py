@@ -3,7 +3,6 @@ from typing import Annotated
 
 import typer
 
-from trainkeel.base.errors import InputError
 from trainkeel.cli import check, options, train
 from trainkeel.cli.options import say
 
@@ -15,18 +14,12 @@ def demo(
 ) -> None:
     """Train on a small data set with planted accidents. About a minute, and no download."""
     from trainkeel.api import checking, scoring, training
-    from trainkeel.api.domains import domain
+    from trainkeel.api.demos import prepare_demo
     from trainkeel.engine.run_folder import RunFolder
 
     name, changes = model or "deeppot", options.settings_from(pairs)
-    make = domain(name).demo
     RunFolder(out).ensure_free()
-    try:
-        plan = make(name, out / "data")
-    except OSError as error:
-        raise InputError(
-            f"cannot write to {out}: {error.strerror}. Choose another --out."
-        ) from None
+    plan = prepare_demo(name, out / "data")
     settings = {"model.name": name, **plan.settings, **changes}
     accidents = [*plan.accidents, f"the learning rate is {settings['optimizer.lr']}, far too high"]
     say(f"1. {plan.about}")

@@ -27,6 +27,7 @@ def deviation(
     picked: Annotated[
         Path | None, typer.Option(metavar="FILE", help="An .extxyz for the frames in that range.")
     ] = None,
+    overwrite: options.Overwrite = False,
     allow: options.Allow = None,
 ) -> None:
     """Tell how much potentials disagree, and pick frames to label."""
@@ -37,7 +38,14 @@ def deviation(
     names = None if types is None else types.replace(",", " ").split()
     bounds = None if between is None else _bounds(between)
     counts = write_deviation(
-        models, data, out, types=names, between=bounds, picked=picked, allow=allow or ()
+        models,
+        data,
+        out,
+        types=names,
+        between=bounds,
+        picked=picked,
+        allow=allow or (),
+        overwrite=overwrite,
     )
     options.say(f"Wrote {counts.total():,} frames to {out}.")
     if bounds:

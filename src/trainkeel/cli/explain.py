@@ -32,4 +32,4 @@ def explain(
         options.print_json({"incidents": records, "status": status or None})
     else:
         ending = [status["reason"]] if status.get("reason") else []
-        options.say("\n\n".join([*(texts or ["There was no incident."]), *ending]))
+        options.answer("\n\n".join([*(texts or ["There was no incident."]), *ending]))

@@ -21,7 +21,7 @@ def info(
     if facts["version"] and not facts["parent"]:
         facts["parent"] = "none"
     width = max(map(len, facts))
-    options.say("\n".join(f"{name:<{width}}  {_words(value)}" for name, value in facts.items()))
+    options.answer("\n".join(f"{name:<{width}}  {_words(value)}" for name, value in facts.items()))
 
 
 def _words(value: Any) -> str:

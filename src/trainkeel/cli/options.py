@@ -56,6 +56,9 @@ Allow = Annotated[
     list[str] | None,
     typer.Option(metavar="CODE", help="Override the findings with this code. May be repeated."),
 ]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace a file that trainkeel did not write.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 _KEYS = {
@@ -107,7 +110,7 @@ def shifts_from(text: str | None) -> list[int] | None:
 def print_json(value: Mapping[str, Any]) -> None:
     from trainkeel.base.documents import strict_json
 
-    print(strict_json(value))
+    answer(strict_json(value))
 
 
 def metric_lines(metrics: Mapping[str, float]) -> str:
@@ -141,8 +144,18 @@ def plain(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
+def answer(text: str) -> None:
+    """Print a result that exists nowhere else. To lose it is a failure, unless the reader left."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        pass
+    except OSError as error:
+        raise InputError(f"cannot write the result to standard output: {error.strerror}.") from None
+
+
 def say(text: str) -> None:
-    """A result. If nobody is reading any more, the exit status still tells the truth."""
+    """Tell of work that is saved elsewhere. If this fails, the exit status is still true."""
     with suppress(OSError):
         if _speaks():
             print(text, flush=True)

@@ -14,6 +14,7 @@ def predict(
     out: Annotated[
         Path, typer.Option(metavar="FILE", help="An .extxyz, .traj or .csv; for SeqNN, .h5 or .bw.")
     ],
+    overwrite: options.Overwrite = False,
     split: options.Split = None,
     head: options.Head = None,
     rc: options.Rc = False,
@@ -35,5 +36,6 @@ def predict(
         pairs, fidelity=fidelity, trust_pickle=trust_pickle, allow=allow
     )
     ways = {"head": head, "rc": rc, "shifts": options.shifts_from(shifts), "params": params}
-    written = write_predictions(model, source, out, settings, split=split, bed=bed, **ways)
+    ways |= {"split": split, "bed": bed, "overwrite": overwrite}
+    written = write_predictions(model, source, out, settings, **ways)
     options.say(f"Wrote {written}.")

@@ -17,20 +17,20 @@ def report(
             metavar="FILE", help="By default RUN/report.html, or comparison.html for several runs."
         ),
     ] = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Write a run's report as one HTML file, at any time. Several runs are compared."""
+    from trainkeel.api.outputs import writing_outputs
     from trainkeel.engine.mirror import pulled
     from trainkeel.engine.run_folder import REPORT
-    from trainkeel.report.page import write_report
+    from trainkeel.report.page import MARK, write_report
 
     if out and out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out is {out}. Give the name of a file that ends in .html.")
     folders = list(map(pulled, runs))
     out = out or (Path("comparison.html") if runs[1:] else folders[0] / REPORT)
-    try:
-        notes = write_report(folders, out)
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror}. Choose another --out.") from None
+    with writing_outputs(overwrite) as outputs:
+        notes = write_report(folders, outputs.claim(out, MARK))
     for note in notes:
         options.complain(note)
     options.say(f"The report is in {out}.")

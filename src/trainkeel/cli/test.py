@@ -19,6 +19,7 @@ def test(
         Path | None,
         typer.Option(metavar="FILE", help="A .csv or .tsv for each sample's or track's errors."),
     ] = None,
+    overwrite: options.Overwrite = False,
     fidelity: options.Fidelity = None,
     trust_pickle: options.TrustPickle = False,
     pairs: options.Set = None,
@@ -33,22 +34,22 @@ def test(
         pairs, target=target, fidelity=fidelity, trust_pickle=trust_pickle, allow=allow
     )
     ways = {"head": head, "rc": rc, "shifts": options.shifts_from(shifts), "params": params}
-    metrics = score(model, data, settings, split=split, out=out, **ways)
+    metrics = score(model, data, settings, split=split, out=out, overwrite=overwrite, **ways)
     if as_json:
         options.print_json(metrics)
         return
     if (tracks := metrics.pop("tracks", None)) and not out:
         rows = [list(tracks[0]), *([_cell(value) for value in row.values()] for row in tracks)]
-        options.say("".join("\t".join(row) + "\n" for row in rows))
+        options.answer("".join("\t".join(row) + "\n" for row in rows))
     groups, trained = metrics.pop("groups"), metrics.pop("trained", None)
     if trained:
-        options.say("On the samples that the model was not trained on:")
-    options.say(options.metric_lines(metrics))
+        options.answer("On the samples that the model was not trained on:")
+    options.answer(options.metric_lines(metrics))
     if trained:
-        options.say(f"On those that it was trained on:\n{options.metric_lines(trained)}")
+        options.answer(f"On those that it was trained on:\n{options.metric_lines(trained)}")
     if len(groups) > 1:
         by_part = {name: _by_part(scores) for name, scores in groups.items()}
-        options.say(f"By group:\n{options.group_lines(by_part)}")
+        options.answer(f"By group:\n{options.group_lines(by_part)}")
 
 
 def _by_part(scores: dict[str, Any]) -> dict[str, Any]:

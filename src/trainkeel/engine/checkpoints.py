@@ -5,20 +5,21 @@ import json
 import logging
 import math
 import os
-import shutil
 import time
 from pathlib import Path
 from typing import Any
 
 from trainkeel.base import formats, tensorfile
 from trainkeel.base.errors import InputError
-from trainkeel.base.files import sync_folder, write_whole
+from trainkeel.base.files import remove_own, sync_folder, write_whole
+from trainkeel.base.holding import require_held
 from trainkeel.base.migrations import stamp
 from trainkeel.engine.config import CheckpointConfig
 
 log = logging.getLogger("trainkeel")
 
 STATE, MANIFEST = "state.safetensors", "manifest.json"
+_ANY_NAME = "step-" + 10 * "[0-9]"
 _PAUSES = (0.0, 0.2, 1.0)  # before each attempt to write, in seconds
 
 
@@ -72,12 +73,12 @@ class Checkpoints:
     def go_on_from(self, step: int | None) -> None:
         """Removes damaged and half-written ones, which must not push whole ones out."""
         self.last = step
-        for folder in self.folder.glob("step-*"):
+        for folder in self.folder.glob(_ANY_NAME):
             if folder.name > _name(step or 0) or not (folder / MANIFEST).exists():
                 _remove(folder)
 
     def _written(self) -> list[Path]:
-        return sorted(manifest.parent for manifest in self.folder.glob(f"step-*/{MANIFEST}"))
+        return sorted(manifest.parent for manifest in self.folder.glob(f"{_ANY_NAME}/{MANIFEST}"))
 
 
 def _name(step: int) -> str:
@@ -85,6 +86,7 @@ def _name(step: int) -> str:
 
 
 def _write(folder: Path, step: int, state: dict[str, Any]) -> None:
+    require_held(folder)
     folder.mkdir(parents=True, exist_ok=True)
     tensorfile.dump("checkpoint", state, folder / STATE)
     with (folder / STATE).open("rb") as file:
@@ -113,8 +115,4 @@ def fault_in(folder: Path) -> str | None:
 
 def _remove(folder: Path) -> None:
     """The manifest goes first, so that a kill in between leaves nothing that counts."""
-    try:
-        (folder / MANIFEST).unlink(missing_ok=True)
-    except OSError:
-        return
-    shutil.rmtree(folder, ignore_errors=True)
+    remove_own(folder, [MANIFEST, STATE, ".tmp*"])  # safetensors writes under such a name

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -20,6 +21,7 @@ log = logging.getLogger("trainkeel")
 def done(keeper: Keeper, planned_steps: int, valid_loss: float | None) -> Outcome:
     """End a run that has taken its last step. `valid_loss` is that of its last validation."""
     state = keeper.state
+    keeper.ranks.lead(keeper.follow_folder)
     state.finish()
     if not state.best.model and valid_loss is not None and not math.isfinite(valid_loss):
         raise GaveUp(
@@ -39,8 +41,11 @@ def done(keeper: Keeper, planned_steps: int, valid_loss: float | None) -> Outcom
 
 
 def stopped(keeper: Keeper, cause: str) -> Outcome:
+    is_moved = keeper.ranks.lead(lambda: keeper.folder.is_displaced)
+    place = keeper.ranks.lead(keeper.follow_folder)
     keeper.save()
-    resumption = f"The same command resumes after step {keeper.checkpoints.last}."
+    command = f"With --out {shlex.quote(str(place))}, it" if is_moved else "The same command"
+    resumption = f"{command} resumes after step {keeper.checkpoints.last}."
     return _end(keeper, "stopped", f"Stopped by {cause}. {resumption}")
 
 

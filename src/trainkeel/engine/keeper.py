@@ -108,9 +108,9 @@ class Keeper:
         self.state, self._identity = state, identity
         self.checkpoints.last = state.step if saved else None
         described = True
+        self.ranks.lead(self._mark_as_ours)
         if self.ranks.leads:
             self.checkpoints.go_on_from(self.checkpoints.last)
-            self.status("running", "")  # first, as it is what marks the folder as ours
             versions = {VERSIONS: versions_text(identity["platform"])}
             files = {**state.task.files, **versions}
             described = self.folder.write_config(identity["settings"], files) or bool(saved)
@@ -131,6 +131,19 @@ class Keeper:
             )
         if self._mirror:
             self._mirror.poke()
+
+    def _mark_as_ours(self) -> None:
+        """The status comes first, or what else is written would look like a stranger's."""
+        self.status("running", "")
+        if not self.folder.holds_a_run():
+            raise InputError(f"cannot write to {self.folder.path}. Make room, or change --out.")
+
+    def follow_folder(self) -> Path:
+        """Give the folder's place. If it has been moved, checkpoints and models now go there."""
+        if self.folder.is_displaced:
+            self.folder.follow()
+            self.checkpoints.folder = self.folder.path / "checkpoints"
+        return self.folder.path
 
     def record(self, split: str, values: Mapping[str, Any]) -> None:
         if self.tracker:

@@ -5,18 +5,21 @@ import fcntl
 import logging
 import math
 import os
+import re
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from trainkeel.base import formats, tensorfile
+from trainkeel.base import formats, holding, tensorfile
 from trainkeel.base.documents import strict_json
-from trainkeel.base.errors import InputError
+from trainkeel.base.errors import GaveUp, InputError
 from trainkeel.base.files import write_whole
 from trainkeel.base.migrations import stamp
+from trainkeel.base.settings import lookup
 from trainkeel.tracking.steps import STEPS
 
 log = logging.getLogger("trainkeel")
@@ -27,21 +30,38 @@ GIVEN = "given.json"
 REPORT = "report.html"
 #: What only the report reads.
 FINDINGS, REVIEW, VERSIONS = "findings.json", "review.json", "versions.json"
+STATUS, LOCK = "status.json", "lock"
+#: Patterns for all that a run may write, replace or remove in its folder, beside its `log.lcurve`.
 _OURS = (
-    BEST,
-    LAST,
-    PARTS,
-    GIVEN,
-    FINDINGS,
-    REVIEW,
-    VERSIONS,
-    "config.yaml",
-    "metrics.jsonl",
-    "status.json",
-    STEPS,
-    "checkpoints",
-    "tensorboard",
+    *(BEST, LAST, "best-*.safetensors", "finished-[0-9]*", "checkpoints", "incidents"),
+    *("config.yaml", GIVEN, PARTS, STATUS, LOCK, "STOP"),
+    *("metrics.jsonl", STEPS, "tensorboard", REPORT, FINDINGS, REVIEW, VERSIONS),
 )
+_LOCK_TEXT = re.compile(rb"(process \d+ on .*\n)?")
+
+
+def run_that_owns(path: Path) -> Path | None:
+    """The folder of the run that keeps, or would keep, one of its own files at this path."""
+    for folder, entry in zip(path.parents, [path, *path.parents], strict=False):
+        if (run := RunFolder(folder)).holds_a_run() and run.owns(entry.name):
+            return folder
+    return None
+
+
+def _is_ours(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in _OURS)
+
+
+def _holds_nothing(entry: Path) -> bool:
+    """Whether it is what a run leaves that could not begin, as on a full disk."""
+    if entry.is_symlink():
+        return False
+    if entry.is_dir():
+        return all(map(_holds_nothing, entry.iterdir()))
+    if entry.name == LOCK:
+        with entry.open("rb") as file:
+            return bool(_LOCK_TEXT.fullmatch(file.read(512)))
+    return not entry.stat().st_size
 
 
 def best_file(head: str) -> str:
@@ -55,8 +75,21 @@ class RunFolder:
         self.path = Path(path)
         #: False on every rank but the leader.
         self.writes = writes
-        self._names = (*_OURS, lcurve) if lcurve else _OURS
-        self._lock = self.path / "lock"
+        self._lcurve = lcurve
+        self._lock = self.path / LOCK
+        self._held: Path | None = None
+
+    def holds_a_run(self) -> bool:
+        return bool(self.status()) or self._has_checkpoint()
+
+    def owns(self, name: str) -> bool:
+        """Whether the run that is here keeps an entry of this name."""
+        return _is_ours(name) or name == self._lcurve_so_far()
+
+    def _lcurve_so_far(self) -> str | None:
+        with suppress(InputError):
+            return lookup(formats.read_settings(self.path / "config.yaml"), "log.lcurve")
+        return None
 
     def ensure_free(self) -> None:
         """Refuse early, before any data is read, what `locked` would refuse."""
@@ -68,11 +101,19 @@ class RunFolder:
     def _refuse_foreign_files(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Give --out a folder.")
-        taken = [name for name in self._names if (self.path / name).exists()]
-        if taken and not self.status() and not self._has_checkpoint():
-            raise InputError(
-                f"{self.path} holds a {taken[0]} that no trainkeel run wrote. Choose another --out."
-            )
+        if not self.path.exists():
+            return
+        is_run = self.holds_a_run()
+        for entry in sorted(self.path.iterdir()):
+            if entry.name == self._lcurve:  # its name may change on a resume
+                is_taken = not (is_run and self.owns(entry.name))
+            else:
+                is_taken = not is_run and _is_ours(entry.name)
+            if is_taken and not _holds_nothing(entry):
+                raise InputError(
+                    f"{self.path} holds a {entry.name} that no trainkeel run wrote. Choose "
+                    "another --out."
+                )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -85,11 +126,25 @@ class RunFolder:
             raise InputError(
                 f"cannot write to {self.path}: {error.strerror}. Choose another --out."
             ) from None
+        held = self._held = self.path
         try:
             self._acquire(descriptor)
+            holding.hold(held)
             yield
         finally:
+            holding.release(held)
             os.close(descriptor)
+
+    @property
+    def is_displaced(self) -> bool:
+        """Whether the folder that this process locked is no longer at its path."""
+        return self.path == self._held and not holding.is_in_place(self.path)
+
+    def follow(self) -> None:
+        """Go on where a displaced folder is now, or give up if it has been removed."""
+        if (place := holding.whereabouts(self.path)) is None:
+            raise GaveUp(f"{self.path} was removed while the run was alive.")
+        self.path = place
 
     def _acquire(self, descriptor: int) -> None:
         try:
@@ -111,7 +166,7 @@ class RunFolder:
 
     def status(self) -> dict[str, Any]:
         """What `status.json` holds, or nothing if it is not ours."""
-        path = self.path / "status.json"
+        path = self.path / STATUS
         with suppress(OSError):
             if formats.is_run_file(path.read_bytes()):
                 return formats.read_status(path)
@@ -138,7 +193,7 @@ class RunFolder:
         return all(kept)
 
     def write_status(self, status: Mapping[str, Any]) -> None:
-        self._write("status.json", strict_json({**stamp("run"), **status}) + "\n")
+        self._write(STATUS, strict_json({**stamp("run"), **status}) + "\n")
 
     def write_model(self, name: str, model: Mapping[str, Any]) -> bool:
         return not self.writes or self._write(name, tensorfile.dumps("model", model))
@@ -147,6 +202,7 @@ class RunFolder:
         """Keep the model files, by name, with which the run ended at this step."""
         folder = self.path / f"finished-{step}"
         try:
+            holding.require_held(folder)
             folder.mkdir(exist_ok=True)
             for name, model in models.items():
                 write_whole(folder / name, tensorfile.dumps("model", model))

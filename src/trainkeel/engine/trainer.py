@@ -67,7 +67,8 @@ class Trainer:
             self._validate()  # the starting model competes for best
         while not self._is_done:
             # Clocks and signals differ between the ranks, so they have to agree.
-            calls = self._ranks.gather((stop.reason(), keeper.checkpoints.is_due(state.step)))
+            cause = "a move of its folder" if keeper.folder.is_displaced else stop.reason()
+            calls = self._ranks.gather((cause, keeper.checkpoints.is_due(state.step)))
             reasons, (leader_saves, *_) = zip(*calls, strict=True)
             if reason := next(filter(None, reasons), None):
                 return ending.stopped(keeper, reason)

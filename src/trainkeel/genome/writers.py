@@ -1,41 +1,45 @@
-"""Predictions to HDF5 or bigWig, a batch at a time. A file appears whole or not at all."""
+"""Predictions to HDF5 or bigWig, a batch at a time."""
 
+import errno
+import io
 import re
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import groupby, pairwise
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import h5py
 import numpy as np
 
 from trainkeel.base.errors import InputError
-from trainkeel.base.files import PARTIAL, replacing
 from trainkeel.genome.readers.coverage import bigtools
 from trainkeel.genome.tracks import Tracks
 from trainkeel.genome.windows import Geometry, Interval, Windows
 
 VERSION = 1
 _HDF5, _BIGWIG = (".h5", ".hdf5"), (".bw", ".bigwig")
+_SIGNATURE = (0x888FFC26).to_bytes(4, sys.byteorder)
 
 Write = Callable[[np.ndarray], None]
 """Takes (windows, bins, tracks) for the next windows in order."""
 
 
 def open_writer(
-    path: Path, windows: Windows, tracks: Tracks, geometry: Geometry
+    files: Sequence[Path], windows: Windows, tracks: Tracks, geometry: Geometry
 ) -> AbstractContextManager[Write]:
-    """The writer for the suffix of `path`."""
-    if path.suffix.lower() not in _HDF5 + _BIGWIG:
-        raise InputError(f"{path} names no format. End it in {', '.join(_HDF5 + _BIGWIG)}.")
-    writer = hdf5_writer if path.suffix.lower() in _HDF5 else bigwig_writer
-    return writer(path, windows, tracks, geometry)
+    """The writer for the files' suffix. There is one file for each of `output_files`."""
+    if files[0].suffix.lower() in _HDF5:
+        return hdf5_writer(files[0], windows, tracks, geometry)
+    return bigwig_writer(files, windows, geometry)
 
 
 def output_files(path: Path, tracks: Tracks) -> list[Path]:
     """`out.h5` itself. For `out.bw` and several tracks, `out.IDENTIFIER.bw` for each."""
+    if path.suffix.lower() not in _HDF5 + _BIGWIG:
+        raise InputError(f"{path} names no format. End it in {', '.join(_HDF5 + _BIGWIG)}.")
     if path.suffix.lower() in _HDF5 or len(tracks) == 1:
         return [path]
     names = [re.sub(r"[^\w+.-]", "_", name, flags=re.ASCII)[:100] for name in tracks.identifiers]
@@ -44,17 +48,30 @@ def output_files(path: Path, tracks: Tracks) -> list[Path]:
     return [path.with_name(f"{path.stem}.{name}{path.suffix}") for name in names]
 
 
-@contextmanager
-def _whole(path: Path) -> Iterator[Path]:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as partial:
-            partial.touch()
-            yield partial
-    except OSError as error:
-        raise InputError(
-            f"{path} cannot be written: {error.strerror or error}. Choose a folder with room."
-        ) from None
+class _Deferring(io.FileIO):
+    """Keeps a failed write from HDF5, which can crash after one, until `check` raises it."""
+
+    _error: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        rest = memoryview(content).cast("B")
+        try:
+            while rest and not self._error:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._error = error
+        return memoryview(content).nbytes
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self._error = error
+            return 0
+
+    def check(self) -> None:
+        if self._error:
+            raise self._error
 
 
 @contextmanager
@@ -78,7 +95,7 @@ def hdf5_writer(
 ) -> Iterator[Write]:
     """`preds`, `chrom`, `start` and `end` have the names that Baskerville's scripts use."""
     text = h5py.string_dtype()
-    with _whole(path) as partial, h5py.File(partial, "w") as file:
+    with _Deferring(path, "w+") as raw, h5py.File(raw, "w") as file:
         file.attrs.update(
             version=VERSION, seq_length=geometry.seq_length, pool_width=geometry.pool_width
         )
@@ -88,8 +105,14 @@ def hdf5_writer(
             names, file["start"], file["end"] = zip(*intervals, strict=True)
             file["chrom"] = np.array(names, text)
         values = file.create_dataset("preds", (len(windows), geometry.bins, len(tracks)), "f4")
-        with _in_order(len(windows), values.__setitem__) as write:
+
+        def put(window: int, prediction: np.ndarray) -> None:
+            values[window] = prediction
+            raw.check()
+
+        with _in_order(len(windows), put) as write:
             yield write
+    raw.check()
 
 
 def _intervals(windows: Windows) -> list[Interval] | None:
@@ -98,29 +121,35 @@ def _intervals(windows: Windows) -> list[Interval] | None:
 
 
 @contextmanager
-def bigwig_writer(
-    path: Path, windows: Windows, tracks: Tracks, geometry: Geometry
-) -> Iterator[Write]:
+def bigwig_writer(files: Sequence[Path], windows: Windows, geometry: Geometry) -> Iterator[Write]:
     """A bigWig is written sorted and in one go, so the predictions wait in a temporary file."""
     library = bigtools()
     if not (intervals := _intervals(windows)):
         raise InputError(
-            f"{path} needs each window's interval, which a folder has in its sequences.bed. "
+            "a bigWig needs each window's interval, which a folder has in its sequences.bed. "
             "Restore that file, or write HDF5 (.h5)."
         )
     sizes = _sizes(windows, intervals)
-    with ExitStack() as stack:
-        partials = [stack.enter_context(_whole(file)) for file in output_files(path, tracks)]
-        file = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
-        spool = _Spool(file, intervals, geometry)
+    with tempfile.TemporaryFile(dir=files[0].parent) as waiting:
+        spool = _Spool(waiting, intervals, geometry)
         with _in_order(len(windows), spool.put) as write:
             yield write
-        for track, partial in enumerate(partials):
-            # pybigtools tells the format by the suffix.
-            with tempfile.TemporaryDirectory(PARTIAL, dir=path.parent) as folder:
-                made = Path(folder, "track.bw").absolute()
-                library.open(str(made), "w").write(sizes, spool.runs(track, sizes))
-                made.replace(partial)
+        for track, file in enumerate(files):
+            try:
+                library.open(str(file), "w").write(sizes, spool.runs(track, sizes))
+            except BaseException as error:
+                if type(error).__name__ != "PanicException":  # Rust's, which cannot be imported
+                    raise
+            _require_whole(file)
+
+
+def _require_whole(bigwig: Path) -> None:
+    """On a full disk pybigtools panics, or returns as if all were well. It signs both ends last."""
+    with bigwig.open("rb") as file:
+        head = file.read(len(_SIGNATURE))
+        file.seek(max(bigwig.stat().st_size - len(_SIGNATURE), 0))
+        if not head == file.read() == _SIGNATURE:
+            raise OSError(errno.EIO, "it was cut short", str(bigwig))
 
 
 def _sizes(windows: Windows, intervals: Sequence[Interval]) -> dict[str, int]:

@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import shutil
 from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
@@ -11,8 +10,9 @@ from typing import Any, Literal
 
 from trainkeel.base import formats, tensorfile
 from trainkeel.base.errors import InputError
-from trainkeel.base.files import write_whole
+from trainkeel.base.files import remove_own, write_whole
 from trainkeel.base.findings import Origin
+from trainkeel.base.holding import require_held
 from trainkeel.base.migrations import stamp
 from trainkeel.guard.history import Alarm
 from trainkeel.guard.policy import Verdict
@@ -73,21 +73,23 @@ class IncidentFolder:
 
     def set_aside(self) -> None:
         """A new run neither mixes its incidents with an earlier one's nor deletes them."""
-        if _folders(self.path):
+        if folders := _folders(self.path):
             names = (self.path.with_name(f"incidents.{n}") for n in count(1))
-            earlier = self.path.rename(next(name for name in names if not name.exists()))
-            self.path.mkdir()
+            (earlier := next(name for name in names if not name.exists())).mkdir()
+            for folder in folders:
+                folder.rename(earlier / folder.name)
             log.info("The incidents of an earlier run are now in %s.", earlier)
 
     def truncate(self, length: int) -> None:
         """Forget what came after a checkpoint: the resumed run will meet it again."""
         for folder in _folders(self.path):
             if int(folder.name) > length:
-                shutil.rmtree(folder, ignore_errors=True)
+                remove_own(folder, [RECORD, BUNDLE])
 
     def write(self, number: int, incident: Incident, bundle: dict[str, Any]) -> None:
         folder = self.path / f"{number:04d}"
         try:
+            require_held(folder)
             folder.mkdir(parents=True, exist_ok=True)
             incident.note(no_bundle=self._write_bundle(folder / BUNDLE, bundle))
             record = {**stamp("incident"), **incident.to_dict()}
@@ -127,4 +129,6 @@ def read_incidents(run: Path) -> list[tuple[Path, Incident]]:
 
 
 def _folders(path: Path) -> list[Path]:
-    return sorted((p for p in path.glob("*") if p.name.isdecimal()), key=lambda p: int(p.name))
+    """Those of incidents, and not the user's own `2024`."""
+    ours = {file.parent for name in (RECORD, BUNDLE) for file in path.glob(f"*/{name}")}
+    return sorted((p for p in ours if p.name.isdecimal()), key=lambda p: int(p.name))

@@ -28,6 +28,10 @@ _SECTIONS: dict[str, Callable[[Run], list[Any]]] = {
 }
 
 
+#: Near the start of every page of ours.
+MARK = " · trainkeel</title>".encode()
+
+
 def write_report(folders: Sequence[Path], out: Path, hurried: bool = False) -> list[str]:
     """The page of one run, or a comparison of several. Returns its notes on what it lacks.
 

@@ -13,6 +13,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from torch import Tensor
 
+from trainkeel.base.holding import require_held
 from trainkeel.base.wire import framed
 from trainkeel.tracking.journal import Journal
 from trainkeel.tracking.record import Record
@@ -53,6 +54,7 @@ class EventFile:
         self._journal.add(_entry(step=step, summary=Summary(value=values)))
 
     def flush(self, *, durable: bool = False) -> None:
+        require_held(self._folder)
         self._folder.mkdir(exist_ok=True)
         if not self._named:
             self._journal.path, self._named = _next_file(self._folder), True

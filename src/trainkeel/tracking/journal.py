@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainkeel.base.files import write_whole
+from trainkeel.base.holding import require_held
 
 log = logging.getLogger("trainkeel")
 
@@ -34,6 +35,7 @@ class Journal:
             log.warning(f"{self.path} still cannot be written. It will lack records from here.")
 
     def flush(self, *, durable: bool = False) -> None:
+        require_held(self.path)
         with self.path.open("ab", buffering=0) as file:
             size = file.seek(0, os.SEEK_END)
             if self._torn_at is not None and size > self._torn_at:

@@ -77,7 +77,8 @@ def alloys(count: int, seed: int) -> list[Atoms]:
     return frames
 
 
-def demo(model: str, folder: Path) -> Demo:
+def demo(model: str, scratch: Path, folder: Path) -> Demo:
+    """Write the data in `scratch`. The settings name it as if it were in `folder`."""
     sets: dict[str, list[Any]] = {
         "train": alloys(160, seed=0),
         "valid": alloys(20, seed=1),
@@ -104,10 +105,9 @@ def demo(model: str, folder: Path) -> Demo:
         accidents.insert(0, "frame 7 has a NaN among its forces")
         accidents.append("frame 40 has forces 1,000 times too large")
 
-    folder.mkdir(parents=True, exist_ok=True)
     files = {name: str(folder / f"{name}.extxyz") for name in sets}
     for name, frames in sets.items():
-        ase.io.write(files[name], frames)
+        ase.io.write(scratch / f"{name}.extxyz", frames)
     settings = _SETTINGS[model] | {"data.train": files["train"], "data.valid": files["valid"]}
     about = "Copper-gold cells are labelled with ASE's EMT."
     return Demo(about, settings, files["test"], accidents, verdict)

@@ -1,6 +1,5 @@
 """A model's predictions for structures, as columns or in a file."""
 
-import csv
 import logging
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -15,6 +14,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from trainkeel.api.atoms.labels import refuse_unused_state
 from trainkeel.api.atoms.new_data import READING_KEYS, part_of, reading_config
 from trainkeel.api.models import Loaded
+from trainkeel.api.outputs import Outputs
 from trainkeel.api.requests import Request
 from trainkeel.api.sections import Config
 from trainkeel.atoms import checks, matching
@@ -25,7 +25,7 @@ from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.readers import read_atoms
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.errors import InputError
-from trainkeel.base.files import as_text, replacing
+from trainkeel.base.files import write_table
 from trainkeel.base.findings import Finding, Origin, render
 
 log = logging.getLogger("trainkeel")
@@ -46,7 +46,9 @@ def predict(loaded: Loaded, sources: Sequence[Any], request: Request) -> dict[st
     return columns | {names[0]: np.array(columns[names[0]], dtype=float)}
 
 
-def write_predictions(loaded: Loaded, source: str, out: Path, request: Request) -> str:
+def write_predictions(
+    loaded: Loaded, source: str, out: Path, request: Request, outputs: Outputs
+) -> str:
     if not (kind := _FORMATS.get(out.suffix.lower())):
         raise InputError(f"--out is {out}. Give a name that ends in {', '.join(_FORMATS)}.")
     count = 0
@@ -54,15 +56,13 @@ def write_predictions(loaded: Loaded, source: str, out: Path, request: Request) 
     def rows() -> Iterator[Row]:
         nonlocal count
         for count, row in enumerate(_rows(loaded, [source], request), start=1):  # noqa: B007
-            if out.resolve() == Path(row[0].origin.file or "").expanduser().resolve():
-                raise InputError(f"--out is the input {out}, whose labels would be lost.")
             yield row
 
-    with replacing(out) as partial:
-        if kind == "csv":
-            _write_csv(partial, rows(), getattr(loaded.model, "targets", []))
-        else:
-            ase.io.write(partial, map(_labelled, rows()), format=kind)  # type: ignore[arg-type]
+    file = outputs.claim(out)
+    if kind == "csv":
+        write_table(file, _table(rows(), getattr(loaded.model, "targets", [])))
+    else:
+        ase.io.write(file, map(_labelled, rows()), format=kind)  # type: ignore[arg-type]
     return f"{count:,} frames to {out}"
 
 
@@ -142,15 +142,13 @@ def _labelled(row: Row) -> Atoms:
     return atoms
 
 
-def _write_csv(path: Path, rows: Iterator[Row], targets: Sequence[str]) -> None:
+def _table(rows: Iterator[Row], targets: Sequence[str]) -> Iterator[list[Any]]:
     names = [f"prediction_{name}" for name in targets] if targets[1:] else ["prediction"]
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        writer.writerow(["id", "formula", *(names if targets else _POTENTIAL_COLUMNS)])
-        for frame, atoms, results in rows:
-            if targets:
-                values = np.atleast_1d(results["prediction"]).tolist()
-            else:
-                largest = np.linalg.norm(results["forces"], axis=1).max()
-                values = [results.get("energy"), largest, *results.get("stress", [""] * 6)]
-            writer.writerow([as_text(_id(frame)), atoms.get_chemical_formula(), *values])
+    yield ["id", "formula", *(names if targets else _POTENTIAL_COLUMNS)]
+    for frame, atoms, results in rows:
+        if targets:
+            values = np.atleast_1d(results["prediction"]).tolist()
+        else:
+            largest = np.linalg.norm(results["forces"], axis=1).max()
+            values = [results.get("energy"), largest, *results.get("stress", [None] * 6)]
+        yield [_id(frame), atoms.get_chemical_formula(), *values]

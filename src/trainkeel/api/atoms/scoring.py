@@ -1,8 +1,7 @@
 """A model's errors on labelled structures: on those it has not seen, and apart on the others."""
 
-import csv
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.readers import Reading, Table, read
 from trainkeel.atoms.structures import Structures
 from trainkeel.base.errors import InputError
-from trainkeel.base.files import as_text, replacing
+from trainkeel.base.files import write_table
 from trainkeel.base.findings import Finding, allowing, faulty_samples, refuse, render
 
 log = logging.getLogger("trainkeel")
@@ -30,20 +29,18 @@ log = logging.getLogger("trainkeel")
 Sources = Sequence[str | Table]
 
 
-def score(loaded: Loaded, sources: Sources, request: Request) -> dict[str, Any]:
-    """The result of `trainkeel test`, as the contract in docs/testing.md describes it."""
+def score(loaded: Loaded, sources: Sources, request: Request, table: Path | None) -> dict[str, Any]:
+    """The result of `trainkeel test`, as in docs/testing.md. `table` gets a row for each sample."""
     request.allow(loaded.model.config.name, ["split", "out"], READING_KEYS)
     model, config = loaded.model, reading_config(loaded, request)
     columns = _columns(getattr(model, "targets", []), sources, config)
     reading = _read(sources, config, model)
-    if request.out:
-        _spare_inputs(request.out, [loaded.path, *map(Path, reading.files)])
     frames, left_out = _testable(reading, loaded, config, request.split)
 
     errors = errors_of(model, frames, config.loss, columns, config.data.keys.targets)
     was_trained = np.isin(np.arange(len(frames)), parts_in(model.record, frames).get("train", ()))
-    if request.out:
-        _write_samples(request.out, frames, errors, was_trained)
+    if table:
+        write_table(table, _rows(frames, errors, was_trained))
     if request.split and splits.part_named(request.split, "--split") == "train":
         was_trained[:] = False  # they are what was asked for
     elif was_trained.any():
@@ -136,20 +133,8 @@ def _unlearnt(model: AtomicModel, frames: Structures, allow: Sequence[str]) -> l
     return matching.require_learnt(model, frames.subset(np.flatnonzero(is_asked)), allow)
 
 
-def _spare_inputs(out: Path, inputs: Sequence[Path]) -> None:
-    if out.suffix.lower() not in (".csv", ".tsv"):
-        raise InputError(f"--out is {out}. Give a name that ends in .csv or .tsv.")
-    if out.resolve() in [path.expanduser().resolve() for path in inputs]:
-        raise InputError(f"--out is {out}, which is read here and would be lost. Choose another.")
-
-
-def _write_samples(path: Path, frames: Structures, errors: Errors, was_trained: np.ndarray) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file, delimiter="," if path.suffix.lower() == ".csv" else "\t")
-        names = ["file", "index", "id", "group", "formula", "trained", *errors.row(0)]
-        writer.writerow(map(as_text, names))
-        for i, frame in enumerate(frames):
-            row = [frame.origin.file, frame.origin.index, frame.id, frame.group or frame.kind]
-            row += [formula(frame), int(was_trained[i]), *errors.row(i).values()]
-            writer.writerow(as_text(cell) if isinstance(cell, str) else cell for cell in row)
+def _rows(frames: Structures, errors: Errors, was_trained: np.ndarray) -> Iterator[list[Any]]:
+    yield ["file", "index", "id", "group", "formula", "trained", *errors.row(0)]
+    for i, frame in enumerate(frames):
+        place = [frame.origin.file, frame.origin.index, frame.id, frame.group or frame.kind]
+        yield [*place, formula(frame), int(was_trained[i]), *errors.row(i).values()]

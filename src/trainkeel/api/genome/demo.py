@@ -30,8 +30,9 @@ _SETTINGS = {
 }
 
 
-def demo(model: str, folder: Path) -> Demo:
-    accidents = planted.write_data(folder)
+def demo(model: str, scratch: Path, folder: Path) -> Demo:
+    """Write the data in `scratch`. The settings name it as if it were in `folder`."""
+    accidents = planted.write_data(scratch)
     settings = _SETTINGS | {"data.train": [str(folder)], "data.cache": str(folder / "cache")}
     about = "Three motifs are planted in random DNA, and drive the counts of four tracks."
     verdict = "mean Pearson r {pearsonr:.3f} and R² {r2:.3f}; predicting the mean gives 0 for both"

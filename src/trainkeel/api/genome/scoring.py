@@ -1,7 +1,5 @@
 """SeqNN's scores for each track, and its predictions."""
 
-import csv
-import io
 import logging
 from collections.abc import Sequence
 from copy import deepcopy
@@ -16,10 +14,11 @@ from trainkeel.api.config import assemble
 from trainkeel.api.genome.heads import Head, Split, accept, data_of_run, open_split, own_head
 from trainkeel.api.genome.shapes import geometry_of
 from trainkeel.api.models import Loaded
+from trainkeel.api.outputs import Outputs
 from trainkeel.api.requests import Request
 from trainkeel.api.sections import GenomeConfig
 from trainkeel.base.errors import InputError
-from trainkeel.base.files import as_text, write_whole
+from trainkeel.base.files import write_table
 from trainkeel.base.findings import Origin, faulty_samples, refuse, render, require_allowable
 from trainkeel.genome import checks, metrics
 from trainkeel.genome.codes import CODES
@@ -48,14 +47,13 @@ class _Scores:
     by_track: dict[str, Tensor]
 
 
-def score(loaded: Loaded, paths: Sequence[Any], request: Request) -> dict[str, Any]:
+def score(
+    loaded: Loaded, paths: Sequence[Any], request: Request, table: Path | None
+) -> dict[str, Any]:
     """Score the windows that the model was not trained on, and apart from them the others."""
     request.allow("seqnn", [*_FLAGS, "out"], (*_KEYS, "loss."))
     if not (paths and all(isinstance(path, str) for path in paths)):
         raise InputError("SeqNN is tested on paths: data folders, or targets tables.")
-    if request.out:
-        inputs = [Path(path, name) for path in paths for name in ("", "targets.txt")]
-        _spare_inputs(request.out, loaded.path, *inputs)
     loaded, config = _own_copy(loaded), _config(loaded, request)
     unseen, trained, left_out = [], [], 0
     for path in dict.fromkeys(paths):
@@ -72,8 +70,8 @@ def score(loaded: Loaded, paths: Sequence[Any], request: Request) -> dict[str, A
     rows = [row for scores in unseen for row in _rows(scores, several=len(set(paths)) > 1)]
     if request.out and not rows:
         raise InputError(f"--out is {request.out}, but every window was trained on. Give --split.")
-    if request.out:
-        _write_table(request.out, rows)
+    if table:
+        write_table(table, [rows[0], *(row.values() for row in rows)])
     groups = {
         path: _apart(*([s for s in sets if s.path == path] for sets in (unseen, trained)))
         for path in paths
@@ -169,12 +167,15 @@ def predict(loaded: Loaded, sources: Sequence[Any], request: Request) -> dict[st
     return {"id": names, "prediction": torch.cat([x.cpu() for _, x in head.run(windows)]).numpy()}
 
 
-def write_predictions(loaded: Loaded, source: str, out: Path, request: Request) -> str:
-    _spare_inputs(out, loaded.path)
+def write_predictions(
+    loaded: Loaded, source: str, out: Path, request: Request, outputs: Outputs
+) -> str:
     head, windows = _inputs(loaded, source, request)
-    with open_writer(out, windows, head.tracks, geometry_of(head.model, head.number)) as write:
-        for _, outputs in head.run(windows):
-            write(outputs.cpu().numpy())
+    geometry = geometry_of(head.model, head.number)
+    files = [outputs.claim(path) for path in output_files(out, head.tracks)]
+    with open_writer(files, windows, head.tracks, geometry) as write:
+        for _, predicted in head.run(windows):
+            write(predicted.cpu().numpy())
     first, *others = output_files(out, head.tracks)
     more = f" and {len(others)} more files" if others else ""
     return f"{len(windows):,} windows to {first}{more}"
@@ -208,24 +209,3 @@ def _config(loaded: Loaded, request: Request) -> GenomeConfig:
     assert isinstance(config, GenomeConfig)
     require_allowable(config.check.allow, CODES)
     return config
-
-
-def _spare_inputs(out: Path, *inputs: Path) -> None:
-    if out.resolve() in [path.resolve() for path in inputs]:
-        raise InputError(f"--out is {out}, which is read here and would be lost. Choose another.")
-
-
-def _write_table(path: Path, rows: list[dict[str, Any]]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(
-        text, delimiter="," if path.suffix.lower() == ".csv" else "\t", lineterminator="\n"
-    )
-    writer.writerow(rows[0])
-    writer.writerows(
-        [as_text(v) if isinstance(v, str) else v for v in row.values()] for row in rows
-    )
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, text.getvalue())
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}.") from None

@@ -29,6 +29,7 @@ from trainkeel.atoms.readers.text import lines_of, text_of
 from trainkeel.atoms.readers.vasp import outcar_steps, vasprun_steps
 from trainkeel.atoms.structures import Frame
 from trainkeel.atoms.units import general_values
+from trainkeel.base import inputs
 from trainkeel.base.errors import InputError
 from trainkeel.base.retries import may_pass
 
@@ -100,6 +101,7 @@ def _from_text(path: Path, kind: str, ledger: Ledger) -> Iterator[Atoms | Row | 
         # A POSCAR without element names is read from disk, where ASE finds them in the POTCAR.
         beside = [path.with_name(name) for name in ("POTCAR", "OUTCAR") if kind == "vasp"]
         ledger.others.update(map(str, beside))
+        inputs.note(*beside)
         if any(other.exists() for other in beside):
             yield from _frames(path.absolute(), kind)
         else:

@@ -22,6 +22,7 @@ from trainkeel.atoms.readers.search import sources
 from trainkeel.atoms.readers.structure_files import StructureFiles
 from trainkeel.atoms.readers.trees import Folder, Group
 from trainkeel.atoms.structures import Frame
+from trainkeel.base import inputs
 from trainkeel.base.caching import digest, has_settled
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding
@@ -51,6 +52,7 @@ def _read(paths: list[str], config: DataConfig, type_names: Sequence[str] | None
     # An entry that has gone stale stays, as a job on another node may have it mapped.
     while entry := cache.find(key):
         if (named := entry.notes[2]) is not None and named == _stamps(file for file, *_ in named):
+            inputs.note(*filter(Path.is_file, (Path(file) for file, *_ in named)))
             return _reading(entry, cache)
         key.append("again")
     reader = Reader(paths, config, type_names, labels=True)

@@ -12,6 +12,7 @@ from trainkeel.atoms.readers.ledger import brief
 from trainkeel.atoms.readers.structure_files import structure_files
 from trainkeel.atoms.readers.tables import structure_columns
 from trainkeel.atoms.readers.trees import File, Folder, Group, Tree
+from trainkeel.base import inputs
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding
 from trainkeel.base.hdf5 import open_hdf5
@@ -41,6 +42,8 @@ def sources(
     seen: set[Hashable] = set()
     for name in _matches(file):
         path = _path(name)
+        if path.is_file():
+            inputs.note(path)
         if path.is_file() and not path.stat().st_size:
             raise InputError(f"{name} is empty. Copy or export it again.")
         if path.is_file() and h5py.is_hdf5(path):
@@ -101,6 +104,7 @@ def _loose_files(folder: Folder) -> list[File]:
         tables = ["id_prop.csv"]
     elif (tables := [name for name in tables if _names_structures(folder.path / name)])[1:]:
         raise InputError(f"{folder.name} holds {tables[0]} and {tables[1]}. Give one of them.")
+    inputs.note(*(folder.path / name for name in tables or crystals))
     return [File(folder.path / name, f"{folder.name}/{name}") for name in tables or crystals]
 
 
@@ -122,6 +126,7 @@ def _systems(
                 matched = True
                 if tree.identity not in seen:
                     seen.add(tree.identity)
+                    inputs.note(tree.file if isinstance(tree, Group) else tree.path)
                     yield tree
         elif any(e == "coord.raw" or e.startswith("set.0") for e in tree.entries):
             message = "This looks like a system but has no type.raw, so it is not read."

@@ -25,6 +25,7 @@ from trainkeel.atoms.readers.sites import from_sites, has_sites
 from trainkeel.atoms.readers.structure_files import StructureFiles
 from trainkeel.atoms.readers.structure_text import kind_of, parse_text
 from trainkeel.atoms.readers.text import text_of
+from trainkeel.base import inputs
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Origin
 
@@ -134,7 +135,7 @@ def _name(cell: Any) -> str | None:
 
 def _from_file(name: str, files: StructureFiles, ledger: Ledger) -> tuple[Atoms, str]:
     ledger.others.update(map(str, files.places(name)))
-    path = files.find(name)
+    inputs.note(path := files.find(name))
     try:
         return _from_text(text_of(path), ledger)
     except (Fault, InputError) as error:

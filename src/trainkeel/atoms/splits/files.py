@@ -11,7 +11,7 @@ import numpy as np
 from trainkeel.atoms.checks.codes import finding
 from trainkeel.atoms.readers import read_rows
 from trainkeel.atoms.structures import Structures
-from trainkeel.base import formats
+from trainkeel.base import formats, inputs
 from trainkeel.base.documents import read_document
 from trainkeel.base.errors import InputError, suggest
 from trainkeel.base.findings import Finding
@@ -31,6 +31,7 @@ _PARTS = {
 
 def listed(data: Structures, path: Path) -> tuple[Parts, list[Finding]]:
     """The parts that a file gives, by the samples' ids or else by their rows."""
+    inputs.note(path)
     part_of = _entries(path)
     found = _look_up(data, part_of)
     if (found == "").all():

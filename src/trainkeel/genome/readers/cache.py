@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from trainkeel.base import inputs
 from trainkeel.base.caching import cache_folder, has_settled
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import PARTIAL, writing
@@ -30,6 +31,7 @@ def key_of(*parts: object) -> str:
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Blames the user's file for a failed read, which the cache would take for its own."""
+    inputs.note(path)
     try:
         yield
     except OSError as error:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, RootModel
 
+from trainkeel.base import inputs
 from trainkeel.base.documents import read_document
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding, Origin
@@ -43,6 +44,7 @@ def open_folder(
     path: Path, cache: Cache, subset: Path | None = None, completed: Tracks | None = None
 ) -> Dataset:
     """`subset` is a table of some of the folder's tracks, which are then the only ones read."""
+    inputs.note(path)
     folder = _Folder(path, cache, subset)
     pairs = (completed or folder.tracks).strand_pair
     return Dataset(
