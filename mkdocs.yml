@@ -33,6 +33,7 @@ nav:
       - check.md
       - findings.md
       - conventions.md
+      - limits.md
   - Running:
       - runs.md
       - testing.md

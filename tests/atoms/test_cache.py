@@ -1,6 +1,7 @@
 """The cache of structures, with its threshold lowered so that a few frames count as many."""
 
 import errno
+import gzip
 import logging
 import os
 import pickle
@@ -26,7 +27,7 @@ from trainkeel.atoms import checks, columns, neighbour_store, neighbours, struct
 from trainkeel.atoms.cache import Cache
 from trainkeel.atoms.config import DataConfig
 from trainkeel.atoms.readers import cached, read, read_cached, text
-from trainkeel.base import caching
+from trainkeel.base import caching, eviction
 from trainkeel.base.errors import InputError
 
 TINY = {"model.name": "deeppot", "model.cutoff": 4.0, "data.valid_fraction": 0.2}
@@ -97,7 +98,7 @@ def test_a_second_start_repeats_no_work_and_all_agree(data, tmp_path, monkeypatc
         patch.setattr(cached, "SMALL", 10**6)
         plain = told(inspect(config))
     assert not (tmp_path / "cache").exists()
-    assert {"atoms-overlap", "bad-coordinates"} <= {finding.code for finding in plain[1]}
+    assert {"atoms-overlap", "bad-coordinates"} <= {finding.code for finding in plain[2]}
     assert told(inspect(config)) == plain
     forbid(
         monkeypatch, (cached, "Reader"), (checks, "check_structures"), (neighbours, "find_pairs")
@@ -155,6 +156,28 @@ def test_a_file_that_has_only_just_changed_is_read_again(data, monkeypatch, capl
     assert caplog.text.count("Read into the cache") == 2
 
 
+def entries(tmp_path, array):
+    eviction.release()  # as a command does at its end
+    return len(list((tmp_path / "cache").rglob(array)))
+
+
+def test_a_set_that_cannot_be_read_to_its_end_leaves_no_copy(data, tmp_path):
+    (cut := tmp_path / "cut.extxyz.gz").write_bytes(gzip.compress(Path(data).read_bytes())[:-200])
+    for _ in range(2):
+        reading = read_cached([str(cut)], DataConfig(), None)
+        assert "unreadable-file" in {finding.code for finding in reading.findings}
+        assert entries(tmp_path, "positions") == 0
+        assert np.array_equal(reading.structures.positions, read([str(cut)]).structures.positions)
+
+
+def test_new_data_takes_the_place_of_the_old_and_of_its_lists(data, tmp_path):
+    for change in (lambda: None, lambda: Path(data).chmod(0o600), lambda: write(Path(data), 31)):
+        time.sleep(0.02)
+        change()
+        inspect(config_for(data))
+        assert (entries(tmp_path, "positions"), entries(tmp_path, "lists")) == (1, 1)
+
+
 def test_the_files_that_a_table_names_are_watched(tmp_path, caplog):
     (folder := tmp_path / "set").mkdir()
     (folder / "gaps.csv").write_text("file,gap\na.cif,1\nb,2\n")
@@ -170,6 +193,7 @@ def test_the_files_that_a_table_names_are_watched(tmp_path, caplog):
     assert elements() == ["Al", "Cu"]
     bulk("Ni").write(folder / "a.cif")
     assert elements() == ["Al", "Ni"]
+    assert entries(tmp_path, "positions") == 1
     (folder / "slurm-1.out").touch()
     assert elements() == ["Al", "Ni"]
     assert caplog.text.count("Read into the cache") == 3
@@ -263,8 +287,8 @@ def test_a_read_that_fails_once_is_tried_again(data, tmp_path, monkeypatch, code
     real = text.decoded_lines
     late = failing_once(str)  # in the middle of the file
 
-    def lines(file):
-        return (late(line) if n == 50 else line for n, line in enumerate(real(file)))
+    def lines(*arguments):
+        return (late(line) if n == 50 else line for n, line in enumerate(real(*arguments)))
 
     monkeypatch.setattr(text, "decoded_lines", lines)
     monkeypatch.setattr(np.lib.format, "read_array", failing_once(np.lib.format.read_array))

@@ -189,8 +189,9 @@ def test_a_damaged_cache_is_rebuilt(folder, cache):
     expected = valid[0].targets
     (pack,) = cache.rglob("*.pack")
     pack.write_bytes(b"\0" * 9 + pack.read_bytes()[9:])
-    with pytest.raises(InputError, match="Run the command again"):
-        valid[0]
+    assert np.array_equal(valid[0].targets, expected)
+    shutil.rmtree(cache)
+    assert np.array_equal(valid[0].targets, expected)
     assert np.array_equal(opened(folder, cache).split("valid")[0].targets, expected)
     pack.write_bytes(pack.read_bytes()[:-3])
     assert np.array_equal(opened(folder, cache).split("valid")[0].targets, expected)
@@ -206,7 +207,7 @@ def test_a_full_or_unwritable_cache_is_named(folder, cache, monkeypatch):
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(InputError, match="No space left"):
         opened(folder, cache).split("train")
-    assert not [path for path in cache.rglob("*") if path.is_file()]
+    assert not [path for path in cache.glob("genome*/**/*") if path.is_file()]
 
 
 def test_several_openers_and_readers_at_once(folder, cache):

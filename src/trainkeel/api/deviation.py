@@ -25,6 +25,7 @@ from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base import inputs
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import require_allowable
+from trainkeel.base.paths import expanded
 from trainkeel.interop.lammps_dump import is_dump, read_dump
 
 log = logging.getLogger("trainkeel")
@@ -113,7 +114,7 @@ def _frames(
 ) -> Iterator[tuple[int, Frame]]:
     """With a dump's timestep, or else the frame's place in its file."""
     for source in sources:
-        if is_dump(path := Path(source).expanduser()):
+        if is_dump(path := expanded(source)):
             inputs.note(path)
             yield from read_dump(path, types or (None if model.elements[1:] else model.elements))
         else:

@@ -12,6 +12,7 @@ from trainkeel.api.models import find_model
 from trainkeel.base import formats, tensorfile
 from trainkeel.base.caching import cache_folder
 from trainkeel.base.errors import InputError
+from trainkeel.base.eviction import hold
 from trainkeel.base.files import write_whole
 from trainkeel.base.findings import Finding
 from trainkeel.base.record import Record
@@ -53,6 +54,7 @@ def saved(model: nn.Module) -> str:
     for _, tensor in tensorfile.named_tensors(contents["weights"]):
         digest.update(tensor.double().numpy().tobytes())
     path = cache_folder() / "starts" / f"{digest.hexdigest()[:20]}.safetensors"
+    hold(cache_folder(), path)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path, tensorfile.dumps("model", contents))
     return str(path)

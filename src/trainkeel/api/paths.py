@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkeel.api.sections import Config
+from trainkeel.base.paths import split_group
 from trainkeel.base.remote import is_url
 from trainkeel.base.settings import assign, lookup
 from trainkeel.base.storage import fetch
@@ -74,13 +75,13 @@ def _locate(path: str | os.PathLike[str], folder: Path | str) -> str:
         protocol, _, base = folder.partition("://")
         remote = f"{protocol}://{os.path.normpath(Path(base, path))}"
         return _expand(path) if Path(_expand(path)).is_absolute() else remote
-    file, mark, group = _expand(path).partition("#")
+    file, group = split_group(_expand(path), (folder, Path()))
     beside = _under(folder, file)
     # Shortening `a/../b` is wrong if `a` is a link.
     if (short := Path(os.path.normpath(beside))).resolve() == beside.resolve():
         beside = short
     found = next((p for p in (beside, Path(file)) if p.exists() or glob.glob(str(p))), beside)  # noqa: PTH207
-    return f"{found}{mark}{group}"
+    return f"{found}#{group}" if group else str(found)
 
 
 def _expand(path: str | os.PathLike[str]) -> str:

@@ -19,7 +19,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from trainkeel.base.caching import cache_folder, digest, one_at_a_time
+from trainkeel.base.caching import cache_folder, digest, one_at_a_time, sealed, unsealed
+from trainkeel.base.eviction import LASTING, UNFINISHED, Edition, hold
 from trainkeel.base.files import PARTIAL, write_whole
 from trainkeel.base.retries import with_retries
 
@@ -47,29 +48,44 @@ class Cache:
 
     def __init__(self, folder: str | None = None) -> None:
         self.folder, self._writable = cache_folder(folder) / "structures", True
+        self._edition = LASTING
+
+    def serve(self, source: object, version: object) -> None:
+        """What is used from now on stems from this version of some data, and replaces the last."""
+        self._edition = Edition(digest(json.dumps(source)), self._path(version).name)
 
     def find(self, key: object) -> Entry | None:
-        path = self._path(key)
+        if not os.path.isdir(path := self._path(key)):  # noqa: PTH112
+            return None
+        self._hold(path, path.with_suffix(".lock"))
         try:
-            return with_retries(lambda: _open(path)) if os.path.isdir(path) else None  # noqa: PTH112
+            return with_retries(lambda: _open(path))
         except (OSError, ValueError) as error:
             log.warning("The cache entry %s is damaged (%s), so it is built again.", path, error)
             shutil.rmtree(path, ignore_errors=True)
             return None
 
-    def build(self, key: object, fill: Callable[[Add], Any]) -> Entry | None:
-        """`fill` adds the arrays and returns the notes. None if the disk does not take them."""
+    def build(
+        self, key: object, fill: Callable[[Add], Any], keep: Callable[[Any], bool] = lambda _: True
+    ) -> Entry | None:
+        """`fill` adds the arrays and returns the notes. None if the disk does not take them.
+
+        An entry whose notes `keep` turns down gets no name, and lasts only while it is mapped.
+        """
         path = self._path(key)
         partial = path.with_suffix(f".{secrets.token_hex(8)}{PARTIAL}")
         if not self._writable:
             return None
+        self._hold(path, path.with_suffix(".lock"))
         try:
             with one_at_a_time(path.with_suffix(".lock")):
                 if entry := self.find(key):  # another job has built it meanwhile
                     return entry
                 for abandoned in self.folder.glob(f"{path.name}.*{PARTIAL}"):
                     shutil.rmtree(abandoned, ignore_errors=True)
-                _write(partial, fill)
+                hold(self.folder.parent, partial, edition=UNFINISHED)
+                if not keep(_write(partial, fill)):
+                    return _open(partial)
                 with suppress(OSError):  # with no locks, another job may have come first
                     partial.rename(path)
                 return _open(path)
@@ -82,7 +98,9 @@ class Cache:
     def recall(self, key: object) -> Any:
         path = self._path(key).with_suffix(".json")
         try:
-            return _unsealed(path)
+            value = unsealed(path)
+            self._hold(path)
+            return value
         except ValueError as error:
             log.warning("The cache entry %s is damaged (%s), so it is built again.", path, error)
         except OSError:
@@ -90,11 +108,12 @@ class Cache:
         return None
 
     def note(self, key: object, value: Any) -> None:
-        path = self._path(key)
+        path = self._path(key).with_suffix(".json")
         try:
             if self._writable:
+                self._hold(path)
                 with one_at_a_time(self.folder / "notes.lock"):
-                    write_whole(path.with_suffix(".json"), _sealed(value))
+                    write_whole(path, sealed(value))
         except OSError as error:
             self._give_up(error)
 
@@ -108,6 +127,9 @@ class Cache:
 
     def _path(self, key: object) -> Path:
         return self.folder / digest(json.dumps([_code(), key]))
+
+    def _hold(self, *entries: Path) -> None:
+        hold(self.folder.parent, *entries, edition=self._edition)
 
     def _give_up(self, error: OSError) -> None:
         self._writable = False
@@ -125,7 +147,7 @@ def _code() -> str:
     return digest(repr([versions, *(path.read_bytes() for path in files)]))
 
 
-def _write(folder: Path, fill: Callable[[Add], Any]) -> None:
+def _write(folder: Path, fill: Callable[[Add], Any]) -> Any:
     folder.mkdir()
     files: dict[str, BinaryIO] = {}
     index: dict[str, dict[str, Any]] = {}
@@ -146,11 +168,12 @@ def _write(folder: Path, fill: Callable[[Add], Any]) -> None:
             os.fsync(file.fileno())
     for name, about in index.items():
         about |= {"hash": about["hash"].hexdigest(), "stamp": _stamp(folder / name)}
-    write_whole(folder / _INDEX, _sealed([index, notes]))
+    write_whole(folder / _INDEX, sealed([index, notes]))
+    return notes
 
 
 def _open(folder: Path) -> Entry:
-    index, notes = _unsealed(folder / _INDEX)
+    index, notes = unsealed(folder / _INDEX)
     arrays = {}
     for name, about in index.items():
         path, shape, dtype = folder / name, tuple(about["shape"]), about["dtype"]
@@ -166,15 +189,3 @@ def _open(folder: Path) -> Entry:
 def _stamp(path: Path) -> list[int]:
     status = path.stat()
     return [status.st_size, status.st_mtime_ns]
-
-
-def _sealed(value: Any) -> str:
-    text = json.dumps(value)
-    return f"{digest(text)}\n{text}"
-
-
-def _unsealed(path: Path) -> Any:
-    seal, _, text = path.read_text("latin-1").partition("\n")
-    if not text.isascii() or seal != digest(text):
-        raise ValueError(f"{path.name} has changed")
-    return json.loads(text)

@@ -10,6 +10,7 @@ import numpy as np
 
 from trainkeel.atoms.cache import Add, Cache, Entry
 from trainkeel.base.caching import digest
+from trainkeel.base.limits import MAX_ELEMENTS, PastLimit
 
 if TYPE_CHECKING:
     from trainkeel.atoms.structures import Frame
@@ -133,6 +134,11 @@ def _arrays(
 ) -> dict[str, np.ndarray]:
     symbols = np.concatenate([np.array([], dtype=str), *(f.symbols for f in frames)])
     met, species = np.unique(symbols, return_inverse=True)
+    if (count := len(elements.keys() | set(met.tolist()))) > MAX_ELEMENTS:
+        raise PastLimit(
+            f"With {frames[-1].origin.file or 'these structures'}, the data has {count:,} elements "
+            f"or types, and the limit is {MAX_ELEMENTS}. Give atoms of one kind the same name."
+        )
     codes = np.array([elements.setdefault(name, len(elements)) for name in met.tolist()], np.int16)
     forces = (np.zeros((len(f), 3)) if f.forces is None else f.forces for f in frames)
     nothing = np.zeros((3, 3))

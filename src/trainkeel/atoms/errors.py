@@ -8,7 +8,7 @@ import torch
 
 from trainkeel.atoms import losses
 from trainkeel.atoms.config import LossConfig
-from trainkeel.atoms.models.model import AtomicModel
+from trainkeel.atoms.models.model import AtomicModel, naming_largest
 from trainkeel.atoms.models.potential import Potential
 from trainkeel.atoms.models.property import PropertyModel
 from trainkeel.atoms.property_metrics import property_metrics
@@ -62,9 +62,10 @@ class PotentialErrors:
 
     @torch.no_grad()
     def _measure(self, model: Potential, frames: Sequence[Frame]) -> dict[str, np.ndarray]:
-        batch = model.graph(frames), losses.collate_labels(frames)
-        graph, labels = map_tensors(lambda tensor: tensor.to(model.offsets.device), batch)
-        predicted = model(graph)
+        with naming_largest(frames):
+            batch = model.graph(frames), losses.collate_labels(frames)
+            graph, labels = map_tensors(lambda tensor: tensor.to(model.offsets.device), batch)
+            predicted = model(graph)
         sums = losses.term_sums(predicted, labels, graph, self._loss)
         sums["predicted"] = predicted["energy"]
         return {name: values.numpy(force=True) for name, values in sums.items()}

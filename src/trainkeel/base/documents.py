@@ -143,7 +143,9 @@ class _YamlReader:
     """Builds values from the parser's events, so that limits apply before the work is done."""
 
     def __init__(self, text: str) -> None:
-        self.events = yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        # The quick parser refuses the escapes by which a path's bytes outside UTF-8 are written.
+        quick = yaml.__with_libyaml__ and "\\uDC" not in text
+        self.events = yaml.parse(text, Loader=yaml.CSafeLoader if quick else yaml.SafeLoader)
         self.anchors: dict[str, list[yaml.Event]] = {}
         self.seen: list[yaml.Event] = []
         self.replay: list[yaml.Event] = []

@@ -1,5 +1,6 @@
 """The failures that are the user's business. Anything else is a bug and keeps its traceback."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -14,6 +15,14 @@ class GaveUp(RuntimeError):
 
 class RankLost(ConnectionError):
     """Another process of the run has gone."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's allocators, and C++ code, say it with a `RuntimeError`."""
+    if isinstance(error, RuntimeError):
+        words = ("can't allocate memory", "out of memory", "bad_alloc")
+        return type(error).__name__ == "OutOfMemoryError" or any(w in str(error) for w in words)
+    return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -29,6 +29,7 @@ def _checkpoint_2(checkpoint: Tree) -> Tree:
     """Its best models become version 2, and it gains a record and what an extension needs."""
     checkpoint["finished_at"] = None
     checkpoint["identity"]["settings_version"] = 1
+    checkpoint["identity"]["checksums"] = {}
     best = checkpoint["best"]
     best["models"] = {head: _model_2(model) for head, model in best["models"].items()}
     best["marks"] = {head: model["score"] for head, model in best["models"].items()}

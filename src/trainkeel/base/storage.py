@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from trainkeel.base.caching import cache_folder, digest, one_at_a_time
 from trainkeel.base.errors import InputError
+from trainkeel.base.eviction import hold
 from trainkeel.base.files import PARTIAL, replacing
 from trainkeel.base.remote import Entry, Remote, shown
 from trainkeel.base.retries import with_retries
@@ -122,6 +123,8 @@ def _drop(paths: Iterable[Path], found: dict[str, Entry], folder: Path) -> None:
 
 
 def _copy(remote: Remote, found: dict[str, Entry], folder: Path) -> None:
+    copies = [folder / name for name in found]
+    hold(cache_folder(), *copies, *map(_note, copies))
     stale = {name: entry for name, entry in found.items() if not _is_fresh(folder / name, entry)}
     if not stale:
         return

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from trainkeel.base.errors import InputError
 from trainkeel.base.migrations import stamp, upgrade, version_of
+from trainkeel.base.paths import ascii_name
 
 
 def dumps(kind: str, tree: Any) -> bytes:
@@ -65,7 +66,7 @@ def _encode(kind: str, tree: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
 def load(kind: str, path: Path) -> Any:
     """The tree that `dumps` stored, on the CPU and in the present version of its format."""
     try:
-        with safe_open(path, framework="pt") as file:
+        with ascii_name(path) as alias, safe_open(alias, framework="pt") as file:
             header = json.loads((file.metadata() or {}).get("trainkeel", "{}"))
             version = version_of(kind, header, path)
             # Cloned, so that nothing depends on the file or on its alignment.

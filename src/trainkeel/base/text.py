@@ -8,13 +8,16 @@ from typing import IO
 _STRAYS = str.maketrans({"\ufeff": None, "\x1a": None, "\u2212": "-", "\u00a0": " "})
 
 
-def decoded_lines(file: IO[bytes]) -> Iterator[str]:
-    """The lines of a file that can seek, each with its ending as a newline."""
+def decoded_lines(file: IO[bytes], longest: int = -1) -> Iterator[str]:
+    """The lines of a file that can seek, each with its ending as a newline.
+
+    A line of more than `longest` characters comes in pieces.
+    """
     encoding = json.detect_encoding(file.read(4))  # by byte-order mark, or by where nulls are
     file.seek(0)
     errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
     with io.TextIOWrapper(file, encoding, errors) as text:
-        for line in text:
+        while line := text.readline(longest):
             yield line if line.isascii() and "\x1a" not in line else _mend(line)
 
 

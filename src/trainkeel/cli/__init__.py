@@ -1,14 +1,19 @@
 """The command line. Commands import what they need when they run, so that --help is quick."""
 
+import io
 import os
 import sys
+from contextlib import ExitStack
 from typing import Annotated
 
 import typer
 
 from trainkeel import __version__
+from trainkeel.base.caching import temporary_home
 from trainkeel.base.console import speaking
-from trainkeel.base.errors import GaveUp, InputError, RankLost
+from trainkeel.base.errors import GaveUp, InputError, RankLost, is_out_of_memory
+from trainkeel.base.eviction import release
+from trainkeel.base.paths import expanded
 from trainkeel.cli import (
     check,
     demo,
@@ -56,8 +61,13 @@ def _program(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error is already
+    if not expanded("~").is_absolute():
+        os.environ["HOME"] = temporary_home()  # ASE cannot be imported without one
     try:
-        with speaking():
+        with speaking(), ExitStack() as ending:
+            ending.callback(release)
             app(prog_name="trainkeel")
     except InputError as error:
         complain(f"error: {error}")
@@ -68,10 +78,15 @@ def main() -> None:
     except RankLost as error:
         complain(f"error: another rank has gone ({error}). The same command resumes the run.")
         sys.exit(1)
-    except OSError as error:
-        if error.filename is None:
+    except (OSError, RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            where = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
+            complain(f"error: out of memory{where}. Give the job more memory, or a smaller input.")
+        elif isinstance(error, OSError) and error.filename is not None:
+            cure = "Check the path and its permissions."
+            complain(f"error: {error.filename}: {error.strerror}. {cure}")
+        else:
             raise
-        complain(f"error: {error.filename}: {error.strerror}. Check the path and its permissions.")
         sys.exit(REFUSED)
     finally:
         _forget_closed_pipes()

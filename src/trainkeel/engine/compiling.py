@@ -21,6 +21,8 @@ from typing import TypeVar
 import torch
 
 from trainkeel.base.caching import cache_folder
+from trainkeel.base.eviction import hold
+from trainkeel.base.files import writing
 
 log = logging.getLogger("trainkeel")
 
@@ -60,13 +62,16 @@ def library(source: Path, **macros: int) -> ctypes.CDLL | None:
         key = hashlib.sha256(repr((command, sorted(target.splitlines()))).encode())
         key.update(source.read_bytes())
         kept = cache_folder() / "kernels" / f"{source.stem}-{key.hexdigest()[:24]}.so"
+        hold(cache_folder(), kept, seal := kept.with_suffix(".sha256"))
         with suppress(OSError):
-            return ctypes.CDLL(str(kept))
+            # To load a damaged library would kill the process, or give wrong numbers.
+            if hashlib.sha256(kept.read_bytes()).digest() == seal.read_bytes():
+                return ctypes.CDLL(str(kept))
         with tempfile.TemporaryDirectory() as scratch:
             _run([*command, "-shared", str(source), "-o", built := f"{scratch}/{kept.name}"])
             with suppress(OSError):  # with no cache, each process builds its own
-                kept.parent.mkdir(parents=True, exist_ok=True)
-                Path(shutil.copy(built, kept.with_suffix(f".{uuid.uuid4().hex}"))).replace(kept)
+                _keep(kept, content := Path(built).read_bytes())
+                _keep(seal, hashlib.sha256(content).digest())
                 return ctypes.CDLL(str(kept))
             return ctypes.CDLL(built)
     except OSError as error:
@@ -76,6 +81,12 @@ def library(source: Path, **macros: int) -> ctypes.CDLL | None:
             error,
         )
         return None
+
+
+def _keep(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with writing(path, path.with_suffix(f".{uuid.uuid4().hex}")) as file:  # ranks build at once
+        file.write(content)
 
 
 def words(*fields: int | torch.Tensor | None) -> ctypes.Array:

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainkeel.base.errors import InputError, suggest
+from trainkeel.base.errors import InputError, is_out_of_memory, suggest
 from trainkeel.base.tensorfile import cpu_copy, map_tensors
 from trainkeel.engine.loader import Loader
 from trainkeel.engine.task import Tally, Task
-from trainkeel.guard.learner import is_out_of_memory
 
 #: For each term: its sum over some samples, and the count to divide that by.
 Sums = dict[str, tuple[Tensor, float]]

@@ -49,9 +49,9 @@ def identity(
         "number of ranks": ranks,
         "PyTorch version": str(torch.__version__),
     }
-    data = task.fingerprint()
+    data = {"data": task.fingerprint(), "checksums": task.checksums()}
     stored = {"settings": settings, "settings_version": stamp("settings")["version"]}
-    return stored | {"data": data, "total_steps": steps, "platform": platform}
+    return stored | data | {"total_steps": steps, "platform": platform}
 
 
 def check_same_run(
@@ -69,7 +69,8 @@ def check_same_run(
     # Patience counts validations, so with it their interval changes the result.
     counted = now["train.patience"] or now["schedule.name"] == "plateau"
     free = _ADJUSTABLE if counted else (*_ADJUSTABLE, "train.validate_every")
-    changes = _data_changes(saved["data"], present["data"]) + [
+    changes = _changed_files(saved["checksums"], present["checksums"])
+    changes += _data_changes(saved["data"], present["data"]) + [
         f"{key} was {before[key]}, and is now {now[key]}"
         for key in now
         if before.get(key, now[key]) != now[key] and key not in free and not is_operational(key)
@@ -87,6 +88,14 @@ def check_same_run(
             log.info(
                 "The %s was %s and is now %s, which can change the last bits.", key, was, value
             )
+
+
+def _changed_files(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """A file that has moved is known by its content. A version 1 checkpoint knows of none."""
+    known = set(before.values())
+    changed = [file for file in now if before.get(file, now[file]) != now[file]]
+    foreign = [file for file in now if known and file not in before and now[file] not in known]
+    return [f"{file} has changed" for file in changed] + [f"{file} is new" for file in foreign]
 
 
 def _data_changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

@@ -153,6 +153,10 @@ class Task:
             "validation data": f"{len(self.valid)} samples",
         }
 
+    def checksums(self) -> dict[str, str]:
+        """For each file of the data, a hash of all its content. A resume must find the same."""
+        return {}
+
     def state_dict(self) -> dict[str, Any]:
         return {}
 

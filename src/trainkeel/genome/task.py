@@ -217,6 +217,10 @@ class GenomeTask(Task):
             for name, tracks in zip(self._names, self._tracks, strict=True)
         }
 
+    def checksums(self) -> dict[str, str]:
+        parts = [*self.train.parts, *self.valid.parts]
+        return {file: content for windows in parts for file, content in windows.checksums().items()}
+
     def state_dict(self) -> dict[str, Any]:
         return {"flip": self._flip, "shift": self._shift, "penalties": self._first_penalties}
 

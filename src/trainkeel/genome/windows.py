@@ -73,6 +73,8 @@ class Store(ABC):
     """Of all that decides what is read, and of no path or time."""
     sizes: Mapping[str, int] = {}
     """The length of each chromosome, if known."""
+    checksums: Mapping[str, str] = {}
+    """Of the whole files that it reads, by their paths."""
 
     @abstractmethod
     def interval(self, index: int) -> Interval | None: ...
@@ -153,6 +155,10 @@ class Windows:
     def without(self, origins: Iterable[Origin]) -> "Windows":
         unwanted = set(origins)
         return Windows(p for i, p in enumerate(self.places) if self.origin(i) not in unwanted)
+
+    def checksums(self) -> dict[str, str]:
+        stores = dict.fromkeys(store for store, _ in self.places)
+        return {file: content for store in stores for file, content in store.checksums.items()}
 
     def digest(self) -> str:
         """A fingerprint of the content and its order, the same wherever the files are."""

@@ -15,6 +15,7 @@ import h5py
 import numpy as np
 
 from trainkeel.base.errors import InputError
+from trainkeel.base.paths import ascii_name
 from trainkeel.genome.readers.coverage import bigtools
 from trainkeel.genome.tracks import Tracks
 from trainkeel.genome.windows import Geometry, Interval, Windows
@@ -136,7 +137,8 @@ def bigwig_writer(files: Sequence[Path], windows: Windows, geometry: Geometry) -
             yield write
         for track, file in enumerate(files):
             try:
-                library.open(str(file), "w").write(sizes, spool.runs(track, sizes))
+                with ascii_name(file) as alias:
+                    library.open(str(alias), "w").write(sizes, spool.runs(track, sizes))
             except BaseException as error:
                 if type(error).__name__ != "PanicException":  # Rust's, which cannot be imported
                     raise

@@ -7,11 +7,11 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainkeel.base.errors import GaveUp, InputError
+from trainkeel.base.errors import GaveUp, InputError, is_out_of_memory
 from trainkeel.guard import opening, policy
 from trainkeel.guard.history import Alarm, Reading
 from trainkeel.guard.incidents import Incident
-from trainkeel.guard.learner import FAILED, Moment, Pass, is_out_of_memory, set_random_state
+from trainkeel.guard.learner import FAILED, Moment, Pass, set_random_state
 from trainkeel.guard.ledger import Case
 from trainkeel.guard.policy import Evidence
 from trainkeel.guard.replay import Replay

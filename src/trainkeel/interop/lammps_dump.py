@@ -16,6 +16,7 @@ from trainkeel.atoms.readers.text import lines_of
 from trainkeel.atoms.structures import Frame
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Origin
+from trainkeel.base.limits import TOO_MUCH
 
 log = logging.getLogger("trainkeel")
 
@@ -75,6 +76,8 @@ def _split(path: Path) -> Iterator[tuple[_Items, bool]]:
 def _lines(path: Path) -> Iterator[str]:
     try:
         yield from lines_of(path)
+    except TOO_MUCH:
+        raise
     except Exception as error:  # each decompressor has exceptions of its own
         raise InputError(f"{path} cannot be read: {brief(error)}. Copy it again.") from None
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor
 
+from trainkeel.base.paths import expanded
 from trainkeel.base.remote import is_url
 from trainkeel.base.uploads import Uploader
 from trainkeel.tracking.config import LogConfig
@@ -71,7 +72,7 @@ class Tracker:
         from trainkeel.tracking import events, remote_events
 
         if isinstance(place, str) and not is_url(place):
-            folder = Path(place).expanduser()
+            folder = expanded(place)
             folder.parent.mkdir(parents=True, exist_ok=True)
         self._events = events.EventFile(folder, start_step)
         self._files.append(self._events)

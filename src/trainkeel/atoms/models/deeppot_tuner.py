@@ -31,6 +31,8 @@ INTERVALS = (16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 #: The net changes fastest at the start.
 EARLY_PROBES, PROBE_EVERY = (10, 25, 50, 100), 200
 PROBE_ATOMS = 150
+#: In a frame, the plain path runs a net for each of its elements with each of the model's.
+PROBE_NETS = 1000
 
 
 class SplineTuner:
@@ -88,11 +90,12 @@ class SplineTuner:
 
     def _probes(self, done: int) -> list[Frame]:
         """The frame with the closest pair, where the spline is hardest pressed, and random ones."""
-        frames, atoms = self._tightest, 0
+        frames, atoms, nets = self._tightest, 0, 0
         for i in stream(0, STATISTICS, 0, done).integers(len(self.data), size=32):
             frame = read(self.data, i)
-            if atoms < PROBE_ATOMS and self._is_sound(frame):
+            if atoms < PROBE_ATOMS and nets < PROBE_NETS and self._is_sound(frame):
                 frames, atoms = [*frames, frame], atoms + len(frame)
+                nets += len(set(frame.symbols)) * len(self.model.elements)
         return frames
 
     @cached_property

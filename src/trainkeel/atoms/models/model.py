@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import field_validator
 from torch import Tensor, nn
 
 from trainkeel.atoms.graph import build_graph
 from trainkeel.atoms.neighbours import Pairs, find_pairs
 from trainkeel.atoms.structures import Frame
+from trainkeel.base.errors import is_out_of_memory
+from trainkeel.base.limits import MAX_ELEMENTS
 from trainkeel.base.record import Record
 from trainkeel.base.settings import Section
 from trainkeel.base.tensorfile import map_tensors
@@ -19,10 +22,29 @@ from trainkeel.base.tensorfile import map_tensors
 Neighbours = Callable[[Frame], Pairs]
 
 
+@contextmanager
+def naming_largest(frames: Sequence[Frame]) -> Iterator[None]:
+    """A lack of memory keeps its type, which callers may handle, and gains the likely cause."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            largest = max(frames, key=len)
+            error.add_note(f"on {largest.origin}, which has {len(largest):,} atoms")
+        raise
+
+
 class ModelConfig(Section):
     name: str
     elements: list[str] | None = None
     cutoff: float
+
+    @field_validator("elements")
+    @classmethod
+    def _few(cls, elements: list[str] | None) -> list[str] | None:
+        if len(elements or ()) > MAX_ELEMENTS:
+            raise ValueError(f"there are more than {MAX_ELEMENTS}, which is the limit")
+        return elements
 
     @property
     def reach(self) -> float:
@@ -76,11 +98,13 @@ class AtomicModel(nn.Module):
     @torch.no_grad()
     def predict(self, frames: Sequence[Frame]) -> list[dict[str, np.ndarray]]:
         """The outputs of `forward` for each frame, as NumPy arrays."""
-        graph = map_tensors(lambda tensor: tensor.to(self.offsets.device), self.graph(frames))
         sizes = [len(frame) for frame in frames]
+        with naming_largest(frames):
+            graph = map_tensors(lambda tensor: tensor.to(self.offsets.device), self.graph(frames))
+            outputs = self(graph)
         parts = {
             name: value.cpu().split(sizes) if name in self.per_atom else value.cpu()
-            for name, value in self(graph).items()
+            for name, value in outputs.items()
         }
         return [{name: part[i].numpy() for name, part in parts.items()} for i in range(len(sizes))]
 

@@ -15,7 +15,6 @@ from ase.io.formats import (
     filetype,
     get_compression,
     ioformats,
-    open_with_compression,
 )
 
 from trainkeel.atoms.config import DataConfig
@@ -25,12 +24,13 @@ from trainkeel.atoms.readers.keys import Row
 from trainkeel.atoms.readers.ledger import Fault, Ledger, brief
 from trainkeel.atoms.readers.samples import SampleFinder
 from trainkeel.atoms.readers.structure_text import parse_text
-from trainkeel.atoms.readers.text import lines_of, text_of
+from trainkeel.atoms.readers.text import lines_of, opened, text_of
 from trainkeel.atoms.readers.vasp import outcar_steps, vasprun_steps
 from trainkeel.atoms.structures import Frame
 from trainkeel.atoms.units import general_values
 from trainkeel.base import inputs
 from trainkeel.base.errors import InputError
+from trainkeel.base.limits import TOO_MUCH
 from trainkeel.base.retries import may_pass
 
 _VASP = {"vasp-out": outcar_steps, "vasp-xml": vasprun_steps}
@@ -87,6 +87,8 @@ def _guarded(path: Path, kind: str, ledger: Ledger) -> Iterator[Atoms | Row | Fa
         else:
             with _uncompressed(path) as plain:
                 yield from _frames(plain, kind)
+    except TOO_MUCH:
+        raise
     except Exception as error:  # ASE's parsers raise whatever they run into
         if not ledger.count:
             message = f"{ledger.file} cannot be read as {kind}: {brief(error)}. {_ADVICE}"
@@ -119,7 +121,7 @@ def _uncompressed(path: Path) -> Iterator[Path]:
         return
     with TemporaryDirectory() as folder:
         plain = Path(folder, name)
-        with open_with_compression(str(path), "rb") as source, plain.open("wb") as target:
+        with opened(path) as source, plain.open("wb") as target:
             shutil.copyfileobj(source, target)
         yield plain
 
@@ -148,7 +150,7 @@ def _trajectory(path: Path) -> Iterator[Atoms | Fault]:
             try:
                 yield trajectory[i]
             except Exception as error:
-                if may_pass(error):
+                if may_pass(error) or isinstance(error, TOO_MUCH):
                     raise
                 message = f"The frame cannot be parsed ({brief(error)}). Copy the file again."
                 yield Fault("broken-frame", message)

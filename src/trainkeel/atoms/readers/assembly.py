@@ -12,8 +12,8 @@ from trainkeel.atoms.readers.ledger import Fault, Ledger
 from trainkeel.atoms.structures import Frame
 from trainkeel.atoms.units import Declaration, Selection, general_values
 from trainkeel.base.findings import Origin
+from trainkeel.base.limits import MAX_ATOMS
 
-MAX_ATOMS = 1_000_000
 _DENSEST = 3.0  # Å³ an atom; diamond has 5.7
 
 

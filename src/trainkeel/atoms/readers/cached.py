@@ -7,7 +7,7 @@ back, and looking at them takes no time, where a hash would read all the data at
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import astuple
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from stat import S_ISDIR
 from typing import Any
@@ -48,13 +48,19 @@ def _read(paths: list[str], config: DataConfig, type_names: Sequence[str] | None
         listing, files = _listing(paths, config)
     except (InputError, OSError):  # which the reader puts into words, in their order
         return read(paths, config, type_names)
-    key = [listing, _stamps(files), config.model_dump(mode="json", include=_SETTINGS), type_names]
-    # An entry that has gone stale stays, as a job on another node may have it mapped.
-    while entry := cache.find(key):
-        if (named := entry.notes[2]) is not None and named == _stamps(file for file, *_ in named):
+    settings = config.model_dump(mode="json", include=_SETTINGS)
+    source = [paths, [str(Path(path).absolute()) for path in paths], settings, type_names]
+    # Only an entry knows the files that a table names. If they have changed, the next edition gets
+    # a name of its own, as a job on another node may have the stale one mapped.
+    state = [listing, _stamps(files), settings, type_names]
+    for edition in count(cache.recall(source) or 0):
+        cache.serve(source, key := [state, edition])
+        if not (entry := cache.find(key)):
+            break
+        if (named := entry.notes[2]) == _stamps(file for file, *_ in named):
             inputs.note(*filter(Path.is_file, (Path(file) for file, *_ in named)))
             return _reading(entry, cache)
-        key.append("again")
+        Cache(config.cache).note(source, edition + 1)
     reader = Reader(paths, config, type_names, labels=True)
     frames = (frame for frame, _ in reader.frames())
     head = take_atoms(frames, SMALL)
@@ -71,7 +77,7 @@ def _read(paths: list[str], config: DataConfig, type_names: Sequence[str] | None
         lasting = settled and all(code != "unreadable-file" for code, *_ in findings)
         return [columns, account | {"findings": findings}, named if lasting else None]
 
-    entry = cache.build(key, fill)
+    entry = cache.build(key, fill, keep=lambda notes: notes[2] is not None)
     return _reading(entry, cache) if entry else read(paths, config, type_names)
 
 

@@ -11,6 +11,7 @@ from ase import Atoms
 from trainkeel.atoms.readers.ledger import Fault, brief
 from trainkeel.atoms.readers.sites import has_sites
 from trainkeel.atoms.readers.structure_text import kind_of
+from trainkeel.base.limits import TOO_MUCH
 
 MAX_DEPTH = 16
 STRUCTURE_NAMES = ("structure", "structures", "molecule", "molecules", "atoms")
@@ -58,6 +59,8 @@ def plain(value: Any) -> Any:
         if isinstance(value, Mapping):
             return dict(value)
         return value.tolist() if hasattr(value, "tolist") else value
+    except TOO_MUCH:
+        raise
     except Exception as error:  # the object's own code
         message = f"A {type(value).__name__} cannot be read ({brief(error)}). Build it again."
         raise Fault("broken-frame", message) from None

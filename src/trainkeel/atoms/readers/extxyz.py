@@ -17,6 +17,7 @@ from ase.io.extxyz import key_val_str_to_dict, read_xyz
 from trainkeel.atoms.readers.assembly import require_few_atoms
 from trainkeel.atoms.readers.ledger import Fault, Ledger, brief
 from trainkeel.atoms.readers.text import plain_exponents
+from trainkeel.base.limits import MAX_ATOMS, TOO_MUCH
 
 HEADER = re.compile(r"(?<!\S)(lattice|properties)\s*=", re.IGNORECASE)
 _COUNT = re.compile(r"\d{1,12}")
@@ -40,6 +41,7 @@ class _Block:
     count: int | None = None
     comment: str | None = None
     rows: list[str] = field(default_factory=list)
+    surplus: int = 0  # rows that are only counted, as the frame is far past the limit
     last: bool = False
     open_ended: bool = False  # the file ends with no newline
 
@@ -73,7 +75,10 @@ def _blocks(lines: Iterable[str]) -> Iterator[_Block]:
                 yield block
             block = _Block(number, count=int(line)) if count else _Block(number, comment=line)
         elif line and not line.startswith("#"):
-            block.rows.append(line)
+            if len(block.rows) < 2 * MAX_ATOMS:
+                block.rows.append(line)
+            else:
+                block.surplus += 1
     if block.count is not None or block.comment is not None:
         block.last, block.open_ended = True, bool(line)
         yield block
@@ -87,7 +92,7 @@ def _parse(block: _Block, unread: list[str]) -> Atoms:
     rows = block.rows[: len(block.rows) - len(vectors)]
     if len(rows) == block.count + 1 and len(rows[-1].split()) < 4:
         unread.append(f"the text '{brief(rows.pop())}' after the frame at line {block.line}")
-    require_few_atoms(len(rows))
+    require_few_atoms(len(rows) + block.surplus)
     widths = [len(row.split()) for row in rows]
     if block.last and (len(rows) < block.count or _ends_early(rows, block.open_ended)):
         message = f"{where} has {block.count} atoms, but the file ends in row {len(rows)} of them."
@@ -100,6 +105,8 @@ def _parse(block: _Block, unread: list[str]) -> Atoms:
         _check_columns(info.get("Properties"), widths, where, unread)
         return _atoms(block.count, info, rows + vectors)
     except Fault:
+        raise
+    except TOO_MUCH:
         raise
     except Exception as error:  # ASE's parser raises whatever it runs into
         reason = f"unknown element {error}" if isinstance(error, KeyError) else brief(error)

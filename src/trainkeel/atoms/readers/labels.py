@@ -14,6 +14,7 @@ from trainkeel.atoms.readers.assembly import is_blank
 from trainkeel.atoms.readers.keys import Entries, as_text
 from trainkeel.atoms.readers.ledger import Fault, Ledger, brief
 from trainkeel.atoms.units import ENERGIES
+from trainkeel.base.findings import as_flags
 
 _NOUNS = {
     "energy": "energy|toten",
@@ -157,10 +158,11 @@ class LabelFinder:
         return [k for k, n in names.items() if n.lower() == plural and _size(entries[k]) in sizes]
 
     def _question(self, label: str, keys: list[str]) -> Fault:
+        flag = as_flags({f"data.keys.{label}": keys[-1]})
         return Fault(
             "ambiguous-label",
             f"{' and '.join(map(repr, keys))} could each be the {label}, and they differ in frame "
-            f"{self._ledger.count - 1}. Choose one, as in --set data.keys.{label}={keys[-1]}.",
+            f"{self._ledger.count - 1}. Choose one, as in {flag}.",
         )
 
     def _point_to_likely_keys(self, label: str) -> None:

@@ -1,5 +1,7 @@
 """From a path as the user gives it to the files and systems that it means."""
 
+import glob
+import shlex
 from collections.abc import Hashable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
@@ -16,6 +18,7 @@ from trainkeel.base import inputs
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding
 from trainkeel.base.hdf5 import open_hdf5
+from trainkeel.base.paths import expanded, split_group
 
 _MAX_DEPTH = 64
 _STRUCTURE_FILES = (
@@ -36,12 +39,10 @@ def sources(
     given: str, patterns: Sequence[str] | None, findings: list[Finding]
 ) -> Iterator[File | Tree]:
     """Each system as a tree, which is open until the next is asked for, and each other file."""
-    file, group = given, ""
-    if "#" in given and not _path(given).exists():
-        file, _, group = given.partition("#/") if "#/" in given else (given.rstrip("#"), "", "")
+    file, group = split_group(given)
     seen: set[Hashable] = set()
     for name in _matches(file):
-        path = _path(name)
+        path = expanded(name)
         if path.is_file():
             inputs.note(path)
         if path.is_file() and not path.stat().st_size:
@@ -60,12 +61,8 @@ def sources(
             raise InputError(f"{name} is neither a regular file nor a folder. Give one of those.")
 
 
-def _path(name: str) -> Path:
-    return Path(name).expanduser() if name.startswith("~/") else Path(name)
-
-
 def _matches(name: str) -> list[str]:
-    path = _path(name)
+    path = expanded(name)
     if name and path.exists():
         return [name]
     if not set(name) & set("*?["):
@@ -172,8 +169,9 @@ def _ends_with(parts: Sequence[str], pattern: str) -> bool:
 def _advice(root: Tree) -> str:
     if isinstance(root, Folder):
         if (root.path.parent / "type.raw").exists():
-            return f"Give the system's own folder, {root.path.parent}."
+            return f"Give the system's own folder, {shlex.quote(str(root.path.parent))}."
         for pattern in (depth + name for depth in ("", "*/") for name in _STRUCTURE_FILES):
             if any(root.path.glob(pattern)):
-                return f"Name other files one by one or by a pattern: '{root.name}/{pattern}'."
+                example = shlex.quote(f"{glob.escape(root.name)}/{pattern}")
+                return f"Name other files one by one or by a pattern: {example}."
     return "Give a system, a folder above some, or the structure files themselves."

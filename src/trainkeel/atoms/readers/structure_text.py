@@ -11,6 +11,7 @@ from ase.io.vasp import read_vasp_configuration
 from trainkeel.atoms.readers.extxyz import read_extxyz
 from trainkeel.atoms.readers.ledger import Fault, Ledger, brief
 from trainkeel.atoms.readers.text import plain_exponents
+from trainkeel.base.limits import TOO_MUCH
 
 _NUMBER = r"[ \t]*+[-+.0-9][-+.0-9eEdD]*+"
 _KINDS = {
@@ -42,6 +43,8 @@ def parse_text(text: str, ledger: Ledger, kind: str | None = None) -> list[Atoms
         if not found:
             raise ValueError("it holds no atoms")
     except Fault:
+        raise
+    except TOO_MUCH:
         raise
     except Exception as error:  # ASE's parsers raise whatever they run into
         message = f"The {kind} text cannot be parsed ({brief(error)}). Correct or remove it."

@@ -13,9 +13,10 @@ from ase.io.formats import get_compression, open_with_compression
 from trainkeel.atoms.readers.csv_files import csv_table
 from trainkeel.atoms.readers.layouts import Table, as_table
 from trainkeel.atoms.readers.ledger import Fault, brief
-from trainkeel.atoms.readers.text import text_of
+from trainkeel.atoms.readers.text import opened, text_of
 from trainkeel.base.documents import MAX_BYTES
 from trainkeel.base.errors import InputError
+from trainkeel.base.limits import TOO_MUCH
 from trainkeel.base.retries import may_pass
 
 _JSON = re.compile(r'\s*(\{\s*["}]|\[\s*([\[\]{"]|null))')
@@ -122,7 +123,7 @@ def _pickle(path: Path, name: str, trusted: bool) -> Any:
             "its source, give --trust-pickle, or in Python settings={'data.trust_pickle': True}."
         )
     try:
-        with open_with_compression(str(path), "rb") as file:
+        with opened(path) as file:
             if not find_spec("pandas"):
                 return pickle.load(file)
             import pandas  # its reader also knows the classes of its older versions
@@ -136,6 +137,8 @@ def _pickle(path: Path, name: str, trusted: bool) -> Any:
                 f"(pip install {package}), or save the table as JSON where it was made."
             ) from None
         reason = brief(error)
+    except TOO_MUCH:
+        raise
     except Exception as error:  # a pickle can raise anything
         reason = brief(error)
     raise InputError(f"{name} cannot be unpickled: {reason}. Save it as JSON where it was made.")

@@ -27,7 +27,7 @@ from trainkeel.atoms.readers.structure_text import kind_of, parse_text
 from trainkeel.atoms.readers.text import text_of
 from trainkeel.base import inputs
 from trainkeel.base.errors import InputError
-from trainkeel.base.findings import Origin
+from trainkeel.base.findings import Origin, as_flags
 
 _FORMATS = {"XYZ": "extxyz", "CIF": "cif", "POSCAR": "vasp"}
 FILE_NAMES = ("file", "filename", "file_name", "path", "cif", "cif_id", *ID_NAMES)
@@ -92,7 +92,7 @@ def _choose(keys: list[str], table: Table) -> str:
             return usual[0]
     raise InputError(
         f"{table}: '{keys[0]}' and '{keys[1]}' could each be the structure. Choose one, as in "
-        f"--set data.keys.structure={keys[0]}."
+        f"{as_flags({'data.keys.structure': keys[0]})}."
     )
 
 

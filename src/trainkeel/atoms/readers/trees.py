@@ -11,6 +11,7 @@ import numpy as np
 
 from trainkeel.atoms.readers.ledger import Fault, brief
 from trainkeel.atoms.readers.text import lines_of, plain_exponents
+from trainkeel.base.limits import TOO_MUCH, require_modest_growth
 
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")  # a spreadsheet's #N/A or #NUM! is a value
 
@@ -90,13 +91,19 @@ class Group:
     def rows(self, entry: str) -> Rows:
         try:
             return _numeric(self._array(entry))
+        except TOO_MUCH:
+            raise
         except ValueError as error:
             raise _unreadable(entry, error) from None
 
     def _array(self, entry: str) -> np.ndarray:
         try:
-            return np.asarray(self._group[entry][()])
-        except (OSError, KeyError, TypeError) as error:
+            dataset = self._group[entry]
+            if not (dataset.is_virtual or dataset.external):  # their data is in other files
+                stored = dataset.id.get_storage_size()
+                require_modest_growth(f"{self.name}: {entry}", stored, dataset.nbytes)
+            return np.asarray(dataset[()])
+        except (OSError, KeyError, TypeError, AttributeError) as error:
             raise _unreadable(entry, error) from None
 
 

@@ -2,23 +2,30 @@
 
 import hashlib
 import json
+import logging
+import os
 import secrets
 import struct
-import time
+import threading
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from trainkeel.base import inputs
-from trainkeel.base.caching import cache_folder, has_settled
+from trainkeel.base.caching import cache_folder, sealed, unsealed
 from trainkeel.base.errors import InputError
+from trainkeel.base.eviction import LASTING, UNFINISHED, Edition, hold
 from trainkeel.base.files import PARTIAL, writing
+
+log = logging.getLogger("trainkeel")
+
+T = TypeVar("T")
 
 VERSION = 1
 _FOOTER = struct.Struct("<Q")
-_ABANDONED = 24 * 3600
+_DAMAGE = (OSError, ValueError, zlib.error, struct.error)
 _DEFLATE_HEADER = 1024  # more bytes than a block's code tables take
 
 Add = Callable[[bytes | memoryview], None]
@@ -48,15 +55,16 @@ def read_at(path: Path, offset: int, size: int) -> bytes:
 
 
 class Pack:
-    """A cache file: compressed blobs by number, then JSON with their offsets and some notes."""
+    """A cache file: compressed blobs by number, then JSON with their offsets and some notes.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        end = path.stat().st_size - _FOOTER.size
-        (start,) = _FOOTER.unpack(read_at(path, end, _FOOTER.size))
-        if start > end:
-            raise ValueError("the footer is damaged")
-        self.offsets, self.notes = json.loads(zlib.decompress(read_at(path, start, end - start)))
+    `build` writes the file, and does so again whenever it turns out to be damaged or gone.
+    """
+
+    def __init__(self, path: Path, build: Callable[[], None]) -> None:
+        self.path, self._build, self._lock = path, build, threading.Lock()
+        self.offsets: list[int] = []
+        self.notes: Any = None
+        self._mending(self._read_index)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -66,47 +74,70 @@ class Pack:
 
     def read(self, number: int, size: int | None = None) -> bytes:
         """A blob, or only its first `size` bytes."""
+        return self._mending(lambda: self._blob(number, size))
+
+    def _mending(self, read: Callable[[], T]) -> T:
+        with suppress(*_DAMAGE):
+            return read()
+        with self._lock:
+            with suppress(*_DAMAGE):  # another thread or job may have built it meanwhile
+                self._read_index()
+                return read()
+            if os.path.exists(self.path):  # noqa: PTH110 (pathlib's raises in a closed folder)
+                log.warning("The cache entry %s is damaged, so it is built again.", self.path)
+            self._build()
+            try:
+                self._read_index()
+                return read()
+            except _DAMAGE as error:
+                raise InputError(
+                    f"the cache file {self.path} cannot be read back ({error}). Set data.cache or "
+                    "XDG_CACHE_HOME to a folder on another disk."
+                ) from None
+
+    def _read_index(self) -> None:
+        end = self.path.stat().st_size - _FOOTER.size
+        (start,) = _FOOTER.unpack(read_at(self.path, end, _FOOTER.size))
+        if start > end:
+            raise ValueError("the footer is damaged")
+        index = zlib.decompress(read_at(self.path, start, end - start))
+        self.offsets, self.notes = json.loads(index)
+
+    def _blob(self, number: int, size: int | None) -> bytes:
         start, end = self.offsets[number : number + 2]
-        try:
-            if size is None:
-                return zlib.decompress(read_at(self.path, start, end - start))
-            packed = read_at(self.path, start, min(end - start, 2 * size + _DEFLATE_HEADER))
-            return zlib.decompressobj().decompress(packed, size)
-        except (zlib.error, FileNotFoundError):
-            with suppress(OSError):
-                self.path.unlink()
-            raise InputError(
-                f"the cache file {self.path} is damaged or was deleted. "
-                "Run the command again to rebuild it."
-            ) from None
+        if size is None:
+            return zlib.decompress(read_at(self.path, start, end - start))
+        packed = read_at(self.path, start, min(end - start, 2 * size + _DEFLATE_HEADER))
+        if len(head := zlib.decompressobj().decompress(packed, size)) < size:
+            raise ValueError("a blob is cut short")
+        return head
 
 
 class Cache:
     def __init__(self, folder: str | Path | None = None) -> None:
         self.folder = cache_folder(folder) / f"genome-v{VERSION}"
 
-    def content(self, path: Path) -> str:
-        """A hash of the whole file, remembered for as long as the file is not touched."""
-        with reading(path):
-            stat = path.stat()
-        stamp = (str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        memo = self.folder / f"{key_of(*stamp)}.hash"
-        with suppress(OSError):
-            return memo.read_text()
-        settled = has_settled(stat.st_ctime, time.time())
-        with reading(path), path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        if settled:
-            with suppress(InputError), self.writing(memo) as out:  # it only saves time
-                out.write(digest.encode())
-        return digest
+    def recall(self, key: str) -> Any:
+        """What `note` stored, or None."""
+        with suppress(OSError, ValueError):
+            value = unsealed(path := self.folder / f"{key}.note")
+            hold(self.folder.parent, path)
+            return value
+        return None
 
-    def pack(self, key: str, fill: Callable[[Add], Any]) -> Pack:
+    def note(self, key: str, value: object) -> None:
+        """For what only saves time, so a failure is no error."""
+        hold(self.folder.parent, path := self.folder / f"{key}.note")
+        with suppress(InputError), self._writing(path) as file:
+            file.write(sealed(value).encode())
+
+    def pack(self, key: str, fill: Callable[[Add], Any], edition: Edition = LASTING) -> Pack:
         """The pack under `key`. If there is none, `fill` adds the blobs and returns the notes."""
-        path = self.folder / f"{key}.pack"
-        with suppress(OSError, ValueError, zlib.error, struct.error):
-            return Pack(path)
-        with self.writing(path) as file:
+        hold(self.folder.parent, path := self.folder / f"{key}.pack", edition=edition)
+        return Pack(path, lambda: self._write(path, fill))
+
+    def _write(self, path: Path, fill: Callable[[Add], Any]) -> None:
+        with self._writing(path) as file:
             offsets = [0]
 
             def add(blob: bytes | memoryview) -> None:
@@ -115,15 +146,14 @@ class Cache:
             notes = fill(add)
             file.write(zlib.compress(json.dumps([offsets, notes]).encode()))
             file.write(_FOOTER.pack(offsets[-1]))
-        return Pack(path)
 
     @contextmanager
-    def writing(self, path: Path) -> Iterator[BinaryIO]:
+    def _writing(self, path: Path) -> Iterator[BinaryIO]:
         """Two runs may write one entry at once: each has its own partial file, and both agree."""
         partial = self.folder / "writing" / f"{secrets.token_hex(8)}{PARTIAL}"
         try:
             partial.parent.mkdir(parents=True, exist_ok=True)
-            _sweep(partial.parent)
+            hold(self.folder.parent, partial, edition=UNFINISHED)
             with writing(path, partial) as file:
                 yield file
         except OSError as error:
@@ -131,11 +161,3 @@ class Cache:
                 f"the cache {self.folder.parent} cannot be written: {error.strerror}. Make room "
                 "there, or set data.cache or XDG_CACHE_HOME to a writable folder with room."
             ) from None
-
-
-def _sweep(folder: Path) -> None:
-    """Remove what killed runs left."""
-    for partial in folder.glob(f"*{PARTIAL}"):
-        with suppress(OSError):
-            if time.time() - partial.stat().st_mtime > _ABANDONED:
-                partial.unlink()

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,8 +12,10 @@ import numpy as np
 
 from trainkeel.base.errors import InputError, suggest
 from trainkeel.base.hdf5 import open_hdf5
-from trainkeel.genome.readers.cache import key_of, read_at, reading
+from trainkeel.base.paths import expanded
+from trainkeel.genome.readers.cache import Cache, key_of, read_at, reading
 from trainkeel.genome.readers.table import Row
+from trainkeel.genome.readers.watched import WatchedFile
 from trainkeel.genome.tracks import Transform
 from trainkeel.genome.windows import Interval
 
@@ -46,10 +49,19 @@ def bigtools() -> ModuleType:
     return pybigtools
 
 
+@contextmanager
+def _open_bigwig(library: ModuleType, path: Path) -> Iterator[Any]:
+    """By way of a file, as pybigtools panics at a name that is not UTF-8."""
+    with path.open("rb") as raw, library.open(raw) as file:
+        yield file
+
+
 class Coverage:
     """A bigWig, or HDF5 with an array for each chromosome (Basenji's .w5)."""
 
-    def __init__(self, row: Row, folder: Path, old_transform: bool, known: Transform) -> None:
+    def __init__(
+        self, row: Row, known: Transform, folder: Path, old_transform: bool, cache: Cache
+    ) -> None:
         """`known` is the track's transform where its table has no such column."""
         filled = {k: str(v) for k, v in known.items() if v is not None and not row.text(k)}
         row = Row(row.place, row.cells | filled)
@@ -68,7 +80,8 @@ class Coverage:
         self.is_bigwig = head.startswith(_BIGWIG)
         if not (self.is_bigwig or head.startswith(_HDF5)):
             raise row.fault(f"{self.path} is neither bigWig nor HDF5. Convert it to bigWig")
-        # Reading every file whole would take hours. A bigWig's head holds the sum of its values.
+        self.source = WatchedFile(self.path, cache)
+        # Stored runs know a track by the two ends of its file. `source.content` covers the rest.
         content = hashlib.sha256(head + tail).hexdigest()
         recipe = (self.statistic, self.scale, self.clip_soft, self.clip, old_transform)
         self.digest = key_of(size, content, *recipe)
@@ -76,14 +89,15 @@ class Coverage:
     @contextmanager
     def _open(self) -> Iterator[Any]:
         """For each read anew: a reader is not for two threads, and there can be thousands."""
-        opener = bigtools().open if self.is_bigwig else open_hdf5
-        try:
-            with opener(str(self.path.absolute()), "r") as file:
-                yield file
-        except (KeyboardInterrupt, SystemExit, MemoryError):
-            raise
-        except BaseException as error:  # a panic in pybigtools is no `Exception`
-            raise InputError(f"{self.path} cannot be read ({error}). Copy it again.") from None
+        opener = partial(_open_bigwig, bigtools()) if self.is_bigwig else open_hdf5
+        with self.source.unchanged():
+            try:
+                with opener(self.path) as file:
+                    yield file
+            except (KeyboardInterrupt, SystemExit, MemoryError):
+                raise
+            except BaseException as error:  # a panic in pybigtools is no `Exception`
+                raise InputError(f"{self.path} cannot be read ({error}). Copy it again.") from None
 
     def sizes(self) -> dict[str, int]:
         with self._open() as file:
@@ -120,7 +134,7 @@ class Coverage:
 def _locate(row: Row, folder: Path) -> Path:
     if not (name := row.text("file")):
         raise row.fault("it names no file. Give the track's bigWig in the column `file`")
-    for path in (folder / Path(name).expanduser(), Path(name)):
+    for path in (folder / expanded(name), Path(name)):
         with reading(path):
             if path.is_file():
                 return path

@@ -1,7 +1,9 @@
 """A data set straight from a FASTA file, a targets table and the coverage files that it names."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from trainkeel.base.errors import InputError
@@ -19,6 +21,8 @@ from trainkeel.genome.readers.table import DEFAULT_TRANSFORM, read_table, refuse
 from trainkeel.genome.tracks import Tracks
 from trainkeel.genome.windows import Dataset, Geometry, Interval, Windows
 
+_HASHERS = 8  # a file that is new to the cache is read whole
+
 Labelled = dict[int, tuple[Interval, str]]
 
 
@@ -30,10 +34,12 @@ def open_direct(
     refuse_ambiguity(table.rows)
     listed, old = completed or table.tracks, bool(source.old_transform)
     transforms = tuple({**DEFAULT_TRANSFORM, **listed.transform(i)} for i in range(len(listed)))
-    tracks = [
-        Coverage(row, path.parent, old, transform)
-        for row, transform in zip(table.rows, transforms, strict=True)
-    ]
+    pool = ThreadPoolExecutor(_HASHERS)
+    try:
+        opening = partial(Coverage, folder=path.parent, old_transform=old, cache=cache)
+        tracks = list(pool.map(opening, table.rows, transforms))
+    finally:
+        pool.shutdown(cancel_futures=True)
     genome = Genome(fasta, cache)
     plan = _Plan(source, geometry, genome, tracks)
     windows = plan.from_bed(source.intervals) if source.intervals else plan.from_tiles(cache)

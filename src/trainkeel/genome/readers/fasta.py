@@ -5,18 +5,21 @@ a .fai cannot describe, and a stale .fai can do no harm.
 """
 
 import codecs
-import gzip
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from trainkeel.base.errors import InputError
+from trainkeel.base.limits import unpacked
 from trainkeel.genome.profiles import N
-from trainkeel.genome.readers.cache import Add, Cache, key_of, read_at, reading
+from trainkeel.genome.readers.cache import Add, Cache, Pack, key_of, read_at, reading
 from trainkeel.genome.readers.text import GZIP
+from trainkeel.genome.readers.watched import WatchedFile
 from trainkeel.genome.windows import Interval
 
 _BLOCK = 2**16
@@ -32,13 +35,17 @@ _CODES = bytes(_LETTERS.get(chr(b).upper(), _INVALID) if b < 128 else _INVALID f
 
 class Genome:
     def __init__(self, path: Path, cache: Cache) -> None:
-        self.file, self.digest = str(path), cache.content(path)
+        self.path, self.file, self.source = path, str(path), WatchedFile(path, cache)
+        self.digest = self.source.content
         with reading(path):
             head = read_at(path, 0, _BGZIP_HEADER)
         self.zipped = bool(_BGZIP.match(head))
-        in_place = self.zipped or not head.startswith((GZIP, *_WIDE))
-        self.path = path if in_place else _unpacked(path, head, self.digest, cache)
-        pack = cache.pack(key_of("fasta", self.digest), self._scan)
+        #: The blocks of a file that cannot be read from the middle: ordinary gzip, or UTF-16.
+        self.copy: Pack | None = None
+        if not self.zipped and head.startswith((GZIP, *_WIDE)):
+            fill = partial(self._copy_blocks, head.startswith(_WIDE))
+            self.copy = cache.pack(key_of("copy", self.digest), fill, self.source.edition("copy"))
+        pack = cache.pack(key_of("index", self.digest), self._scan, self.source.edition("index"))
         # A row for each piece: its block's offset and size, its start and stop in the block.
         self.pieces = np.frombuffer(pack[0], "<i8").reshape(-1, 4)
         self.bases_before = np.frombuffer(pack[1], "<i8")
@@ -56,11 +63,32 @@ class Genome:
 
     def _between(self, start: int, end: int) -> np.ndarray:
         first, last = np.searchsorted(self.bases_before, [start, end - 1], "right") - 1
-        codes = b"".join(
-            self._text(read_at(self.path, offset, size))[low:high].translate(_CODES, _BLANKS)
-            for offset, size, low, high in self.pieces[first : last + 1].tolist()
-        )
+        with self._unchanged():
+            codes = b"".join(
+                self._block(offset, size)[low:high].translate(_CODES, _BLANKS)
+                for offset, size, low, high in self.pieces[first : last + 1].tolist()
+            )
         return np.frombuffer(codes, np.uint8, end - start, start - int(self.bases_before[first]))
+
+    def _unchanged(self) -> AbstractContextManager[None]:
+        """With a copy, a run keeps to the bases that it began with."""
+        return self.source.unchanged() if self.copy is None else nullcontext()
+
+    def _block(self, offset: int, size: int) -> bytes:
+        """In a copy, a block's offset is its number."""
+        if self.copy is not None:
+            return self.copy[offset]
+        return self._text(read_at(self.path, offset, size))
+
+    def _copy_blocks(self, wide: bool, add: Add) -> None:
+        decoder = codecs.getincrementaldecoder("utf-16")("replace")
+        with self.source.unchanged(), reading(self.path):
+            try:
+                with unpacked(self.path, None if wide else "gz") as file:
+                    while block := file.read(_BLOCK):
+                        add(decoder.decode(block).encode() if wide else block)
+            except (EOFError, zlib.error):
+                raise InputError(f"{self.file} is truncated or damaged. Copy it again.") from None
 
     def _text(self, block: bytes) -> bytes:
         try:
@@ -69,6 +97,9 @@ class Genome:
             raise InputError(f"{self.file} is truncated or damaged. Copy it again.") from None
 
     def _blocks(self) -> Iterator[tuple[int, int, bytes]]:
+        if self.copy is not None:
+            yield from ((number, 0, self.copy[number]) for number in range(len(self.copy)))
+            return
         with reading(self.path), self.path.open("rb") as file:
             while block := file.read(_BGZIP_HEADER if self.zipped else _BLOCK):
                 if self.zipped and (header := _BGZIP.match(block)):
@@ -77,8 +108,9 @@ class Genome:
 
     def _scan(self, add: Add) -> list[tuple[str, int, int]]:
         scan = _Scan(self.file)
-        for offset, size, text in self._blocks():
-            scan.feed(offset, size, text)
+        with self._unchanged():
+            for offset, size, text in self._blocks():
+                scan.feed(offset, size, text)
         if self.zipped and text:  # bgzip ends a file with an empty block
             raise InputError(f"{self.file} is truncated: it lacks bgzip's end mark. Copy it again.")
         scan.feed(0, 0, b"\n")  # ends a header on the last line
@@ -139,23 +171,3 @@ class _Scan:
                 "which is no base or IUPAC code. Remove it, or replace it with N."
             )
         return len(codes)
-
-
-def _unpacked(path: Path, head: bytes, digest: str, cache: Cache) -> Path:
-    """A plain copy of a file that cannot be read from the middle: ordinary gzip, or UTF-16."""
-    copy = cache.folder / f"{key_of('plain', digest)}.fa"
-    if not copy.exists():
-        with cache.writing(copy) as out:
-            out.writelines(_plain_blocks(path, head))
-    return copy
-
-
-def _plain_blocks(path: Path, head: bytes) -> Iterator[bytes]:
-    wide = head.startswith(_WIDE)
-    decoder = codecs.getincrementaldecoder("utf-16")("replace")
-    with reading(path), path.open("rb") if wide else gzip.open(path) as file:
-        try:
-            while block := file.read(_BLOCK):
-                yield decoder.decode(block).encode() if wide else block
-        except (EOFError, zlib.error):
-            raise InputError(f"{path} is truncated or damaged. Copy it again.") from None

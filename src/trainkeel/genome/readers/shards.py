@@ -10,6 +10,7 @@ from trainkeel.base.wire import Malformed
 from trainkeel.genome.profiles import N, Profile
 from trainkeel.genome.readers import tfrecord
 from trainkeel.genome.readers.cache import Add, Cache, key_of
+from trainkeel.genome.readers.watched import WatchedFile
 from trainkeel.genome.windows import Interval, Store
 
 
@@ -27,10 +28,16 @@ class Shard(Store):
     """Its pack holds two blobs for each record: the bases with the targets, and their profile."""
 
     def __init__(self, path: Path, layout: Layout, columns: list[int] | None, cache: Cache) -> None:
-        key = key_of("records", cache.content(path), *layout)
-        self.pack = cache.pack(key, lambda add: _decode(path, layout, add))
+        source = WatchedFile(path, cache)
+        key = key_of("records", source.content, *layout)
+
+        def fill(add: Add) -> dict[str, Any]:
+            with source.unchanged():
+                return _decode(path, layout, add)
+
+        self.pack = cache.pack(key, fill, source.edition("records"))
         self.file, self.layout, self.digest = str(path), layout, key_of(key, columns)
-        self.seq_length = layout.seq_length
+        self.seq_length, self.checksums = layout.seq_length, {self.file: source.content}
         self.columns = slice(None) if columns is None else columns
         self.intervals: Sequence[Interval] = ()
         self.faults: dict[int, str] = dict(self.pack.notes["faults"])

@@ -31,6 +31,9 @@ class Stretches(Store):
         self.seq_length = geometry.seq_length
         sources = [genome.digest, *(track.digest for track in tracks)]
         self.digest = key_of(sources, *geometry, list(intervals.items()))
+        files = [genome.source, *(track.source for track in tracks)]
+        self.checksums = {str(file.path): file.content for file in files}
+        self._contents = key_of([file.content for file in files])
         self._packs: dict[int, Pack] = {}
 
     def interval(self, index: int) -> Interval:
@@ -56,7 +59,7 @@ class Stretches(Store):
     def profile(self, index: int) -> Profile:
         group, member = divmod(self._ranks[index], _PROFILES_IN_A_PACK)
         if group not in self._packs:
-            key = key_of("profiles", self.digest, self._stamps, group)
+            key = key_of("profiles", self.digest, self._contents, group)
             self._packs[group] = self.cache.pack(key, lambda add: self._survey(group, add))
         return Profile.from_bytes(self._packs[group][member])
 
@@ -67,12 +70,6 @@ class Stretches(Store):
     @cached_property
     def _ranks(self) -> dict[int, int]:
         return {index: rank for rank, index in enumerate(self.intervals)}
-
-    @cached_property
-    def _stamps(self) -> str:
-        """A track's digest only samples its file, which is not enough to trust the cache by."""
-        stats = [track.path.stat() for track in self.tracks]
-        return key_of([(stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
 
 
 def mostly_unknown(genome: Genome, intervals: Sequence[Interval], cache: Cache) -> list[bool]:

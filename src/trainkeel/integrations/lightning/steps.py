@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from trainkeel.base.errors import InputError
-from trainkeel.guard.learner import Learner, Pass, is_out_of_memory, random_state, set_random_state
+from trainkeel.base.errors import InputError, is_out_of_memory
+from trainkeel.guard.learner import Learner, Pass, random_state, set_random_state
 from trainkeel.guard.state import GuardState
 from trainkeel.guard.supervisor import Supervisor
 from trainkeel.guard.user_work import Select

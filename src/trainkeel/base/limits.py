@@ -1,0 +1,75 @@
+"""How much a file may ask of the machine. docs/limits.md states each figure."""
+
+import bz2
+import gzip
+import io
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from trainkeel.base.errors import InputError
+
+#: Compressed data may grow to the larger of these. Real data shrinks to between 1/3 and 1/30.
+FREE_BYTES, MAX_RATIO = 512 * 2**20, 200
+MAX_LINE = 128 * 2**20  # characters; a row of coord.raw with a million atoms has 75 million
+MAX_ATOMS = 1_000_000  # in a frame
+MAX_ELEMENTS = 256  # DeePMD-kit's types may have any name, so there can be more than 118
+
+_CHUNK = 2**16
+_CODECS: dict[str, Callable[..., Any]] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
+
+
+class PastLimit(InputError):
+    """The input is larger than we accept."""
+
+
+#: These say nothing about the frame at hand, so no reader may take one for a broken frame.
+TOO_MUCH = (PastLimit, MemoryError)
+
+
+def require_modest_growth(name: object, packed: int, plain: int) -> None:
+    if plain > max(FREE_BYTES, MAX_RATIO * packed):
+        raise PastLimit(
+            f"{name} expands to over {FREE_BYTES >> 20} MB and over {MAX_RATIO} times its size, "
+            "which is the limit. If it is real data, give it uncompressed."
+        )
+
+
+@contextmanager
+def unpacked(path: Path, compression: str | None) -> Iterator[IO[bytes]]:
+    """Open a file to read. `compression` is `gz`, `bz2`, `xz` or None."""
+    with path.open("rb") as packed:
+        if compression is None:
+            yield packed
+            return
+        # A look ahead refuses in a second what a parser would take minutes to reach. Damage is
+        # left for the parser to meet, after the frames before it.
+        with suppress(OSError, EOFError, zlib.error, lzma.LZMAError):
+            trial = _Bounded(path, packed, compression)
+            while trial.read(_CHUNK) and packed.tell() * MAX_RATIO < 2 * FREE_BYTES:
+                pass
+        packed.seek(0)
+        with io.BufferedReader(_Bounded(path, packed, compression), _CHUNK) as file:
+            yield file
+
+
+class _Bounded(io.RawIOBase):
+    def __init__(self, path: Path, packed: IO[bytes], compression: str) -> None:
+        self._path, self._packed, self._plain = path, packed, _CODECS[compression](packed, "rb")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._plain.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._plain.readinto1(memoryview(buffer)[:_CHUNK])
+        require_modest_growth(self._path, self._packed.tell(), self._plain.tell())
+        return count
