@@ -20,6 +20,7 @@ _MOST_FILES_CUT = 4
 _LEAST_STRETCH = 8  # frames
 _ALIKE = 0.4  # a distance of traits
 _GLANCED_SLOPE = 0.5  # eV/atom that such a distance of 1 accounts for, at the least
+_STEADY_SLOPE = 3.0  # the same for a distance that all the frames share
 _WINDOW = 5  # frames
 
 
@@ -162,7 +163,12 @@ def _certain_shift(
     if np.count_nonzero(alike) < LEAST_FRAMES:
         return 0.0
     offset = typical((residual[frames] - residual[twin])[alike])
-    if abs(offset) < LEAST_SHIFT + _GLANCED_SLOPE * typical(distance[alike]):
+    usual = typical(distance[alike])
+    if abs(offset) < LEAST_SHIFT + _GLANCED_SLOPE * usual:
+        return 0.0
+    # Frames that are more like each other than like their twins differ from those in one way.
+    excess = usual - typical(glanced_twins(survey, frames, frames)[0][alike])
+    if abs(offset) < LEAST_SHIFT + _STEADY_SLOPE * excess:
         return 0.0
     frames = frames if alike.mean() > 0.7 else frames[alike]
     shift = shift_between(survey, frames, trusted, residual)

@@ -16,6 +16,7 @@ from trainkeel.atoms.checks.work import work_witnesses
 from trainkeel.atoms.units import LENGTHS, Declaration
 
 _GLANCE, _CLOSE_LOOK = (5, 12), (12, 40)  # the fewest and the most frames to measure
+_GLANCED_STEPS = 6
 _GLANCED_ATOMS = 300
 _STUDIED_ATOMS = 8000
 _MOST_SORTED = 1000
@@ -47,7 +48,7 @@ class Part:
 
     @cached_property
     def studied(self) -> "Part":
-        whole = self.closely or len(self.sample) <= self._effort
+        whole = self.closely or len(self.sample) <= min(self._effort, _GLANCED_STEPS)
         return self if whole else replace(self, closely=True)
 
     @cached_property
@@ -80,7 +81,8 @@ class Part:
     def witnesses(self) -> list[Witness]:
         """Of its labels as they were read, with its lengths in the right unit."""
         survey, sample, scale = self.survey, self.sample, self.scale
-        found = list(work_witnesses(survey, sample, scale, self._effort))
+        steps = self._effort if self.closely else _GLANCED_STEPS
+        found = list(work_witnesses(survey, sample, scale, steps))
         if self.bonds and (fit := PairFit.of(self.bonds)):
             # Of two witnesses of the same thing, a certain and closer one is enough.
             best = {(w.of, w.over): w.scatter for w in found if w.clarity >= CERTAIN}

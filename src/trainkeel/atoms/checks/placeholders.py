@@ -23,13 +23,13 @@ def mask_forces(survey: Survey) -> None:
     suspects = survey.usable("forces") & (zeros > 0) & np.isfinite(survey.closest)
     constrained = np.bincount(survey.owner[data.flags > 0], minlength=len(data)) > 0
     for i in np.flatnonzero(suspects & (constrained | (zeros > 1))).tolist():
-        frame = data[i]
+        frame, pairs = survey.view(i)
         if not (held := held_forces(frame)).any():
             continue
-        if survey.peak_force[i] == 0 and _lopsided(*survey.view(i), np.ones_like(held)):
+        if survey.peak_force[i] == 0 and _lopsided(frame, pairs, np.ones_like(held)):
             message = "every force is exactly zero, though no symmetry cancels them"
             survey.mask(i, "label-zero", f"{message}, so the forces are masked", "forces")
-        elif constrained[i] or (_is_resolved(frame) and _lopsided(*survey.view(i), held)):
+        elif constrained[i] or (_is_resolved(frame) and _lopsided(frame, pairs, held)):
             cause = "are fixed by a constraint" if constrained[i] else "look fixed by a constraint"
             atoms = f"{held.any(axis=1).sum()} atoms {cause}, and have forces of exactly zero"
             survey.mask(i, FIXED_ATOMS, f"{atoms}; those components are masked")
@@ -73,14 +73,19 @@ def _is_resolved(frame: Frame) -> bool:
 
 def _lopsided(frame: Frame, pairs: Pairs, zeros: np.ndarray) -> bool:
     """Whether a simple repulsion would give a force along one of the `zeros`, (atoms, 3)."""
-    probed = np.zeros(len(frame), dtype=bool)
-    probed[end_to_end(np.flatnonzero(zeros.any(axis=1)), _PROBED_ATOMS)] = True
-    own = probed[pairs.centre]
-    few = Pairs(pairs.centre[own], pairs.neighbour[own], pairs.shift[own], pairs.closest)
-    vectors, radius = few.vectors(frame), radii(frame.symbols)
+    few = pairs
+    if len(frame) > _PROBED_ATOMS:
+        probed = np.zeros(len(frame), dtype=bool)
+        probed[end_to_end(np.flatnonzero(zeros.any(axis=1)), _PROBED_ATOMS)] = True
+        own = probed[pairs.centre]
+        few = Pairs(pairs.centre[own], pairs.neighbour[own], pairs.shift[own], pairs.closest)
+    vectors = few.vectors(frame)
     distance = lengths(vectors)
-    bonded = distance < _BONDED * (radius[few.centre] + radius[few.neighbour])
-    touching = np.bincount(few.centre, bonded | (distance < _INTERACTING), len(frame)) > 0
     weight = (pairs.closest / distance) ** 8 / pairs.closest
     push = np.column_stack([np.bincount(few.centre, weight * v, len(frame)) for v in vectors.T])
-    return bool((np.abs(push) > _LOPSIDED)[zeros & touching[:, None]].any())
+    if not (pushed := (np.abs(push) > _LOPSIDED) & zeros).any():
+        return False
+    radius = radii(frame.symbols)
+    bonded = distance < _BONDED * (radius[few.centre] + radius[few.neighbour])
+    touching = np.bincount(few.centre, bonded | (distance < _INTERACTING), len(frame)) > 0
+    return bool(pushed[touching].any())

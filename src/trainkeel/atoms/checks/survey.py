@@ -105,7 +105,9 @@ def formulas(counts: np.ndarray) -> np.ndarray:
 
 def end_to_end(indices: np.ndarray, most: int) -> np.ndarray:
     """At most `most` of the indices, evenly spaced from the first to the last."""
-    return indices[np.linspace(0, len(indices) - 1, min(most, len(indices))).astype(int)]
+    if len(indices) <= most:
+        return indices
+    return indices[np.linspace(0, len(indices) - 1, most).astype(int)]
 
 
 def typical(values: np.ndarray) -> float:
