@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 import torch
 from ase.build import bulk
+from ase.constraints import FixAtoms
 from safetensors.torch import load
 
 import trainkeel
@@ -154,6 +155,22 @@ def test_a_file_that_has_only_just_changed_is_read_again(data, monkeypatch, capl
     for _ in range(2):
         read_cached([data], DataConfig(), None)
     assert caplog.text.count("Read into the cache") == 2
+
+
+@pytest.mark.parametrize("place", ["a frame that is left out", "a constraint"])
+def test_a_resume_notices_a_change_outside_the_trained_labels(data, tmp_path, place):
+    settings = TINY | {"check.max_left_out": 0.5, "model.fitting.layers": [4]}
+    options = {"data": data, "steps": 1, "settings": settings, "out": tmp_path / "run"}
+    frames = ase.io.read(data, ":")
+    ase.io.write(data, frames)
+    trainkeel.train(**options)
+    if place == "a constraint":
+        frames[0].set_constraint(FixAtoms([0]))
+    else:
+        frames[3].positions[2] += 0.1
+    ase.io.write(data, frames)
+    with pytest.raises(InputError, match=r"data\.extxyz has changed"):
+        trainkeel.train(**options)
 
 
 def entries(tmp_path, array):

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +22,11 @@ LABELS = ("energy", "forces", "virial")
 PER_ATOM = ("species", "positions", "forces", "flags")
 #: The bits of an atom's `flags`, by axis: a constraint holds it, and its force is masked.
 FIXED, MASKED = np.array([[1, 2, 4], [8, 16, 32]], dtype=np.uint8)
+#: What a checksum covers. Stored runs hold such checksums, so the list cannot change.
+_CONTENT = (
+    *("sizes", "species", "positions", "cell", "pbc", "flags", "weight"),
+    *("has", "energy", "forces", "virial", "targets", "state"),
+)
 _BLOCK = 2**14  # atoms
 
 
@@ -65,6 +72,19 @@ class Columns:
         arrays = () if self._content else self.arrays.values()
         hashes = [hashlib.sha256(array.tobytes()).hexdigest() for array in arrays]
         return digest(json.dumps([self._content, hashes, self.notes]))
+
+    def checksums(self) -> dict[str, str]:
+        """For each file, a hash of all the numbers that were read from it."""
+        index = self.arrays["file_index"]
+        hashes: dict[str, Any] = defaultdict(hashlib.sha256)
+        starts = np.flatnonzero(np.diff(index, prepend=-1)).tolist()
+        for start, end in pairwise([*starts, len(index)]):
+            own = hashes[self.notes["files"][index[start]] or "the data in memory"]
+            atoms = slice(self.offsets[start], self.offsets[end])
+            for name in _CONTENT:
+                rows = self.arrays[name][atoms if name in PER_ATOM else slice(start, end)]
+                own.update(np.ascontiguousarray(rows).data)
+        return {file: own.hexdigest()[:20] for file, own in hashes.items()}
 
     def gather(self, name: str, rows: np.ndarray) -> Iterator[np.ndarray]:
         """One array's values for some frames, a block at a time."""

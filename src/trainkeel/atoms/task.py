@@ -193,6 +193,14 @@ class AtomsTask(Task):
             for file, text in split.frames.remember("fingerprint", partial(_hashes, split.frames))
         }
 
+    def checksums(self) -> dict[str, str]:
+        """They also cover constraints, and the frames that the run leaves out or keeps for test."""
+        pieces = (columns for split in self._splits.values() for columns, _ in split.frames.pieces)
+        checksums: dict[str, str] = {}
+        for columns in dict.fromkeys(columns.unmasked or columns for columns in pieces):
+            checksums |= Structures(columns).remember("checksums", columns.checksums)
+        return checksums
+
     def state_dict(self) -> dict[str, Any]:
         return self._tuner.state_dict() if self._tuner else {}
 

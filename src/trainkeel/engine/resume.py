@@ -69,8 +69,10 @@ def check_same_run(
     # Patience counts validations, so with it their interval changes the result.
     counted = now["train.patience"] or now["schedule.name"] == "plateau"
     free = _ADJUSTABLE if counted else (*_ADJUSTABLE, "train.validate_every")
-    changes = _changed_files(saved["checksums"], present["checksums"])
-    changes += _data_changes(saved["data"], present["data"]) + [
+    changes = _data_changes(saved["data"], present["data"])
+    named = {change.partition(" (")[0] for change in changes}
+    files = _changed_files(saved["checksums"], present["checksums"])
+    changes += [f"{file} {how}" for file, how in files.items() if file not in named] + [
         f"{key} was {before[key]}, and is now {now[key]}"
         for key in now
         if before.get(key, now[key]) != now[key] and key not in free and not is_operational(key)
@@ -90,12 +92,12 @@ def check_same_run(
             )
 
 
-def _changed_files(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+def _changed_files(before: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
     """A file that has moved is known by its content. A version 1 checkpoint knows of none."""
     known = set(before.values())
     changed = [file for file in now if before.get(file, now[file]) != now[file]]
     foreign = [file for file in now if known and file not in before and now[file] not in known]
-    return [f"{file} has changed" for file in changed] + [f"{file} is new" for file in foreign]
+    return dict.fromkeys(changed, "has changed") | dict.fromkeys(foreign, "is new")
 
 
 def _data_changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
