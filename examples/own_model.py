@@ -1,7 +1,6 @@
 """A model that trainkeel does not ship: the diffusion constant of a noisy random walk.
 
-python own_model.py                        # again, after any kill, to resume
-torchrun --nproc-per-node=2 own_model.py
+python own_model.py  # again, after any kill, to resume; docs/cluster.md starts it on several ranks
 """
 
 import sys

@@ -5,8 +5,9 @@ import os
 import threading
 from contextlib import contextmanager
 from functools import cache, partial
-from http.server import HTTPServer
+from http.server import HTTPServer, ThreadingHTTPServer
 from unittest import mock
+from urllib.parse import unquote
 
 import fsspec
 
@@ -35,11 +36,47 @@ class Emulator:
     def url(self, key):
         return f"{self.protocol}://{BUCKET}/{key}"
 
+    @contextmanager
+    def allowing(self, rule):
+        """Refuse, as the client reports it, each request for which `rule(key, lists)` is false."""
+        method = {"s3": "_call_s3", "gs": "_call"}[self.protocol]
+        client = type(self.fs)
+        call = getattr(client, method)
+
+        async def checked(fs, verb, *arguments, **options):
+            if self.protocol == "s3":
+                lists = "Key" not in options
+                if not rule(options.get("Key") or options.get("Prefix", ""), lists):
+                    raise PermissionError("Access Denied")
+            else:
+                path, *parts = arguments
+                lists = path == "b/{}/o"
+                key = parts[1] if parts[1:] else unquote(path).partition("/o/")[2].split("?")[0]
+                if not rule(key or options.get("prefix") or "", lists):
+                    validate_response(403, b"Access denied", path, parts)
+            return await call(fs, verb, *arguments, **options)
+
+        from gcsfs.retry import validate_response
+
+        with mock.patch.object(client, method, checked):
+            yield
+
     @property
     def fs(self):
         fs = fsspec.filesystem(self.protocol)
         fs.invalidate_cache()
         return fs
+
+
+@contextmanager
+def website(handler):
+    """The address of a web server on loopback."""
+    with ThreadingHTTPServer((HOST, 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://{HOST}:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 @cache

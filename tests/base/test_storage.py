@@ -1,10 +1,9 @@
 import errno
 import os
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import SimpleHTTPRequestHandler
 from uuid import uuid4
 
 import emulators
@@ -23,6 +22,7 @@ from trainkeel.base.storage import fetch
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch, tmp_path):
     monkeypatch.setattr(retries, "PAUSES", (0, 0))
+    monkeypatch.setenv("no_proxy", emulators.HOST)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
@@ -192,15 +192,12 @@ def test_a_web_server_and_a_local_url(tmp_path):
     (tmp_path / "gap.hdf5.json").write_text("{}")
     assert fetch(f"file://{tmp_path}/gap.hdf5") == tmp_path / "gap.hdf5"
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
-    with ThreadingHTTPServer((emulators.HOST, 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        site = f"http://{emulators.HOST}:{server.server_port}"
+    with emulators.website(handler) as site:
         found = contents(fetch(f"{site}/gap.hdf5").parent)
         assert found == {"gap.hdf5": "weights", "gap.hdf5.json": "{}"}
         assert fetch(f"{site}/gap.hdf5?signature=1").name == "gap.hdf5"
         with pytest.raises(InputError, match="does not exist"):
             fetch(f"{site}/absent.xyz")
-        server.shutdown()
     with pytest.raises(InputError, match="Check the network"):
         fetch(f"{site}/gap.hdf5")
 
@@ -226,3 +223,49 @@ def test_a_missing_extra_or_protocol(monkeypatch):
 def test_every_url_has_its_place_inside_the_cache(parts):
     place = os.path.normpath(storage._place("/".join(["memory://bucket", *parts])))
     assert place.startswith(str(storage.cache_folder() / "remote/memory/bucket"))
+
+
+def test_objects_that_only_mark_a_folder_are_passed_over(url):
+    if url.startswith("memory"):
+        pytest.skip("only a bucket can hold a file and a folder of one name")
+    put(url, {"water": "", "water/set.000": "", "water/set.000/box.npy": "b", "water/nopbc": ""})
+    assert contents(fetch(f"{url}/water")) == {"set.000/box.npy": "b", "nopbc": ""}
+    assert contents(fetch(f"{url}/wat*").parent).keys() == {"water/set.000/box.npy", "water/nopbc"}
+
+
+@pytest.mark.parametrize("protocol", ["s3", "gs"])
+def test_the_rights_to_one_folder_are_enough(protocol):
+    with emulators.running(protocol) as emulator:
+        url = emulator.url("granted/ice")
+        put(url, {"a.xyz": "a"})
+        with emulator.allowing(lambda key, _: key.startswith("granted/ice/")):
+            assert contents(fetch(url)) == {"a.xyz": "a"}
+            assert Remote(f"{url}/empty").files() == {}
+            with pytest.raises(InputError, match="your credentials"):
+                fetch(emulator.url("granted/other"))
+
+
+@pytest.mark.parametrize("protocol", ["s3", "gs"])
+def test_a_model_can_be_read_where_nothing_can_be_listed(protocol):
+    files = {"gap.h5": "weights", "params.json": "{}", "best.safetensors": "weights"}
+    with emulators.running(protocol) as emulator:
+        put(url := emulator.url("models"), files)
+        with emulator.allowing(lambda key, lists: not lists and key.split("/")[-1] in files):
+            fetch(f"{url}/best.safetensors")
+            assert contents(fetch(f"{url}/gap.h5").parent) == files
+
+
+def test_a_download_has_no_time_limit_and_goes_through_the_proxy(tmp_path, monkeypatch):
+    class Proxy(SimpleHTTPRequestHandler):
+        def translate_path(self, path):
+            return str(tmp_path / "a.xyz") if path == address else ""
+
+    (tmp_path / "a.xyz").write_text("a")
+    with emulators.website(Proxy) as proxy:
+        address = f"{proxy}/only-by-proxy.xyz"  # a direct request would give only the path
+        monkeypatch.setenv("http_proxy", proxy)
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        assert fetch(address).read_text() == "a"
+    limits = Remote(address)._fs._session.timeout
+    assert (limits.total, limits.sock_read) == (None, 120)

@@ -3,11 +3,11 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from uuid import uuid4
 
 import numpy as np
 import pytest
@@ -20,24 +20,19 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the worke
 
 TESTS = str(Path(__file__).parents[1])
 ENVIRONMENT = os.environ | {
-    "GLOO_SOCKET_IFNAME": "lo",
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
     "PYTHONPATH": os.pathsep.join(filter(None, [TESTS, os.environ.get("PYTHONPATH")])),
 }
 SETTINGS = TINY | {"train.batch_size": 3, "train.validate_every": 20, "log.every": 1}
 SETTINGS |= {"checkpoint.every": 7, "train.ema": 0.9, "data.valid_fraction": 0.3}
 SETTINGS["optimizer.name"] = "soap"
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+#: With the variable above, these keep everything on loopback.
+RENDEZVOUS = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
 
 
 @contextmanager
-def torchrun(*words, options=("--nproc-per-node=2",), port=None):
-    rendezvous = ["--master-addr=127.0.0.1", f"--master-port={port or free_port()}"]
-    line = [sys.executable, "-m", "torch.distributed.run", *rendezvous, *options, *map(str, words)]
+def torchrun(*words, options=("--nproc-per-node=2",)):
+    line = [sys.executable, "-m", "torch.distributed.run", *RENDEZVOUS, *options, *map(str, words)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(line, env=ENVIRONMENT, **pipes) as agent:
         try:
@@ -102,7 +97,7 @@ def mixed(tmp_path_factory):
             results = frame.calc.results
             del frame[20:]
             frame.calc = type(frame.calc)(frame, **results | {"forces": results["forces"][:20]})
-        frames[4].calc.results["forces"][0, 0] = np.nan
+        frames[5].calc.results["forces"][0, 0] = np.nan
 
     return write_alloys(tmp_path_factory.mktemp("data") / "mixed.extxyz", spoil=spoil)
 
@@ -125,7 +120,7 @@ def test_two_ranks_match_one_and_name_the_bad_sample_once(mixed, unbroken, tmp_p
         assert together.pop("split") == alone.pop("split")
         assert together == pytest.approx(alone, rel=1e-6)
     (incident,) = (json.loads(p.read_text()) for p in two.glob("incidents/*/incident.json"))
-    assert incident["samples"] == [{"file": mixed, "index": 4}]
+    assert incident["samples"] == [{"file": mixed, "index": 5}]
     assert output.count("Quarantined") == output.count("Training:") == 1
     assert "2 ranks share each batch. The first has 3 samples" in output
 
@@ -140,17 +135,25 @@ def test_kill_9_of_one_rank_and_torchrun_restarts_bit_for_bit(mixed, unbroken, t
     assert without_clocks(tmp_path) == without_clocks(unbroken[0])
 
 
-def test_two_nodes_that_share_no_disk_resume_bit_for_bit(mixed, unbroken, tmp_path):
-    @contextmanager
-    def nodes():
-        def node(rank):
-            options = "--nnodes=2", f"--node-rank={rank}", "--nproc-per-node=1"
-            words = training(mixed, tmp_path / str(rank), settings=UNCHECKED)
-            return torchrun(*words, options=options, port=port)
+@contextmanager
+def two_nodes(folder, words, *options):
+    """Two agents, that of rank 0 first: torchrun orders them by their addresses."""
+    options = (
+        "--nnodes=2",
+        "--nproc-per-node=1",
+        f"--rdzv-endpoint={folder / uuid4().hex}",
+        *options,
+    )
+    with (
+        torchrun(*words(0), options=options) as first,
+        torchrun(*words(1), options=(*options, "--local-addr=localhost")) as second,
+    ):
+        yield first, second
 
-        port = free_port()
-        with node(0) as first, node(1) as second:
-            yield first, second
+
+def test_two_nodes_that_share_no_disk_resume_bit_for_bit(mixed, unbroken, tmp_path):
+    def nodes():
+        return two_nodes(tmp_path, lambda n: training(mixed, tmp_path / str(n), settings=UNCHECKED))
 
     with nodes() as (first, second):
         wait_until(logged(tmp_path / "0", 17), first)
@@ -167,12 +170,43 @@ def test_a_signal_to_one_rank_stops_all_for_good_and_one_rank_goes_on(mixed, unb
     options = "--nproc-per-node=2", "--max-restarts=1"
     with torchrun(*training(mixed, tmp_path, settings=UNCHECKED), options=options) as agent:
         wait_until(logged(tmp_path, 10), agent)
+        assert listening_addresses([agent.pid, *workers(agent)]) == {"0100007F"}  # 127.0.0.1
         os.kill(workers(agent)[1], signal.SIGUSR1)
         assert "Resuming" not in finish(agent, succeeds=False)
     status = json.loads((tmp_path / "status.json").read_text())
     assert (status["state"], status["step"] < 60) == ("stopped", True)
     trainkeel.train(data=mixed, steps=60, settings=UNCHECKED, out=tmp_path)
     assert_close(tmp_path, unbroken[0])
+
+
+def test_a_stop_on_two_nodes_waits_for_a_slow_upload_and_is_not_restarted(tmp_path, monkeypatch):
+    monkeypatch.setitem(ENVIRONMENT, "XDG_CACHE_HOME", str(tmp_path / "cache"))
+    words = Path(__file__).with_name("slow_store.py"), tmp_path / "store"
+    with two_nodes(tmp_path, lambda _: words, "--max-restarts=1") as agents:
+        output = "".join([finish(agent, succeeds=False) for agent in agents])
+    assert "Resuming" not in output
+    status = json.loads((tmp_path / "store/status.json").read_text())
+    assert (status["state"], status["step"]) == ("stopped", 4)
+    assert (tmp_path / "store/checkpoints/step-0000000004/manifest.json").exists()
+
+
+def listening_addresses(pids):
+    """As /proc writes them, in hexadecimal."""
+    files = set()
+    for link in (link for pid in pids for link in Path(f"/proc/{pid}/fd").iterdir()):
+        with suppress(OSError):
+            files.add(str(link.readlink()))
+    lines = [
+        line for file in Path("/proc/net").glob("tcp*") for line in file.read_text().split("\n")
+    ]
+    rows = [row for row in map(str.split, lines) if row and row[3] == "0A"]
+    return {row[1].partition(":")[0] for row in rows if f"socket:[{row[9]}]" in files}
+
+
+def test_the_manual_gives_the_options_that_these_tests_use():
+    page = (Path(__file__).parents[2] / "docs/cluster.md").read_text()
+    assert "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1" in page
+    assert " ".join(RENDEZVOUS) in page
 
 
 def test_the_cases_that_need_code_on_each_rank(tmp_path):
@@ -182,13 +216,13 @@ def test_the_cases_that_need_code_on_each_rank(tmp_path):
 
 
 def test_the_slurm_script_saves_and_requeues_when_warned(mixed, tmp_path):
-    """SLURM's two programs are stood in for. torchrun, the signal and the run are real."""
-    for name, body in {"srun": 'exec "$@"', "scontrol": f'echo "$@" >> {tmp_path}/calls'}.items():
+    """SLURM's programs are stood in for. torchrun, the signal and the run are real."""
+    programs = {"srun": 'exec "$@"', "scontrol": f'echo "$@" >> {tmp_path}/calls'}
+    for name, body in (programs | {"squeue": "echo RUNNING"}).items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
     job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "1", "RANKS_PER_NODE": "1", "PATH": path}
-    job |= {"FIRST_NODE": "127.0.0.1", "PORT": str(free_port()), "PET_LOCAL_ADDR": "127.0.0.1"}
     script, run = Path(__file__).parents[2] / "examples/train.sbatch", tmp_path / "run"
     line = ["bash", script, run, "--data", mixed, "--steps", "100000", *flags(UNCHECKED)]
     with subprocess.Popen(line, env=ENVIRONMENT | job, stderr=subprocess.DEVNULL) as batch:

@@ -9,16 +9,19 @@ import time
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from unittest import mock
 from uuid import uuid4
 
 import emulators
 import pytest
-from support import TINY, command, flags, records, same, weights
+from support import TINY, Regression, command, flags, records, same, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import trainkeel
 from trainkeel.base.errors import InputError
 from trainkeel.base.remote import Remote
+from trainkeel.engine import keeper
+from trainkeel.engine.mirror import local_folder
 
 #: With a constant rate, a run that is stopped at any step can be compared with one of that length.
 SETTINGS = TINY | {
@@ -128,3 +131,46 @@ def test_on_an_empty_disk_a_run_is_extended_and_a_different_one_refused(alloy_fi
     assert json.loads(remote.read("status.json"))["state"] == "done"
     whole = train(steps=6, out=tmp_path / "whole").out
     assert same(weights(tmp_path / "remote"), weights(whole))
+
+
+def small_run(out):
+    config = {"train": {"steps": 5}, "log": {"tensorboard": False}}
+    return trainkeel.Trainer(Regression(), config, out=out).run()
+
+
+def test_a_run_needs_rights_to_its_own_folder_only():
+    with emulators.running("s3") as emulator:
+        key = f"runs/{uuid4().hex}"
+        with emulator.allowing(lambda asked, _: asked.startswith(f"{key}/")):
+            small_run(emulator.url(key))
+        names = Remote(emulator.url(key)).files()
+    assert "status.json" in names
+    assert not [name for name in names if name.startswith(".")]
+
+
+@pytest.mark.parametrize(("method", "verb"), [("put", "write to"), ("remove", "delete in")])
+def test_a_store_that_refuses_is_found_before_the_first_step(method, verb):
+    url = f"memory://bucket/{uuid4().hex}"
+    refusing = mock.patch.object(Remote, method, side_effect=OSError("Forbidden: no"))
+    with refusing, pytest.raises(InputError, match=f"cannot {verb} {url}: Forbidden"):
+        small_run(url)
+    assert not (local_folder(url) / "status.json").exists()
+    assert small_run(url).state == "done"
+
+
+def test_a_run_whose_last_upload_failed_is_not_done_until_it_is_sent(monkeypatch):
+    url, put = f"memory://bucket/{uuid4().hex}", Remote.put
+
+    def no_models(remote, path, name):
+        if name == "best.safetensors":
+            raise PermissionError("the token has expired")
+        put(remote, path, name)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Remote, "put", no_models)
+        patch.setattr(keeper, "_SHORT_PATIENCE", 0.0)
+        with pytest.raises(trainkeel.GaveUp, match=r"not up to date: the token has expired"):
+            small_run(url)
+    small_run(url)
+    assert json.loads(Remote(url).read("status.json"))["state"] == "done"
+    assert "best.safetensors" in Remote(url).files()

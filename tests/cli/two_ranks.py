@@ -4,6 +4,7 @@ import os
 import sys
 from copy import deepcopy
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -157,14 +158,37 @@ def guard_around_ddp(ranks):
     guard.load_state_dict(ranks.lead(guard.state_dict))
 
 
-dist.init_process_group("gloo")
-with ranks_module.joined() as both:
+def batches_of_a_users_class_stay_on_their_rank(ranks):
+    model = DistributedDataParallel(small_net())
+    x, y = regression_data()
+    x[[171, 250], 0] = torch.nan
+
+    def loss(batch):
+        return mse_loss(model(batch.x), batch.y)
+
+    def select(batch, positions):
+        return SimpleNamespace(x=batch.x[positions], y=batch.y[positions])
+
+    guard = trainkeel.Guard(model, torch.optim.Adam(model.parameters(), lr=0.01), select=select)
+    for step in range(20):
+        if step == 13:
+            guard.load_state_dict(ranks.lead(guard.state_dict))
+        ids = (torch.arange(8) + 16 * step + 8 * ranks.rank) % len(x)
+        guard.step(loss, SimpleNamespace(x=x[ids], y=y[ids]), ids=ids)
+    assert [[sample.index for sample in found.samples] for found in guard.incidents] == [
+        [171],
+        [250],
+    ]
+
+
+no_pickles = mock.patch.object(dist.distributed_c10d, "_unpickler", side_effect=AssertionError)
+with no_pickles, ranks_module.joined() as both:
     for case in (
         trouble_on_one_rank,
         guard_around_ddp,
+        batches_of_a_users_class_stay_on_their_rank,
         every_model,
         deepmd_batches_are_for_each_rank,
     ):
         case(both)
     (FOLDER / f"passed-{both.rank}").touch()
-dist.destroy_process_group()

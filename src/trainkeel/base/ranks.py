@@ -2,14 +2,14 @@
 
 Every rank holds the same state and takes the same decisions, so all make these calls in the same
 order. What can fail on one rank alone runs inside `each`, which makes it fail on all.
+What they send must be something that `messages` can hold.
 """
 
 import builtins
-import os
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
@@ -17,9 +17,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 from torch import distributed as dist
-from torch.distributed.rendezvous import rendezvous
+from torch.nn.functional import pad
 from torch.utils._python_dispatch import _disable_current_modes
 
+from trainkeel.base import launch, messages
 from trainkeel.base.errors import GaveUp, InputError, RankLost
 
 T = TypeVar("T")
@@ -40,15 +41,16 @@ class Ranks:
     rank: int = 0
     size: int = 1
     #: A gloo group, for small messages, and the group for tensors.
-    messages: Any = None
+    control: Any = None
     tensors: Any = None
 
     @classmethod
     def of(cls, group: Any = None) -> "Ranks":
         """Of a process group that exists. All of its ranks must call this."""
         members = dist.get_process_group_ranks(group or dist.group.WORLD)
-        messages = dist.new_group(members, _PATIENCE, "gloo", use_local_synchronization=True)
-        return cls(dist.get_rank(group), len(members), messages, group)
+        with launch.on_loopback_if_one_node():
+            control = dist.new_group(members, _PATIENCE, "gloo", use_local_synchronization=True)
+        return cls(dist.get_rank(group), len(members), control, group)
 
     @property
     def leads(self) -> bool:
@@ -94,11 +96,16 @@ class Ranks:
 
     def lead(self, action: Callable[[], T]) -> T:
         """Run on the leader alone. All get the result, or the error."""
-        box: list[Any] = [self.everywhere(lambda: action() if self.leads else None)]
-        if self.size > 1:
-            with _talking():
-                dist.broadcast_object_list(box, group=self.messages, group_src=0)
-        return box[0]
+        result: Any = self.everywhere(lambda: action() if self.leads else None)
+        if self.size == 1:
+            return result
+        with _talking():
+            sent = _packed(result)
+            length = _length(sent)
+            dist.broadcast(length, group=self.control, group_src=0)
+            content = sent if self.leads else sent.new_empty(int(length))
+            dist.broadcast(content, group=self.control, group_src=0)
+            return result if self.leads else _unpacked(content)
 
     def add_up(self, tensors: Sequence[Tensor]) -> None:
         """In place, each becomes its sum over the ranks."""
@@ -110,19 +117,19 @@ class Ranks:
                 tensor.copy_(part.view(tensor.shape))
 
     def _exchange(self, message: T) -> list[T]:
-        messages = [message] * self.size
-        if self.size > 1:
-            with _talking():
-                dist.all_gather_object(messages, message, self.messages)
-        return messages
+        if self.size == 1:
+            return [message]
+        with _talking():
+            sent = _packed(message)
+            lengths = sent.new_zeros(self.size, 1, dtype=torch.long)
+            dist.all_gather(list(lengths), _length(sent), self.control)
+            rows = sent.new_empty(self.size, int(lengths.max()))
+            dist.all_gather(list(rows), pad(sent, (0, rows.shape[1] - len(sent))), self.control)
+            return [_unpacked(row[: int(n)]) for row, n in zip(rows, lengths, strict=True)]
 
 
 ALONE = Ranks()
 _joined = [ALONE]
-
-
-def world_size() -> int:
-    return int(os.environ.get("WORLD_SIZE") or 1)
 
 
 def present() -> Ranks:
@@ -133,21 +140,23 @@ def present() -> Ranks:
 @contextmanager
 def joined() -> Iterator[Ranks]:
     """Meet the other ranks, if torchrun started any."""
-    if present() is not ALONE or world_size() == 1:
+    launch.refuse_copies()
+    if present() is not ALONE or launch.world_size() == 1:
         yield present()
         return
-    if ours := not dist.is_initialized():
-        store, rank, size = next(rendezvous("env://"))
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        store = dist.PrefixStore(_fresh_prefix(store, rank, size), store)  # type: ignore[attr-defined]
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-    _joined.append(Ranks.of())
-    try:
-        yield present()
-    finally:
-        _joined.pop()
-        if ours:
-            dist.destroy_process_group()
+    with launch.on_loopback_if_one_node():  # for the whole run, as NCCL connects at its first use
+        if ours := not dist.is_initialized():
+            store, rank, size = launch.open_store()
+            backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+            store = dist.PrefixStore(_fresh_prefix(store, rank, size), store)  # type: ignore[attr-defined]
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        _joined.append(Ranks.of())
+        try:
+            yield present()
+        finally:
+            _joined.pop()
+            if ours:
+                dist.destroy_process_group()
 
 
 def _fresh_prefix(store: Any, rank: int, size: int) -> str:
@@ -179,13 +188,26 @@ def _talking() -> Iterator[None]:
         raise RankLost(str(error).splitlines()[0][:300]) from None
 
 
+def _packed(value: object) -> Tensor:
+    return torch.frombuffer(bytearray(messages.dumps(value)), dtype=torch.uint8)
+
+
+def _length(content: Tensor) -> Tensor:
+    return content.new_tensor([len(content)], dtype=torch.long)
+
+
+def _unpacked(content: Tensor) -> Any:
+    return messages.loads(content.numpy().tobytes())
+
+
 def _revived(failure: _Failure, rank: int) -> Exception:
     kind = _KINDS.get(failure.kind) or getattr(builtins, failure.kind, None)
     place = f"on rank {rank}: " if rank else ""
-    try:
-        return kind(place + failure.message)  # type: ignore[misc]
-    except TypeError:
-        return RuntimeError(f"{place}{failure.kind}: {failure.message}")
+    # The name comes from another process, and the builtins hold functions too.
+    if isinstance(kind, type) and issubclass(kind, Exception):
+        with suppress(TypeError):
+            return kind(place + failure.message)
+    return RuntimeError(f"{place}{failure.kind}: {failure.message}")
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:

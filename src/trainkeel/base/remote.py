@@ -7,7 +7,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from trainkeel.base.errors import InputError
@@ -17,6 +17,8 @@ from trainkeel.base.retries import http_status, may_pass
 #: With the extra that each needs. They have no folders, and show an object whole or not at all.
 _BUCKETS = {"gs": "gcs", "gcs": "gcs", "s3": "s3", "s3a": "s3"}
 _VERSIONS = ("generation", "ETag", "etag", "LastModified", "Last-Modified", "mtime", "created")
+#: Seconds that a web server may take to accept a connection, and may then stay silent.
+_CONNECT_TIMEOUT, _READ_TIMEOUT = 30.0, 120.0
 _QUIET = logging.NullHandler()
 
 
@@ -44,10 +46,11 @@ class Remote:
 
         self.name = shown(url)
         self._extra = _BUCKETS.get(url.partition("://")[0])
+        self._on_web = url.startswith(("http://", "https://"))
         # Or Python prints the traceback that gcsfs logs for each failure.
         logging.getLogger("gcsfs").addHandler(_QUIET)
         try:
-            self._fs, self._root = fsspec.url_to_fs(url)
+            self._fs, self._root = fsspec.url_to_fs(url, **_client_options(url))
         except ImportError as error:
             cure = f'Run `pip install ".[{self._extra}]"` in the clone.' if self._extra else error
             raise InputError(f"{self.name} needs a package that is missing. {cure}") from None
@@ -59,17 +62,20 @@ class Remote:
     def file(self, name: str = "") -> Entry | None:
         self._fs.invalidate_cache()
         try:
-            info = self._fs.info(self._path(name))
+            with _plain_refusals():
+                info = self._fs.info(self._path(name))
         except FileNotFoundError as error:
             cause = error.__cause__ or error  # HTTP reports every failure so
             if may_pass(cause):
                 raise ConnectionError(reason(cause)) from error
-            if http_status(cause) in (401, 403):
+            if is_refusal(cause):
                 raise PermissionError("access is refused") from error
             return None
         return _entry(info) if info["type"] == "file" else None
 
     def files(self, folder: str = "", *, deep: bool = True) -> dict[str, Entry]:
+        if self._on_web:  # fsspec would take the links of a page for a listing
+            return {}
         self._fs.invalidate_cache()
         root, found = self._path("").rstrip("/") + "/", {}
         for info in self._list(self._path(folder).rstrip("/"), deep):
@@ -77,12 +83,30 @@ class Remote:
             # Consoles mark folders with keys that end in a slash, and a key may even hold "..".
             if info["name"].startswith(root) and not {"", ".", ".."} & set(name.split("/")):
                 found[name] = _entry(info)
-        return found
+        # Other tools mark a folder with an empty object that has the folder's name.
+        folders = {str(parent) for name in found for parent in PurePosixPath(name).parents}
+        return {name: entry for name, entry in found.items() if entry.size or name not in folders}
+
+    def contents(self, name: str = "") -> dict[str, Entry]:
+        """The file of this name, or else the files in the folder of this name."""
+        try:
+            entry = self.file(name)
+        except PermissionError:  # the rights to a folder do not cover its own name
+            if found := self.files(name):
+                return found
+            raise
+        if entry is None:
+            return self.files(name)
+        with suppress(PermissionError):
+            if not entry.size and (found := self.files(name)):  # it only marks the folder
+                return found
+        return {name: entry}
 
     def _list(self, path: str, deep: bool) -> Iterator[dict[str, Any]]:
         flat = self._extra and deep  # one request for each thousand objects
         try:
-            infos = self._fs.find(path, detail=True).values() if flat else self._fs.ls(path, True)
+            with _plain_refusals():
+                infos = self._objects(path) if flat else self._fs.ls(path, True)
         except (FileNotFoundError, NotADirectoryError):
             return
         for info in infos:
@@ -90,6 +114,11 @@ class Remote:
                 yield info
             elif deep and not flat and info["name"].rstrip("/") != path:
                 yield from self._list(info["name"].rstrip("/"), deep)
+
+    def _objects(self, folder: str) -> list[dict[str, Any]]:
+        """By prefix, since for an empty folder both clients would go on to look outside it."""
+        bucket, _, key = folder.partition("/")
+        return list(self._fs.find(bucket, prefix=key and f"{key}/", detail=True).values())
 
     def require_bucket(self) -> None:
         if self._extra:
@@ -145,6 +174,45 @@ class Remote:
 
     def _path(self, name: str) -> str:
         return f"{self._root.rstrip('/')}/{name}" if name else self._root
+
+
+def _client_options(url: str) -> dict[str, Any]:
+    """By protocol, our defaults for aiohttp under the user's own fsspec settings.
+
+    Left alone, aiohttp ignores the proxy in the environment, and ends any download after 5 minutes.
+    """
+    from fsspec.config import conf
+
+    options = {}
+    for protocol in re.findall(r"(?:^|::)(https?|gs|gcs)://", url):
+        defaults: dict[str, Any] = {"trust_env": True}
+        key, names = "session_kwargs", ("gs", "gcs")  # gcsfs sets timeouts of its own
+        if protocol.startswith("http"):
+            from aiohttp import ClientTimeout
+
+            key, names = "client_kwargs", ("http", "https")
+            limits = ClientTimeout(None, sock_connect=_CONNECT_TIMEOUT, sock_read=_READ_TIMEOUT)
+            defaults["timeout"] = limits
+        for name in names:
+            defaults |= conf.get(name, {}).get(key) or {}
+        options[protocol] = {key: defaults}
+    return options
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Tell whether a store has denied access. gcsfs says so only in the text of an `OSError`."""
+    is_forbidden = isinstance(error, OSError) and str(error).startswith("Forbidden")
+    return is_forbidden or isinstance(error, PermissionError) or http_status(error) in (401, 403)
+
+
+@contextmanager
+def _plain_refusals() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if type(error) is OSError and is_refusal(error):
+            raise PermissionError(reason(error)) from error
+        raise
 
 
 def reason(error: BaseException) -> str:

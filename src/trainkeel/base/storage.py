@@ -51,22 +51,25 @@ def _fetch(remote: Remote, url: str, beside: tuple[str, ...]) -> Path:
     local, on_web = _place(url), url.startswith(("http://", "https://"))
     parent, _, name = url.rpartition("/")
     # A question mark would begin a query, so such a name is only ever a pattern.
-    if (on_web or "?" not in url) and (entry := remote.file()):
-        _copy(remote, {"": entry}, local)
-        if (patterns := [*_sidecars(name), *beside]) and "?" not in url:
-            try:
-                _copy_beside(Remote(parent), patterns, local.parent, on_web)
-            except PermissionError:  # also S3's word for a missing file, to one who may not list
-                log.info("The files beside %s may not be read, so it comes alone.", remote.name)
-        return local
-    if not on_web and glob.has_magic(url):
+    if not on_web and glob.has_magic(url) and ("?" in url or not _is_file(remote)):
         return _fetch_pattern(url)
-    if on_web or not (found := remote.files()):
+    if "" in (found := remote.contents()):
+        _copy(remote, found, local)
+        if (patterns := [*_sidecars(name), *beside]) and "?" not in url:
+            _copy_beside(Remote(parent), patterns, local.parent, on_web)
+        return local
+    if not found:
         remote.require_bucket()
         raise InputError(f"{remote.name} does not exist.")
     _drop([local], found, local)
     _copy(remote, found, local)
     return local
+
+
+def _is_file(remote: Remote) -> bool:
+    with suppress(PermissionError):  # S3's word for a missing file, to one who may list only a part
+        return remote.file() is not None
+    return False
 
 
 def _fetch_pattern(url: str) -> Path:
@@ -97,13 +100,14 @@ def _sidecars(name: str) -> list[str]:
 def _copy_beside(remote: Remote, patterns: list[str], folder: Path, on_web: bool) -> None:
     found: dict[str, Entry] = {}
     for pattern in patterns:
-        if glob.has_magic(pattern):
-            near = {} if on_web else remote.files(deep=False)
-            found |= {name: entry for name, entry in near.items() if fnmatchcase(name, pattern)}
-        elif entry := remote.file(pattern):
-            found[pattern] = entry
-        elif not on_web:
-            found |= remote.files(pattern)
+        try:
+            if glob.has_magic(pattern):
+                near = remote.files(deep=False)
+                found |= {name: entry for name, entry in near.items() if fnmatchcase(name, pattern)}
+            else:
+                found |= remote.contents(pattern)
+        except PermissionError:  # also a store's word for a missing file, to one who may not list
+            log.info("%s/%s is missing or may not be read.", remote.name, pattern)
     if not on_web:
         _drop([path for pattern in patterns for path in folder.glob(pattern)], found, folder)
     _copy(remote, found, folder)

@@ -34,6 +34,12 @@ def dump(kind: str, tree: Any, path: Path) -> None:
 
 
 def _encode(kind: str, tree: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
+    outline, tensors = split(tree)
+    return tensors, {"trainkeel": json.dumps({**stamp(kind), "tree": outline})}
+
+
+def split(tree: Any) -> tuple[Any, dict[str, Tensor]]:
+    """Give an outline of the tree that JSON can hold, and the tensors that the outline names."""
     stored: dict[str, Tensor] = {}
     storages: set[int] = set()
 
@@ -49,9 +55,9 @@ def _encode(kind: str, tree: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
             storages.add(storage)
             return {"tensor" if isinstance(node, Tensor) else "array": name}
         if isinstance(node, Mapping):
-            return {"dict": [[encode(k, name), encode(v, _join(name, k))] for k, v in node.items()]}
+            return {"dict": [[encode(k, name), encode(v, _path(name, k))] for k, v in node.items()]}
         if isinstance(node, list | tuple):
-            items = [encode(item, _join(name, i)) for i, item in enumerate(node)]
+            items = [encode(item, _path(name, i)) for i, item in enumerate(node)]
             return items if isinstance(node, list) else {"tuple": items}
         if isinstance(node, np.generic):
             node = node.item()
@@ -59,8 +65,7 @@ def _encode(kind: str, tree: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
             return node
         raise TypeError(f"{name} is a {type(node).__name__}, which is neither a tensor nor JSON")
 
-    header = json.dumps({**stamp(kind), "tree": encode(tree, "")})
-    return stored, {"trainkeel": header}
+    return encode(tree, ""), stored
 
 
 def load(kind: str, path: Path) -> Any:
@@ -70,28 +75,29 @@ def load(kind: str, path: Path) -> Any:
             header = json.loads((file.metadata() or {}).get("trainkeel", "{}"))
             version = version_of(kind, header, path)
             # Cloned, so that nothing depends on the file or on its alignment.
-            tree = _decode(header["tree"], lambda name: file.get_tensor(name).clone())
+            tree = join(header["tree"], lambda name: file.get_tensor(name).clone())
         return upgrade(kind, tree, version)
     except (OSError, SafetensorError, KeyError, json.JSONDecodeError) as error:
         raise InputError(f"{path} cannot be read as a trainkeel {kind}: {error}") from None
 
 
-def _join(prefix: str, key: Any) -> str:
+def _path(prefix: str, key: Any) -> str:
     return f"{prefix}/{key}" if prefix else str(key)
 
 
-def _decode(node: Any, fetch: Callable[[str], Tensor]) -> Any:
+def join(node: Any, fetch: Callable[[str], Tensor]) -> Any:
+    """Undo `split`. `fetch` gives a tensor by its name."""
     match node:
         case {"tensor": name}:
             return fetch(name)
         case {"array": name}:
             return fetch(name).numpy()
         case {"dict": pairs}:
-            return {_decode(key, fetch): _decode(value, fetch) for key, value in pairs}
+            return {join(key, fetch): join(value, fetch) for key, value in pairs}
         case {"tuple": items}:
-            return tuple(_decode(item, fetch) for item in items)
+            return tuple(join(item, fetch) for item in items)
         case list():
-            return [_decode(item, fetch) for item in node]
+            return [join(item, fetch) for item in node]
     return node
 
 
@@ -101,7 +107,7 @@ def named_tensors(tree: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
         yield name, tree
     elif isinstance(tree, Mapping | list | tuple):
         for key, node in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from named_tensors(node, _join(name, key))
+            yield from named_tensors(node, _path(name, key))
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:

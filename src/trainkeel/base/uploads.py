@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from trainkeel.base.files import PARTIAL
-from trainkeel.base.remote import Entry, Remote, reason
+from trainkeel.base.remote import Entry, Remote, is_refusal, reason
 
 log = logging.getLogger("trainkeel")
 
@@ -36,6 +36,8 @@ class Uploader:
         self.patience = patience
         #: After the exit: whether the remote folder has everything.
         self.complete = True
+        #: Whether the last round failed because the store denied access.
+        self.is_refused = False
         self._outbox = local / ".outbox"
         self._sent: dict[str, Stamp] = {}
         self._failure: str | None = None
@@ -68,13 +70,17 @@ class Uploader:
         finally:
             self._abandoned.set()
             if not self.complete:
-                log.warning(self._what_is_left())
+                log.warning(self.what_is_left())
 
     @property
     def _limit(self) -> float:
         return self.patience() if callable(self.patience) else self.patience
 
-    def _what_is_left(self) -> str:
+    @property
+    def is_failing(self) -> bool:
+        return self._failure is not None
+
+    def what_is_left(self) -> str:
         why = self._failure or "the upload did not finish in time"
         return f"{self.remote.name} is not up to date: {why}. The rest is only in {self.local}."
 
@@ -113,13 +119,13 @@ class Uploader:
                     f"Could not upload to {self.remote.name}: {reason(error)}. "
                     "The files are safe here, and it will be tried again."
                 )
-            self._failure = reason(error)
+            self._failure, self.is_refused = reason(error), is_refusal(error)
             return False
         finally:
             shutil.rmtree(self._outbox, ignore_errors=True)
         if self._failure:
             log.info("Uploads to %s work again.", self.remote.name)
-        self._failure = None
+        self._failure, self.is_refused = None, False
         return True
 
     def _round(self) -> None:

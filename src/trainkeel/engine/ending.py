@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 
-from trainkeel.base import formats
+from trainkeel.base import formats, launch
 from trainkeel.base.errors import GaveUp
-from trainkeel.engine import process
 from trainkeel.engine.keeper import HURRIED, Keeper, Outcome, Stage
 from trainkeel.engine.review import review_of, review_text
 from trainkeel.engine.run_folder import BEST, REPORT
@@ -49,6 +48,13 @@ def stopped(keeper: Keeper, cause: str) -> Outcome:
     return _end(keeper, "stopped", f"Stopped by {cause}. {resumption}")
 
 
+def delivered(keeper: Keeper, outcome: Outcome) -> Outcome:
+    """A run is done only once its result is where it was asked for."""
+    if (missing := keeper.close()) and outcome.state == "done":
+        raise GaveUp(f"{missing} Training is done; the same command on this machine uploads it.")
+    return outcome
+
+
 @contextmanager
 def noting_failure(keeper: Keeper) -> Iterator[None]:
     try:
@@ -56,6 +62,7 @@ def noting_failure(keeper: Keeper) -> Iterator[None]:
     except GaveUp as error:
         keeper.state.keep_proven_model()
         _end(keeper, "gave_up", str(error))
+        keeper.close()
         raise
     except BaseException as error:
         _end(keeper, "failed", f"{type(error).__name__}: {error}")
@@ -64,12 +71,10 @@ def noting_failure(keeper: Keeper) -> Iterator[None]:
 
 def earlier(keeper: Keeper) -> Outcome | None:
     """torchrun takes any exit but 0 for a crash. A run that ended on purpose stays ended."""
-    status, launch = keeper.ranks.lead(lambda: (keeper.folder.status(), process.launch()))
+    status, now = keeper.ranks.lead(lambda: (keeper.folder.status(), launch.current()))
     before = status.get("launch") or {}
-    if not launch or before.get("agent") != launch["agent"]:
-        return None
-    meant = status["state"] in ("stopped", "gave_up")
-    if not (meant and before["restarts"] < launch["restarts"]):
+    is_restart = now and before.get("agent") == now["agent"] and before != now
+    if not is_restart or status["state"] not in ("stopped", "gave_up"):
         return None
     if status["state"] == "gave_up":
         raise GaveUp(status["reason"])

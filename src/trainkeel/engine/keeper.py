@@ -12,11 +12,11 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
+from trainkeel.base import launch
 from trainkeel.base.errors import InputError
 from trainkeel.base.group_errors import Groups
 from trainkeel.base.ranks import Ranks
 from trainkeel.base.remote import is_url
-from trainkeel.engine import process
 from trainkeel.engine.checkpoints import Checkpoints
 from trainkeel.engine.config import EngineConfig
 from trainkeel.engine.mirror import Mirror, local_folder
@@ -29,8 +29,9 @@ from trainkeel.tracking.tracker import Tracker
 Stage = Literal["running", "done", "stopped", "gave_up", "failed"]
 #: Endings after which the process may soon be killed.
 HURRIED = ("stopped", "failed")
-#: Seconds to wait for the last upload. torchrun kills its workers 30 s after a signal.
-_UPLOAD_PATIENCE, _HURRIED_PATIENCE = 600.0, 15.0
+#: Seconds to wait for the last upload. The second is for a store that is failing, if the run was
+#: told to stop or the store refuses it.
+_UPLOAD_PATIENCE, _SHORT_PATIENCE = 600.0, 15.0
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,10 @@ class Keeper:
         self._identity: Mapping[str, Any] = {}
         self._held = ExitStack()
         self._mirror = None
-        self._patience = _UPLOAD_PATIENCE
+        self._is_hurried = False
         if ranks.leads and is_url(os.fspath(out)):
             keep = config.checkpoint.keep
-            self._mirror = Mirror(self.folder.path, os.fspath(out), lambda: self._patience, keep)
+            self._mirror = Mirror(self.folder.path, os.fspath(out), self._patience, keep)
 
     @contextmanager
     def holding(self) -> Iterator[None]:
@@ -75,9 +76,28 @@ class Keeper:
     def _hold(self) -> None:
         if self._mirror:
             self._mirror.pull()
+            self._mirror.require_rights()
         self._held.enter_context(self.folder.locked())
         if self._mirror:
             self._held.enter_context(self._mirror)
+
+    def close(self) -> str | None:
+        """Close the logs and wait for the last upload. If that failed, say what is missing.
+
+        All ranks wait, because torchrun ends the others as soon as one exits with a status but 0.
+        """
+
+        def close() -> str | None:
+            self._held.close()
+            mirror = self._mirror
+            return mirror.what_is_left() if mirror and not mirror.complete else None
+
+        return self.ranks.lead(close)
+
+    def _patience(self) -> float:
+        mirror = self._mirror
+        is_futile = mirror and mirror.is_failing and (self._is_hurried or mirror.is_refused)
+        return _SHORT_PATIENCE if is_futile else _UPLOAD_PATIENCE
 
     def newest(self) -> dict[str, Any] | None:
         """The checkpoint to resume from."""
@@ -195,10 +215,9 @@ class Keeper:
             self.folder.path,
             groups or {},
         )
-        where = {"out": str(outcome.out), "launch": process.launch()}
+        where = {"out": str(outcome.out), "launch": launch.current()}
         self.folder.write_status(asdict(outcome) | where)
-        if stage in HURRIED:
-            self._patience = _HURRIED_PATIENCE
+        self._is_hurried = stage in HURRIED
         if self._mirror and self.tracker:
             self._mirror.poke()
         return outcome

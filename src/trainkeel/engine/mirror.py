@@ -5,18 +5,19 @@ import os
 import re
 import socket
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from uuid import uuid4
 
 from trainkeel.base.caching import cache_folder, digest, one_at_a_time
 from trainkeel.base.errors import InputError
 from trainkeel.base.migrations import stamp
-from trainkeel.base.remote import Entry, is_url, shown
+from trainkeel.base.remote import Entry, is_url, reason, shown
 from trainkeel.base.retries import with_retries
 from trainkeel.base.uploads import Displaced, Patience, Stamp, Uploader, local_files
 from trainkeel.engine import remote_run
 from trainkeel.engine.checkpoints import MANIFEST, STATE
 from trainkeel.engine.config import CheckpointConfig
-from trainkeel.engine.remote_run import LEASE, REWOUND, STATUS, UNSHARED, Record, checkpoints
+from trainkeel.engine.remote_run import LEASE, PROBE, REWOUND, STATUS, UNSHARED, Record, checkpoints
 
 
 def local_folder(out: str | os.PathLike[str]) -> Path:
@@ -38,8 +39,8 @@ def pulled(out: str | os.PathLike[str]) -> Path:
 class Mirror(Uploader):
     """`pull`, then enter, then `poke` after each checkpoint and each change of status.
 
-    Nothing is written remotely before the first `poke`, which must wait until the run has been
-    accepted as the one that the folder holds. The exit waits for at most `patience` seconds.
+    Nothing in the remote folder changes before the first `poke`, which must wait until the run has
+    been accepted as the one that the folder holds. The exit waits for at most `patience` seconds.
     """
 
     def __init__(
@@ -63,6 +64,24 @@ class Mirror(Uploader):
         """
         with self.remote.reading(), one_at_a_time(self.local / ".pull"):
             with_retries(lambda: remote_run.pull(self.remote, self.local))
+
+    def require_rights(self) -> None:
+        """Write and delete a small file, so that no run trains for a store that would refuse it."""
+        name = f"{PROBE}{self._writer}"
+        with TemporaryDirectory(prefix=".probe", dir=self.local) as folder:
+            (probe := Path(folder, name)).write_text("A test of the right to write.\n")
+            steps = {
+                "write to": lambda: self.remote.put(probe, name),
+                "delete in": lambda: self.remote.remove(name),
+            }
+            for verb, step in steps.items():
+                try:
+                    with_retries(step)
+                except Exception as error:  # each client has exceptions of its own
+                    raise InputError(
+                        f"cannot {verb} {self.remote.name}: {reason(error)}. A run needs to list, "
+                        "read, write and delete there (docs/storage.md). Or choose another --out."
+                    ) from None
 
     def _round(self) -> None:
         """In an order that leaves a run to resume, wherever it is cut off."""

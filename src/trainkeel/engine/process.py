@@ -36,13 +36,6 @@ def half_dtype(config: TrainConfig) -> torch.dtype | None:
     return config.mixed_precision and getattr(torch, config.mixed_precision)
 
 
-def launch() -> dict[str, Any] | None:
-    """Which torchrun started this process, and how often it has restarted its workers."""
-    if (restarts := os.environ.get("TORCHELASTIC_RESTART_COUNT")) is None:
-        return None
-    return {"agent": f"{platform.node()}:{os.getppid()}", "restarts": int(restarts)}
-
-
 @contextmanager
 def torch_settings(config: TrainConfig, device: torch.device) -> Iterator[None]:
     """Threads, deterministic algorithms, and a random state of the run's own."""

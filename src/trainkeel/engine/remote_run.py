@@ -25,6 +25,8 @@ from trainkeel.engine.run_folder import BEST, LAST, RunFolder
 log = logging.getLogger("trainkeel")
 
 LEASE, STATUS = "writer.json", "status.json"
+#: How the name of the file begins with which a start tries its rights. A kill may leave one.
+PROBE = ".probe-"
 #: They speak to the processes on one machine.
 UNSHARED = ("lock", "STOP", LEASE)
 #: What a resume cuts back. One side's files here replace the other's, and do not add to them.
@@ -66,7 +68,7 @@ def read_lease(remote: Remote, there: dict[str, Entry]) -> dict[str, str]:
             if formats.is_run_file(content):
                 found = json.loads(content)
                 return {key: str(found.get(key, "")) for key in ("run", "writer", "process")}
-    if names := sorted(there.keys() - {LEASE + PARTIAL}):
+    if names := sorted(n for n in there if n != LEASE + PARTIAL and not n.startswith(PROBE)):
         raise InputError(
             f"{remote.name} holds a {names[0]} that no trainkeel run wrote. Choose another --out."
         )
@@ -76,8 +78,9 @@ def read_lease(remote: Remote, there: dict[str, Entry]) -> dict[str, str]:
 def pull(remote: Remote, local: Path) -> None:
     there = remote.files()
     if not there:
-        if remote.file():
-            raise InputError(f"{remote.name} is a file. Give --out a folder.")
+        with suppress(PermissionError):  # the folder's own name lies outside the folder
+            if (entry := remote.file()) and entry.size:  # an empty one marks a folder
+                raise InputError(f"{remote.name} is a file. Give --out a folder.")
         remote.require_bucket()
     lease, record = read_lease(remote, there), Record.read(local)
     known = record.damaged if lease.get("writer") == record.writer else []

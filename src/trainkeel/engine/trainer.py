@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from trainkeel.base.console import speaking
-from trainkeel.base.ranks import joined, world_size
+from trainkeel.base.launch import world_size
+from trainkeel.base.ranks import joined
 from trainkeel.base.settings import parse
 from trainkeel.engine import ending, process
 from trainkeel.engine.config import EngineConfig
@@ -52,14 +53,15 @@ class Trainer:
 
         Raises:
             InputError: The folder is in use, or holds a different run.
-            GaveUp: The run cannot be kept alive. Its best model is intact.
+            GaveUp: The run cannot be kept alive, or its last upload failed. The best model is kept.
         """
         with self._session() as stop:
             if outcome := ending.earlier(self._keeper):
                 return outcome
             self._open()
             with ending.noting_failure(self._keeper):
-                return self._loop(stop)
+                outcome = self._loop(stop)
+            return ending.delivered(self._keeper, outcome)
 
     def _loop(self, stop: process.StopRequests) -> Outcome:
         state, keeper = self._state, self._keeper
@@ -123,9 +125,10 @@ class Trainer:
             self._keeper = keeper = Keeper(self._out, self._config, self._ranks)
             limit = self._config.train.max_time
             with (
+                # Outermost, so that no signal cuts the last upload short.
+                process.StopRequests(keeper.folder.path, limit and self._started + limit) as stop,
                 keeper.holding(),
                 process.torch_settings(self._config.train, self._device),
-                process.StopRequests(keeper.folder.path, limit and self._started + limit) as stop,
                 self._loader,
             ):
                 yield stop

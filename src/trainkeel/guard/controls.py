@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trainkeel.guard.work import Work
+from trainkeel.guard.work import Work, is_whole
 
 COUNT = 8
 #: Samples in each control: enough for batch norm, and few enough to keep and to replay.
@@ -42,8 +42,9 @@ class Controls:
         return work.recall(self._whole[work.head]) if work.head in self._whole else None
 
     def state_dict(self) -> dict[str, Any]:
-        kept = {head: list(batches) for head, batches in self._kept.items()}
-        return {"kept": kept, "whole": dict(self._whole)}
+        kept = {head: list(filter(is_whole, batches)) for head, batches in self._kept.items()}
+        whole = {head: batch for head, batch in self._whole.items() if is_whole(batch)}
+        return {"kept": kept, "whole": whole}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._kept = {head: list(batches) for head, batches in state["kept"].items()}

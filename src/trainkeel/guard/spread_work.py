@@ -13,10 +13,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Origin
+from trainkeel.base.messages import is_sendable
 from trainkeel.base.ranks import ALONE, Ranks, present
 from trainkeel.base.tensorfile import cpu_copy
 from trainkeel.guard.user_work import UserWork
-from trainkeel.guard.work import Diagnosis, Loss, Work
+from trainkeel.guard.work import SCATTERED, Diagnosis, Loss, Work
 
 log = logging.getLogger("trainkeel")
 
@@ -90,11 +91,15 @@ class SpreadWork(Work):
         return replace(self, places=[self.places[i] for i in positions], ids=ids)
 
     def keep(self) -> Any:
-        """The same on every rank, so that any one's `state_dict` serves all."""
-        own = {n: cpu_copy(part.keep()) for n, part in self._cut(range(len(self))).items()}
-        parts = {n: part for some in self.ranks.gather(own) for n, part in some.items()}
+        """The same on every rank, so that any one's `state_dict` serves all.
+
+        A batch of the user's own classes cannot be sent, so each rank keeps only its own part.
+        """
+        own = self._own_parts()
+        parts = self._gathered(own if is_sendable(own, exactly=True) else None)
         owners = [place.part for place in self.places]
-        return {"parts": parts, "owners": owners, "ids": self.ids, "divisible": self.divisible}
+        kept = {"owners": owners, "ids": self.ids, "divisible": self.divisible}
+        return kept | {"parts": parts or own, SCATTERED: parts is None and self.ranks.size > 1}
 
     def recall(self, kept: Any) -> "SpreadWork":
         owners, ranks = kept["owners"], self.ranks
@@ -117,8 +122,21 @@ class SpreadWork(Work):
         return self._ask(position, UserWork.diagnose)
 
     def contents(self) -> dict[str, Any]:
-        parts = self.keep()["parts"]
+        own = self._own_parts()
+        parts = self._gathered(own if is_sendable(own) else None) or own
         return {"batch": [parts[n]["batch"] for n in sorted(parts)], "ids": self.ids}
+
+    def _own_parts(self) -> dict[int, Any]:
+        return {n: cpu_copy(part.keep()) for n, part in self._cut(range(len(self))).items()}
+
+    def _gathered(self, own: dict[int, Any] | None) -> dict[int, Any] | None:
+        """The parts of all ranks, or None if any rank could not send its own."""
+        parts: dict[int, Any] = {}
+        for some in self.ranks.gather(own):
+            if some is None:
+                return None
+            parts |= some
+        return parts
 
     def _cut(self, positions: Sequence[int]) -> dict[int, UserWork]:
         places = [self.places[i] for i in positions]

@@ -15,6 +15,7 @@ from trainkeel.guard.learner import Learner
 from trainkeel.guard.ledger import Case, Ledger
 from trainkeel.guard.policy import Evidence, Recovery
 from trainkeel.guard.snapshots import Snapshots, Stateful
+from trainkeel.guard.work import is_whole
 
 
 class GuardState:
@@ -79,12 +80,13 @@ class GuardState:
         return {head: asdict(history) for head, history in self.histories.items()}
 
     def state_dict(self) -> dict[str, Any]:
+        opening = [entry for entry in self.opening or () if is_whole(entry["kept"])]
         return {
             **stamp("guard"),
             "steps": self.steps,
             "plain_path": self.plain_path,
             "fits": self.learner.fits,
-            "opening": None if self.opening is None else list(self.opening),
+            "opening": None if self.opening is None else opening,
             "recovery": asdict(self.recovery),
             "histories": self._history_states(),
             "ledger": self.ledger.state_dict(),

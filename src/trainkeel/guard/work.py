@@ -9,6 +9,14 @@ from torch import Tensor
 
 from trainkeel.base.findings import Origin
 
+#: The key that marks a kept batch of which each rank holds only its own part.
+SCATTERED = "scattered"
+
+
+def is_whole(kept: Any) -> bool:
+    """Tell whether a kept batch belongs in a `state_dict`, which any rank may load."""
+    return not (isinstance(kept, dict) and kept.get(SCATTERED))
+
 
 class Loss(NamedTuple):
     value: Tensor  # what is differentiated

@@ -17,7 +17,7 @@ class RemoteEvents(Uploader):
         self._outbox = folder.with_name(".outbox-events")  # or TensorBoard would take it for a run
 
     def _round(self) -> None:
-        there = self.remote.files(deep=False)
+        there = self.remote.files()
         for name in self._stage(local_files(self.local), {}):
             copy = self._outbox / name
             if (time := begun_at(copy)) is not None:
