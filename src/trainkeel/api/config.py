@@ -127,7 +127,7 @@ def _request(source: ConfigSource, settings: Layer) -> _Request:
         if Path(source).is_dir():
             raise InputError(f"{source} is a folder, not a config. Give data with --data.")
         name, tree = str(source), read_document(Path(local(source)))
-        folder = name.rpartition("/")[0] if is_url(name) else Path(source).parent
+        folder = name.partition("?")[0].rpartition("/")[0] if is_url(name) else Path(source).parent
     else:
         name, folder, tree = "config", Path(), deepcopy(dict(source or {}))
 

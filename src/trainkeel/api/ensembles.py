@@ -16,6 +16,7 @@ from trainkeel.api.training import inspect_once, train_run
 from trainkeel.base.console import speaking
 from trainkeel.base.errors import InputError
 from trainkeel.base.ranks import Ranks, joined
+from trainkeel.base.remote import shown
 from trainkeel.base.settings import assign
 from trainkeel.engine.run_folder import BEST
 from trainkeel.engine.trainer import Outcome
@@ -36,7 +37,9 @@ def train_members(
     with joined() as ranks, speaking(ranks.leads):
         names, tables = data_settings(data, valid)
         each = [_own({**settings, **names}, seed) for seed in seeds]
-        out = out or f"runs/{Path(config).stem if config else assemble(None, each[0]).model.name}"
+        if not out:
+            name = Path(shown(config)).stem if config else assemble(None, each[0]).model.name
+            out = f"runs/{name}"
         if Path(out, "config.yaml").exists():
             raise InputError(f"{out} holds a single run. Give the ensemble another --out.")
         if seeds[1:] and (init := settings.get("train.init")) and each[0]["train.init"] == init:

@@ -16,6 +16,7 @@ from trainkeel.base.eviction import hold
 from trainkeel.base.files import write_whole
 from trainkeel.base.findings import Finding
 from trainkeel.base.record import Record
+from trainkeel.base.remote import shown
 from trainkeel.engine.review import OWN_VERSION
 
 
@@ -33,7 +34,7 @@ def _parent(start: str) -> dict[str, Any]:
     if path.is_file():  # M3GNet's folder and a TensorFlow checkpoint are several files
         with path.open("rb") as file:
             checksum = hashlib.file_digest(file, "sha256").hexdigest()
-    return {"name": Path(start).absolute().name, "version": version, "sha256": checksum}
+    return {"name": Path(shown(start)).absolute().name, "version": version, "sha256": checksum}
 
 
 def saved(model: nn.Module) -> str:

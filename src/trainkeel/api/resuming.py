@@ -8,6 +8,7 @@ from typing import Any
 
 from trainkeel.api.layers import Layer, as_layer, rivals
 from trainkeel.base.migrations import stamp
+from trainkeel.base.redaction import redacted_tree
 from trainkeel.base.settings import lookup
 from trainkeel.engine.config import rate_factor
 from trainkeel.engine.resume import is_operational
@@ -83,4 +84,4 @@ def _is_open(value: Any) -> bool:
 def given_text(written: Mapping[str, Any]) -> str:
     """Write the text of `given.json`, from which a resume knows what its user had set."""
     given = {key: value for key, value in written.items() if not is_operational(key)}
-    return json.dumps(stamp("given") | {"settings": given}, default=str) + "\n"
+    return json.dumps(stamp("given") | {"settings": redacted_tree(given)}, default=str) + "\n"

@@ -88,7 +88,7 @@ def train_run(
     """The members of an ensemble share the clock and the inspector."""
     with joined() as ranks, speaking(ranks.leads):
         if out is None and isinstance(config, str | os.PathLike):
-            out = Path("runs", Path(config).stem)
+            out = Path("runs", Path(shown(os.fspath(config))).stem)
         elif out is None:
             out = Path("runs", ranks.everywhere(lambda: merge(config, overrides)).config.model.name)
         earlier = ranks.lead(lambda: _earlier(RunFolder(pulled(out))))

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from trainkeel.base.redaction import redact_record
+
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
@@ -23,6 +25,9 @@ def speaking(aloud: bool = True) -> Iterator[None]:
     logger = logging.getLogger("trainkeel")
     with ExitStack() as undo:
         undo.callback(logger.setLevel, logger.level)
+        if redact_record not in logger.filters:
+            logger.addFilter(redact_record)
+            undo.callback(logger.removeFilter, redact_record)
         if not aloud:
             logger.setLevel(logging.CRITICAL)
         elif not logger.hasHandlers():

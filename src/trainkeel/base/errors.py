@@ -4,9 +4,14 @@ import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from trainkeel.base.redaction import redacted
+
 
 class InputError(ValueError):
     """Input was refused. The message says what, where, the value found and what to do."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(redacted(message))
 
 
 class GaveUp(RuntimeError):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import PARTIAL
+from trainkeel.base.redaction import REDACTED, redacted, redacted_tree, without_login
 from trainkeel.base.retries import http_status, may_pass
 
 #: With the extra that each needs. They have no folders, and show an object whole or not at all.
@@ -34,8 +35,8 @@ def is_url(path: object) -> bool:
 
 def shown(url: str) -> str:
     """Without a password or a signature, for messages and the names of folders."""
-    url = re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", url)
-    return url.partition("?")[0] if url.startswith("http") else url
+    url = without_login(url)
+    return url.partition("?")[0] if url.startswith("http") else redacted_tree(url)
 
 
 class Remote:
@@ -45,6 +46,11 @@ class Remote:
         import fsspec
 
         self.name = shown(url)
+        if re.search(rf"[?&=]{REDACTED}\b", url):
+            raise InputError(
+                f"{url} was stored without its query, which may be a secret. Give the whole URL "
+                "again, as with --data, --init or --set."
+            )
         self._extra = _BUCKETS.get(url.partition("://")[0])
         self._on_web = url.startswith(("http://", "https://"))
         # Or Python prints the traceback that gcsfs logs for each failure.
@@ -217,7 +223,7 @@ def _plain_refusals() -> Iterator[None]:
 
 def reason(error: BaseException) -> str:
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    return re.sub(r"\?[^\s\"']+", "", " ".join(text.split()))[:200].rstrip(".")
+    return re.sub(r"\?[^\s\"']+", "", redacted(" ".join(text.split())))[:200].rstrip(".")
 
 
 def _entry(info: dict[str, Any]) -> Entry:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from trainkeel.base.errors import InputError, suggest
+from trainkeel.base.redaction import redacted
 
 
 class _UnknownKey(ValueError):
@@ -57,8 +58,13 @@ def parse(kind: type[S], values: Any, source: str) -> S:
                 wanted = item["msg"].replace("Input should", "It should")
                 if item["type"] == "model_type":
                     wanted = "It should be a section of keys and values"
-                problems.setdefault(key, f"{key} is {item['input']!r:.60}. {wanted}.")
+                problems.setdefault(key, f"{key} is {_brief(item['input'])}. {wanted}.")
         raise InputError(f"{source}: " + "\n  ".join(problems.values())) from None
+
+
+def _brief(value: Any) -> str:
+    """Secrets go first, since a URL that has been cut short no longer shows where they are."""
+    return f"{redacted(repr(value)):.60}"
 
 
 def _path(location: tuple[int | str, ...], values: Any) -> str:
@@ -92,7 +98,7 @@ def assign(tree: Any, key: str, value: Any) -> None:
             place = part
         else:
             raise InputError(
-                f"cannot set {key}: {parts[depth - 1]} is {tree!r:.60}, not a section."
+                f"cannot set {key}: {parts[depth - 1]} is {_brief(tree)}, not a section."
             )
         if depth == len(parts) - 1:
             tree[place] = value

@@ -14,6 +14,7 @@ from trainkeel.base.caching import cache_folder, digest, one_at_a_time
 from trainkeel.base.errors import InputError
 from trainkeel.base.eviction import hold
 from trainkeel.base.files import PARTIAL, replacing
+from trainkeel.base.redaction import without_login
 from trainkeel.base.remote import Entry, Remote, shown
 from trainkeel.base.retries import with_retries
 
@@ -175,5 +176,5 @@ def _place(url: str) -> Path:
     parts = ["__" if part == ".." else part for part in shown(url).split("/")]
     parts[0] = parts[0].rstrip(":")
     if url.startswith("http") and "?" in url:  # a query can choose the file
-        parts.insert(-1, digest(url))
+        parts.insert(-1, digest(without_login(url)))
     return cache_folder().joinpath("remote", *parts)

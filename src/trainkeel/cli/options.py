@@ -11,6 +11,7 @@ import typer
 
 from trainkeel.base import group_errors
 from trainkeel.base.errors import InputError
+from trainkeel.base.redaction import redacted
 from trainkeel.base.words import UNITS
 
 REFUSED, GAVE_UP, STOPPED = 2, 3, 75
@@ -147,7 +148,7 @@ def plain(text: str) -> str:
 def answer(text: str) -> None:
     """Print a result that exists nowhere else. To lose it is a failure, unless the reader left."""
     try:
-        print(text, flush=True)
+        print(redacted(text), flush=True)
     except BrokenPipeError:
         pass
     except OSError as error:
@@ -158,13 +159,13 @@ def say(text: str) -> None:
     """Tell of work that is saved elsewhere. If this fails, the exit status is still true."""
     with suppress(OSError):
         if _speaks():
-            print(text, flush=True)
+            print(redacted(text), flush=True)
 
 
 def complain(text: str) -> None:
     with suppress(OSError):
         if _speaks():
-            print(text, file=sys.stderr)
+            print(redacted(text), file=sys.stderr)
 
 
 def _speaks() -> bool:

@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from trainkeel.base.redaction import redacted_tree
 from trainkeel.base.settings import Section
 from trainkeel.guard.config import GuardConfig
 from trainkeel.optim.config import OptimizerConfig, ScheduleConfig
@@ -121,6 +122,10 @@ class EngineConfig(Section):
     guard: GuardConfig = GuardConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
+
+    def stored(self) -> dict[str, Any]:
+        """Give the settings as a run keeps them. People share runs, so URLs lose their secrets."""
+        return redacted_tree(self.model_dump(mode="json"))
 
     def for_ranks(self, count: int) -> Self:
         """With `ranks` spelt out, so that a resume on other ranks is still the same run."""

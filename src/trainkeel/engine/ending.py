@@ -9,6 +9,7 @@ from importlib import import_module
 
 from trainkeel.base import formats, launch
 from trainkeel.base.errors import GaveUp
+from trainkeel.base.redaction import redacted
 from trainkeel.engine.keeper import HURRIED, Keeper, Outcome, Stage
 from trainkeel.engine.review import review_of, review_text
 from trainkeel.engine.run_folder import BEST, REPORT
@@ -65,7 +66,7 @@ def noting_failure(keeper: Keeper) -> Iterator[None]:
         keeper.close()
         raise
     except BaseException as error:
-        _end(keeper, "failed", f"{type(error).__name__}: {error}")
+        _end(keeper, "failed", redacted(f"{type(error).__name__}: {error}"))
         raise
 
 

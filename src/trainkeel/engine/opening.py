@@ -23,7 +23,7 @@ def open_run(task: Task, plan: Plan, device: torch.device, keeper: Keeper) -> St
     task.fast &= config.train.fast_path
     task.autocast = process.half_dtype(config.train)
     state = State(task, config, plan, keeper.folder, ranks)
-    settings = config.model_dump(mode="json")
+    settings = config.stored()
     identity = ranks.lead(lambda: resume.identity(task, settings, plan.steps, device, ranks.size))
     if saved := keeper.newest():
         resume.check_same_run(saved["identity"], identity, type(config), keeper.folder.path)

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from trainkeel.base.errors import InputError
 from trainkeel.base.migrations import stamp
+from trainkeel.base.redaction import redacted_tree
 from trainkeel.base.settings import flatten
 from trainkeel.engine.config import EngineConfig
 from trainkeel.engine.task import Task
@@ -62,9 +63,10 @@ def check_same_run(
     `kind` is the class of the present config. A key that was added to it after the checkpoint was
     saved had its default.
     """
-    before, now = dict(flatten(saved["settings"])), dict(flatten(present["settings"]))
+    settings = redacted_tree(saved["settings"])  # the first release stored URLs whole
+    before, now = dict(flatten(settings)), dict(flatten(present["settings"]))
     with suppress(ValidationError):
-        completed = kind.model_validate(saved["settings"]).model_dump(mode="json")
+        completed = kind.model_validate(settings).model_dump(mode="json")
         before = dict(flatten(completed)) | before
     # Patience counts validations, so with it their interval changes the result.
     counted = now["train.patience"] or now["schedule.name"] == "plateau"

@@ -43,7 +43,7 @@ class Trainer:
         self._task, self._out = task, out
         self._valid_loss: float | None = None
         self._config = config = parse(EngineConfig, config, "Trainer").for_ranks(world_size())
-        self._settings = config.model_dump(mode="json")
+        self._settings = config.stored()
         self._plan = plan = Plan(task, config)
         self._device = process.choose_device(config.train.device)
         self._loader = Loader(task.train, self._own_samples, plan.steps, config.train.workers)

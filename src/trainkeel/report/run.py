@@ -16,7 +16,7 @@ from pydantic_core import from_json
 
 from trainkeel.base import formats
 from trainkeel.base.errors import InputError
-from trainkeel.base.remote import shown
+from trainkeel.base.redaction import redacted_tree
 from trainkeel.base.settings import flatten
 from trainkeel.base.words import counted
 from trainkeel.engine.run_folder import FINDINGS, REVIEW, VERSIONS
@@ -154,4 +154,4 @@ def _as_text(value: Any) -> str:
         return f"[{', '.join(map(_as_text, value))}]"
     if isinstance(value, dict):
         return f"{{{', '.join(f'{key}: {_as_text(item)}' for key, item in value.items())}}}"
-    return shown(value) if isinstance(value, str) else json.dumps(value)
+    return redacted_tree(value) if isinstance(value, str) else json.dumps(value)
