@@ -73,9 +73,9 @@ def test_structures_of_a_new_kind_do_not_move_the_offsets(start, tmp_path):
 @pytest.mark.parametrize("frames", [OLD, cells(20, 1)], ids=["old", "new"])
 def test_another_baseline_does(start, tmp_path, frames):
     tuned = trainkeel.train(
-        init=start, data=relabelled(frames, shift=-0.8), **STILL, out=tmp_path
+        init=start, data=relabelled(frames, shift=-0.2), **STILL, out=tmp_path
     ).out
-    assert energies(tuned) == pytest.approx(energies(start) - 0.8, abs=0.02)
+    assert energies(tuned) == pytest.approx(energies(start) - 0.2, abs=0.02)
 
 
 @pytest.mark.parametrize("change", [{}, {"factor": 1 / KCAL, "sign": -1}], ids=["unit", "sign"])
@@ -130,3 +130,86 @@ def test_a_resume_keeps_the_record_when_the_start_is_gone(run, start, tmp_path):
     shutil.rmtree(copy)
     assert trainkeel.train(**options, steps=4).step == 4
     assert json.loads(run("info", "r/last.safetensors", "--json")[1]) == before
+
+
+def parts_of(run_folder):
+    return json.loads((run_folder / "split-used.json").read_text())["used"][0]
+
+
+def test_new_frames_of_a_group_get_its_part_and_one_new_group_is_learnt(tmp_path):
+    def groups(seed, names):
+        return [a for k, name in enumerate(names) for a in cells(3, seed + k, walk=name)]
+
+    settings = TINY | {"data.keys.group": "walk", "data.split.folds": 3}
+    first = trainkeel.train(
+        data=groups(0, "abcdefghi"), **STILL, settings=settings, out=tmp_path / "a"
+    )
+    data = groups(20, "abcdefghi") + cells(12, 50, walk="new")
+    second = trainkeel.train(init=first.out, data=data, **STILL, out=tmp_path / "b")
+    assert parts_of(second.out) == parts_of(first.out) + 12 * "t"
+
+
+def test_a_trajectory_that_has_grown_keeps_its_parts(tmp_path):
+    (atoms,), frames = cells(1), []
+    for velocity in np.cumsum(np.random.default_rng(0).normal(0, 2e-4, (90, 8, 3)), axis=0):
+        atoms.positions += velocity
+        frames.append(labelled(atoms))
+    settings = TINY | {"data.split.folds": 4}
+    first = trainkeel.train(data=frames[:60], **STILL, settings=settings, out=tmp_path / "a").out
+    second = trainkeel.train(init=first, data=frames, **STILL, out=tmp_path / "b").out
+    assert (set(parts_of(first)), parts_of(second)[:60]) == (set("tvx"), parts_of(first))
+
+
+def test_an_inherited_key_that_the_data_lacks_has_a_cure(run):
+    settings = TINY | {"data.keys.group": "walk"}
+    trainkeel.train(
+        data=cells(6, walk="a") + cells(6, 1, walk="b"), **STILL, settings=settings, out="a"
+    )
+    train = [
+        "train",
+        "--init",
+        "a",
+        "--data",
+        written("new.xyz", cells(9, 2)),
+        "--steps",
+        1,
+        "--out",
+        "b",
+    ]
+    status, _, err = run(*train)
+    assert status == 2
+    assert (
+        run(*train, *shlex.split(err.partition("To cure this, add: ")[2].splitlines()[0]))[0] == 0
+    )
+
+
+MEGNET = {"model.name": "megnet", "model.blocks": 1, "model.widths": [8, 8, 4], "model.cutoff": 3.2}
+
+
+def test_a_new_fidelity_moves_no_other(tmp_path):
+    gaps, settings = np.linspace(0, 1, 30), MEGNET | {"data.keys.fidelity": "level"}
+    rows = {"structure": OLD, "gap": gaps, "level": [0, 2] * 15}
+    first = trainkeel.train(
+        data=rows, target="gap", steps=5, settings=settings, out=tmp_path / "a"
+    ).out
+    rows |= {"gap": gaps + 5, "level": [1] * 30}
+    second = trainkeel.train(init=first, data=rows, **STILL, out=tmp_path / "b").out
+    before, after = (
+        trainkeel.predict(m, OLD, settings={"data.fidelity": 0}) for m in (first, second)
+    )
+    assert after["prediction"] == pytest.approx(before["prediction"], abs=1e-6)
+
+
+def test_a_target_that_is_a_sum_is_learnt_as_one_whatever_the_start_was(tmp_path):
+    frames = [atoms.repeat((1, 1 + i % 3, 1)) for i, atoms in enumerate(OLD)]
+    rows = {
+        "structure": frames,
+        "gap": np.linspace(0, 1, 30),
+        "mass": [sum(a.get_masses()) for a in frames],
+    }
+    first = trainkeel.train(
+        data=rows, target="gap", **STILL, settings=MEGNET, out=tmp_path / "a"
+    ).out
+    second = trainkeel.train(init=first, data=rows, target="mass", **STILL, out=tmp_path / "b").out
+    one, two = trainkeel.predict(second, [OLD[0], OLD[0].repeat((2, 1, 1))])["prediction"]
+    assert two == pytest.approx(2 * one, rel=1e-4)

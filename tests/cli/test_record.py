@@ -152,6 +152,8 @@ def test_a_remembered_unit_holds_only_for_formats_that_have_none(tmp_path):
     expected = trainkeel.predict(model, data)["energy"][0]
     for source in (written(tmp_path / "POSCAR", frames[0]), frames[:1]):
         assert trainkeel.predict(model, source)["energy"][0] == pytest.approx(expected, abs=1e-6)
+    with pytest.raises(trainkeel.InputError, match=r"data\.units\.length=Angstrom"):
+        trainkeel.predict(model, written(tmp_path / "angstrom.xyz", frames))
 
 
 def free_atoms(**energies):
@@ -231,3 +233,31 @@ def test_a_small_sel_is_refused_with_a_cure(run):
     assert (
         run(*train, *shlex.split(err.partition("To cure this, add: ")[2].splitlines()[0]))[0] == 0
     )
+
+
+@pytest.mark.parametrize("settings", POTENTIALS.values(), ids=POTENTIALS)
+def test_free_atoms_settle_the_energy_of_compositions_that_the_data_leaves_open(tmp_path, settings):
+    core, frames = {"Ni": -4000.0, "Pd": -100.0}, cells(12, guests=[2])
+    for atoms in frames:
+        atoms.calc.results["energy"] += sum(map(core.get, atoms.symbols))
+    data = frames + free_atoms(Ni=core["Ni"] + 4.44, Pd=core["Pd"] + 3.9)
+    trainkeel.train(data=data, steps=2, lr=1e-5, settings=settings, out=tmp_path)
+    (other,) = cells(1, guests=[5])
+    expected = other.get_potential_energy() + sum(map(core.get, other.symbols))
+    assert trainkeel.predict(tmp_path, [other])["energy"] / 8 == pytest.approx(
+        [expected / 8], abs=0.6
+    )
+
+
+def test_an_element_that_was_only_ever_free_is_known_only_so(tmp_path):
+    lone = free_atoms(Ni=4.44, Pd=3.9, Pt=5.85)
+    trainkeel.train(data=cells(12) + lone, steps=1, settings=SMALL_M3GNET, out=tmp_path)
+    assert trainkeel.predict(tmp_path, lone)["energy"] == pytest.approx([4.44, 3.9, 5.85])
+    with pytest.raises(trainkeel.InputError, match="holds Pt"):
+        trainkeel.predict(tmp_path, cells(1, guest="Pt"))
+
+
+def test_free_atoms_of_another_method_are_refused():
+    settings = {"model.isolated_atoms": {"Ni": -150.0, "Pd": -120.0}}
+    found = trainkeel.check(data=cells(12), settings=settings)
+    assert [f.code for f in found if f.severity == "error"] == ["isolated-conflict"]

@@ -5,14 +5,15 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from trainkeel.api.models import open_model
 from trainkeel.api.outputs import writing_outputs
 from trainkeel.atoms import matching
 from trainkeel.atoms.checks.codes import CODES
 from trainkeel.atoms.compositions import as_formula
 from trainkeel.atoms.models.deeppot import DeepPot
-from trainkeel.atoms.models.potential import free_atom
-from trainkeel.atoms.structures import Structures
+from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Origin, require_allowable
 from trainkeel.base.words import listing
@@ -37,7 +38,7 @@ def export(
     require_allowable(allow, CODES)
     with writing_outputs(overwrite) as outputs:
         model = _exportable(open_model(source).model, source)
-        undetermined = matching.require_learnt(model, _free_atoms(model.elements, source), allow)
+        undetermined = matching.require_learnt(model, _dimers(model.elements, source), allow)
         reasons = _unfit_back_ends(model, source)
         outputs.claim(out).write_bytes(as_dp(model.with_plain_offsets()))
     if undetermined:
@@ -70,9 +71,11 @@ def _unfit_back_ends(model: DeepPot, source: str) -> dict[str, str]:
     return reasons
 
 
-def _free_atoms(elements: Sequence[str], source: str) -> Structures:
+def _dimers(elements: Sequence[str], source: str) -> Structures:
     """Another program can ask the exported model about any of its types."""
-    return Structures(free_atom(name, Origin(source, i)) for i, name in enumerate(elements))
+    place = 2 * np.eye(2, 3), np.zeros((3, 3)), np.zeros(3, dtype=bool)
+    symbols = enumerate(np.array([name, name]) for name in elements)
+    return Structures(Frame(Origin(source, i), pair, *place) for i, pair in symbols)
 
 
 def _exportable(model: object, source: str) -> DeepPot:

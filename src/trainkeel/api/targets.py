@@ -20,7 +20,11 @@ def default_model(tree: Mapping[str, Any]) -> str:
 def inherit_targets(tree: dict[str, Any], had: list[str]) -> None:
     """A fine-tune keeps its model's targets, each in its place, unless others are named."""
     named = _targets(tree) or tree["model"].get("targets") or []
-    if sorted(named) == sorted(had) or not (named or lookup(tree, "data.keys.energy")):
+    is_emptied = "targets" in tree["model"] or lookup(tree, "data.keys.targets", ...) is not ...
+    wants_potential = is_emptied or lookup(tree, "data.keys.energy")
+    if sorted(named) == sorted(had) or not (
+        named or (wants_potential and tree["model"]["name"] != "megnet")
+    ):
         tree["model"]["targets"] = had
         assign(tree, "data.keys.targets", had)
 

@@ -42,6 +42,8 @@ def named_groups(data: Structures) -> dict[str, np.ndarray]:
     for i, names in enumerate(zip(data.kinds, data.groups, strict=True)):
         for name in dict.fromkeys(filter(None, names)):
             groups.setdefault(name, []).append(i)
+    if groups and (rest := sorted(set(range(len(data))).difference(*groups.values()))):
+        groups.setdefault("no group", []).extend(rest)
     files = {str(file or "samples"): members for file, members in data.by_file().items()}
     which = formula_numbers(data)
     for file, members in () if groups else files.items():

@@ -5,7 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from trainkeel.atoms.checks.codes import finding
+from trainkeel.atoms.compositions import open_directions
+from trainkeel.atoms.models.potential import Potential
 from trainkeel.atoms.neighbours import find_pairs
+from trainkeel.atoms.statistics import composition
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.findings import Finding
 
@@ -13,6 +16,9 @@ from trainkeel.base.findings import Finding
 _APART = 7.5
 #: In eV. Boxes of different sizes agree as well as this, and spin states or codes do not.
 _AGREE = 0.05
+#: In eV/atom. Tungsten is bound by 9, and no data set consists of frames that are all so unbound.
+_STRONGEST_BINDING, _UNBOUND = 12.0, 3.0
+_SLIGHT = np.array([[1e-6]])
 
 
 def is_isolated(data: Structures, cutoff: float) -> np.ndarray:
@@ -60,6 +66,39 @@ def reference_energies(
         for other, first in rivals
     ]
     return energies | dict(given), findings
+
+
+def check_binding(data: Structures, cutoff: float, energies: Mapping[str, float]) -> list[Finding]:
+    """Refuse free atoms that are on another baseline than the bound ones."""
+    frames = bound(data, cutoff)
+    counts = composition(frames, list(energies))
+    usable = frames.has["energy"] & (counts.sum(axis=1) == frames.sizes) & (frames.sizes > 1)
+    if not usable.any():
+        return []
+    binding = ((counts @ list(energies.values()) - frames.energy) / frames.sizes)[usable]
+    if np.median(binding) < _STRONGEST_BINDING and binding.max() > -_UNBOUND:
+        return []
+    message = (
+        f"the free atoms' energies would bind the others by {np.median(binding):.3g} eV/atom, so "
+        "they are of another method or unit; compute them as the others were, or do without them"
+    )
+    return [finding("isolated-conflict", message, cure={"model.isolated_atoms": {}})]
+
+
+def share_binding(model: Potential, counts: np.ndarray, settled: np.ndarray) -> None:
+    """Where only sums of the offsets are known, put each as far below its free atom as the others.
+
+    Args:
+        counts, settled: (compositions, elements), whose energies stay as they are.
+    """
+    energies = model.config.isolated_atoms
+    free = [model.elements.index(name) for name in energies if name in model.elements]
+    gaps = [energies[model.elements[k]] for k in free] - model.offsets.numpy()[free]
+    directions = open_directions(np.concatenate([counts, settled]))
+    # The last unknown is the common binding energy. If the sums leave that open too, it is zero.
+    rows = np.block([[directions[free], np.ones((len(free), 1))], [0 * directions[:1], _SLIGHT]])
+    *amounts, _ = np.linalg.lstsq(rows, np.append(gaps, 0))[0]
+    model.offsets += model.offsets.new_tensor(directions @ amounts)
 
 
 def _agree(a: Frame, b: Frame) -> bool:

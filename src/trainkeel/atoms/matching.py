@@ -10,8 +10,9 @@ from trainkeel.atoms.checks.codes import CODES, finding
 from trainkeel.atoms.config import LabelKeys
 from trainkeel.atoms.groups import formula
 from trainkeel.atoms.models.model import AtomicModel, ModelConfig
+from trainkeel.atoms.neighbours import find_pairs
 from trainkeel.atoms.statistics import composition
-from trainkeel.atoms.structures import Structures
+from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding, allowing, refuse
 from trainkeel.base.record import Record
@@ -30,6 +31,10 @@ def match(config: ModelConfig, record: Record, data: Structures) -> list[Finding
     elements = config.elements or []
     unknown = dict(unknown_elements(data, elements))
     untrained = dict(_untrained_elements(data, record.trained_elements))
+    free = getattr(config, "isolated_atoms", None) or {}
+    untrained = {
+        i: f for i, f in untrained.items() if not _is_free_atom(data[i], free, config.cutoff)
+    }
     fidelities = dict(_untrained_fidelities(data, record.trained_fidelities))
     totals = dict(_undetermined(data, elements, record.compositions))
     # A frame's first fault is the cause of any other.
@@ -91,10 +96,15 @@ def _untrained_elements(
 ) -> Iterator[tuple[int, Finding]]:
     for i, strangers in _holding_others(data, trained) if trained is not None else ():
         message = (
-            f"holds {listing(strangers)}, which no training sample had, so the model has only "
-            "random weights for it; train on some frames that have it"
+            f"holds {listing(strangers)}, which was bound in no training sample, so the model has "
+            "only random weights for it; train on some frames that have it"
         )
         yield i, finding("element-untrained", message, data.origin(i))
+
+
+def _is_free_atom(frame: Frame, energies: Collection[str], cutoff: float) -> bool:
+    is_known = len(frame) == 1 and frame.symbols[0] in energies
+    return is_known and not len(find_pairs(frame, cutoff).centre)
 
 
 def _holding_others(data: Structures, known: Sequence[str]) -> Iterator[tuple[int, list[str]]]:

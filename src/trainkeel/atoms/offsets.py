@@ -17,11 +17,11 @@ _NEGLIGIBLE, _CERTAIN = 0.02, 1.5
 #: A baseline is this many times the scatter that is left once it is taken off.
 _CLEARLY = 4
 #: In Å. On surfaces, clusters and other phases that a model had not met, an atom's energy was off
-#: by the error of the forces over up to half this distance.
-_LEVER = 4.0
-#: In eV/atom: the error to allow for where there are no forces to judge by, as in perfect crystals.
-_UNWITNESSED = 0.5
-_TELLING_FORCE = 0.02  # eV/Å
+#: by the error of the forces over up to half the first distance. The second is for familiar frames.
+_LEVER, _FAMILIAR_LEVER = 4.0, 0.5
+#: In eV/Å. A frame with no force above the first, such as a perfect crystal, cannot show the error
+#: of the model's forces, which is then taken to be the second.
+_TELLING_FORCE, _UNWITNESSED = 0.02, 0.125
 #: The share of the frames that still fit, if the baseline has not moved.
 _STILL_FIT = 0.25
 
@@ -38,6 +38,7 @@ def fine_tuning_move(
     counts: np.ndarray,
     known: np.ndarray,
     was_trained: np.ndarray,
+    is_familiar: np.ndarray,
 ) -> Move:
     """Decide how the offsets move.
 
@@ -46,6 +47,7 @@ def fine_tuning_move(
         counts: (frames, elements) atom counts of the sample.
         known: (compositions, elements), whose total energies the starting model has learnt.
         was_trained: (frames,): whether it was trained on that structure.
+        is_familiar: (frames,): whether it was trained on structures like it.
     """
     misses = (sample.energy - np.array([p["energy"] for p in predicted])) / sample.sizes
     usable = np.flatnonzero(sample.has["energy"] & np.isfinite(misses))
@@ -59,27 +61,30 @@ def fine_tuning_move(
     filled, moved = directions @ _median_fit(changes, misses), _median_fit(shares, misses)
     before, after = np.abs(misses - shares @ filled), np.abs(misses - shares @ moved)
 
-    # Only a composition that it had learnt can tell, and one of its own frames tells best.
-    witnesses = ~changes.any(axis=1) & was_trained[usable]
-    expected = 0.0
-    if not witnesses.any():
-        witnesses = ~changes.any(axis=1) if not changes.any(axis=1).all() else ~witnesses
-        expected = _own_error(sample, predicted, usable[witnesses])
+    # Only a composition that it had learnt can tell, and the better the more it knows the frame.
+    is_learnt = ~changes.any(axis=1)
+    ranks = [
+        (is_learnt & was_trained[usable], 0.0),
+        (is_learnt & is_familiar[usable], _FAMILIAR_LEVER),
+    ]
+    ranks += [(is_learnt, _LEVER), (np.ones_like(is_learnt), _LEVER)]
+    witnesses, lever = next(rank for rank in ranks if rank[0].any())
+    expected = lever * _force_error(sample, predicted, usable[witnesses])
     least = np.clip(max(_CLEARLY * np.median(after[witnesses]), expected), _NEGLIGIBLE, _CERTAIN)
     has_moved = bool(np.quantile(before[witnesses], _STILL_FIT) > least)
     return Move(moved if has_moved else filled, has_moved)
 
 
-def _own_error(
+def _force_error(
     sample: Structures, predicted: Sequence[Mapping[str, np.ndarray]], frames: np.ndarray
 ) -> float:
-    """The most that the model's energies may be off on these frames, in eV/atom."""
+    """The median over frames of the RMS error of a force component, in eV/Å."""
     errors = []
     for i in frames.tolist():
         frame = sample[i]
         if frame.forces is not None and (np.abs(frame.forces) > _TELLING_FORCE).any():
             misses = (predicted[i]["forces"] - frame.forces)[frame.force_labels]
-            errors.append(_LEVER * np.sqrt(np.mean(misses**2)))
+            errors.append(np.sqrt(np.mean(misses**2)))
         else:
             errors.append(_UNWITNESSED)
     return float(np.median(errors))

@@ -19,6 +19,8 @@ from trainkeel.engine.sampler import packed, spread
 _MOST_ATOMS, _BATCH_ATOMS, _MOST_TARGETS = 30_000, 128, 9
 #: However many groups there are, so many are scored, and each on at least so many samples.
 _MOST_GROUPS, _FEWEST_OF_A_GROUP = 200, 4
+#: So that a small set is scored whole, however short the run.
+_FEWEST = 400
 
 #: A frame, and the model's outputs for it.
 Pair = tuple[Frame, dict[str, np.ndarray]]
@@ -42,7 +44,7 @@ def by_group(
     """
     data = train + valid
     groups = dict(spread(list(named_groups(data).items()), _MOST_GROUPS))
-    most = min(most, int(_MOST_ATOMS / data.sizes.mean()))
+    most = min(max(most, _FEWEST), int(_MOST_ATOMS / data.sizes.mean()))
     share = max(most // len(groups), _FEWEST_OF_A_GROUP)
     members = {
         (name, part): own

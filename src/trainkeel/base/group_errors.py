@@ -21,7 +21,7 @@ def table(groups: Groups, most: int) -> tuple[list[str], list[list[Cell]]]:
     first = next((key for key in _ERRORS if key in present), "")
     names = sorted(groups, key=lambda name: -_worst(groups[name], first))[:most]
     rows: list[list[Cell]] = [
-        [name, part, metrics["frames"], *map(metrics.get, shown)]
+        [name, part, _count(metrics), *map(metrics.get, shown)]
         for name in names
         for part, metrics in groups[name].items()
     ]
@@ -43,6 +43,11 @@ def unfitted(groups: Groups) -> str:
                 f"{usual:.3g}{unit}: {named}."
             )
     return ""
+
+
+def _count(metrics: Mapping[str, float]) -> str:
+    scored, total = metrics["frames"], metrics.get("total", metrics["frames"])
+    return f"{scored:,}" if scored == total else f"{scored:,} of {total:,}"
 
 
 def _worst(parts: Mapping[str, Mapping[str, float]], key: str) -> float:

@@ -38,6 +38,10 @@ class Record:
     #: Compositions that span all those whose total energy the training data determined.
     compositions: list[dict[str, int]] | None = None
     trained_fidelities: list[int] | None = None
+    #: For each of `PARTS`, the sorted fingerprints of the names of its groups.
+    groups: Mapping[str, np.ndarray] = field(default_factory=dict)
+    #: Of some of a potential's training frames, to tell whether new ones are like them.
+    profiles: np.ndarray | None = None
 
     # Genome models.
     #: For each head, the fields of its `Tracks`.

@@ -10,13 +10,16 @@ from trainkeel.base.findings import Finding
 
 
 def findings_of(
-    train: Structures, valid: Structures | None, config: Config, neighbours: NeighbourCache
+    train: Structures,
+    valid: Structures | None,
+    config: Config,
+    neighbours: NeighbourCache,
+    is_kind_open: bool,
 ) -> list[Finding]:
+    """With `is_kind_open`, the data may decide whether a target is a sum over the atoms."""
     both, model = train + valid if valid else train, config.model
     targets, classify = getattr(model, "targets", []), getattr(model, "classify", False)
-    # Unless the user or the starting model has said whether the target is a sum, the data does.
-    is_said = "extensive" in model.model_fields_set or config.train.init
-    extensive = getattr(model, "extensive", None) if is_said else None
+    extensive = getattr(model, "extensive", False)
 
     def find() -> list[Finding]:
         if not config.check.enabled:
@@ -26,10 +29,10 @@ def findings_of(
             findings += checks.check_targets(both, targets, classify)
             findings += checks.constant_targets(both, targets)
         if targets and not classify:
-            findings += checks.mistaken_kinds(both, targets, extensive)
+            findings += checks.mistaken_kinds(both, targets, extensive, is_kind_open)
         return findings
 
-    settings = [config.check.enabled, neighbours.cutoff, targets, classify, extensive]
+    settings = [config.check.enabled, neighbours.cutoff, targets, classify, extensive, is_kind_open]
     found = both.remember(["findings", len(train), *settings], lambda: list(map(astuple, find())))
     return [Finding(*values) for values in found]
 

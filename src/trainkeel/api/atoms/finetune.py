@@ -12,7 +12,7 @@ from trainkeel.api.atoms.shaping import OUTPUTS
 from trainkeel.api.atoms.tasks import anchored, without_isolated_atoms
 from trainkeel.api.models import Loaded, build, open_model
 from trainkeel.api.sections import Config
-from trainkeel.atoms import checks, compositions, isolated
+from trainkeel.atoms import checks, compositions, isolated, profiles
 from trainkeel.atoms.checks.start import TOLERATED, Witness
 from trainkeel.atoms.config import DataConfig
 from trainkeel.atoms.fingerprints import Fingerprints
@@ -57,6 +57,7 @@ class Start:
             self._targets == theirs or len(self._targets) == len(theirs) == 1
         ) and all(getattr(had, key, None) == getattr(wanted, key, None) for key in OUTPUTS)
         self._sample = sample_for_offsets(isolated.bound(train, wanted.reach), neighbours, seed)
+        self._neighbours = neighbours
         self._model = build(without_isolated_atoms(wanted), seed).eval()
         self._carry_weights(neighbours)
 
@@ -99,8 +100,10 @@ class Start:
 
     @property
     def has_new_baseline(self) -> bool:
-        """Whether the start's total energies no longer hold for the new labels."""
-        return not self._same_outputs or bool(self._targets) or self._move.is_new_baseline
+        """Whether the start's totals, and its outputs for other fidelities, no longer hold."""
+        if not self._same_outputs:
+            return True
+        return self._refitted != {} if self._targets else self._move.is_new_baseline
 
     @cached_property
     def _move(self) -> Move:
@@ -117,6 +120,7 @@ class Start:
             composition(self._sample, elements),
             compositions.as_counts(known, elements),
             was_trained,
+            profiles.are_familiar(self._sample, self._neighbours, record.profiles),
         )
 
     def hand_over(self, section: Any, train: Structures) -> AtomicModel:
@@ -126,7 +130,7 @@ class Start:
         if self._same_outputs and not self._targets:
             model.load_state_dict(weights)
             self._move_energies(model)
-        elif self._same_outputs and (fitted := self._refit_targets()) is not None:
+        elif self._same_outputs and (fitted := self._refitted) is not None:
             model.load_state_dict(weights | fitted)
         else:
             why = "is no better than their mean" if self._same_outputs else "has other outputs"
@@ -157,21 +161,23 @@ class Start:
         elif moved:
             log.info("The offsets are fitted to the new compositions: %s eV.", listing(moved, 12))
 
-    def _refit_targets(self) -> dict[str, Tensor] | None:
+    @cached_property
+    def _refitted(self) -> dict[str, Tensor] | None:
         """The offsets and scale for these labels; None if even then the predictions are useless."""
-        model, sample = self._model, self._sample
+        model, rows = self._model, self._of_trained_fidelities()
+        sample = self._sample.subset(rows)
         offsets, scale = model.offsets, model.get_buffer("scale")
         if model.config.classify or not sample:
             return {}
         fit = partial(fit_targets, sample, model.elements, model.config)
-        labels, ours = sample.targets, np.array([p["prediction"] for p in self._predicted])
+        labels, ours = sample.targets, np.array([self._predicted[i]["prediction"] for i in rows])
         spreads = fit(labels)[1]
         # Labels in another unit are out of the reach of a fine-tune's small steps.
         ratio = spreads / fit(ours)[1]
         helps = fit(labels - ratio * ours)[1] < fit(labels - ours)[1]
         factor = np.where(helps & (np.abs(np.log(ratio)) > np.log(TOLERATED)), ratio, 1)
         shift, left = fit(labels - factor * ours)
-        if self._was_trained_on(labels, ours, left):
+        if self._was_trained_on(sample, ours, left):
             return {}
         if (left > spreads).all() and len(sample) >= _ENOUGH_LABELS:
             return None
@@ -182,15 +188,21 @@ class Start:
         times = scale.new_tensor(factor)
         return {"offsets": times * offsets + scale.new_tensor(shift), "scale": times * scale}
 
-    def _was_trained_on(self, labels: np.ndarray, ours: np.ndarray, scatter: np.ndarray) -> bool:
+    def _of_trained_fidelities(self) -> np.ndarray:
+        """The rows of the sample. For another fidelity the start's outputs are random."""
+        if (trained := self._record.trained_fidelities) is None or not self._sample.state.size:
+            return np.arange(len(self._sample))
+        return np.flatnonzero(np.isin(self._sample.state[:, 0], trained))
+
+    def _was_trained_on(self, sample: Structures, ours: np.ndarray, scatter: np.ndarray) -> bool:
         """Whether these are the start's own targets, with a mean error within their scatter."""
         start = self._origin.model
         if start.targets != self._targets or self._record.version is None:
             return False
         if self._model.config.extensive and start.elements != self._model.elements:
             return False
-        atoms = self._sample.sizes[:, None] if start.config.extensive else 1
-        misses = np.ma.masked_invalid((labels - ours) / atoms)
+        atoms = sample.sizes[:, None] if start.config.extensive else 1
+        misses = np.ma.masked_invalid((sample.targets - ours) / atoms)
         return bool((np.abs(np.ma.median(misses, axis=0)) <= scatter).all())
 
 

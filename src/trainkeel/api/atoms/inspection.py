@@ -82,8 +82,7 @@ class AtomsInspection(Inspection):
             model = self.start.hand_over(section, train)
         else:
             model = fresh_model(section, train, self.neighbours, seed)
-        samples = remembering.fingerprints(self.selection, self.before)
-        model.record = replace(self.record, samples=samples)
+        model.record = remembering.with_parts(self.record, self.selection, self.before)
         return model
 
 

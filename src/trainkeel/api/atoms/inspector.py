@@ -2,13 +2,12 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trainkeel.api.atoms import remembering, resuming, shaping
+from trainkeel.api.atoms import inheritance, remembering, resuming, shaping
 from trainkeel.api.atoms.checking import findings_of
 from trainkeel.api.atoms.finetune import Start, open_start
 from trainkeel.api.atoms.inspection import AtomsInspection, read_all
@@ -52,6 +51,8 @@ class _Inspector:
     def __init__(self, config: Config, tables: Mapping[str, Any], resumed: Any) -> None:
         self.is_resumed = bool(resumed)
         self.origin = None if resumed else open_start(config)
+        #: Whether the data may decide if the target is a sum over the atoms.
+        self.is_kind_open = shaping.is_kind_open(config, self.origin) and not resumed
         self.config = config = shaping.before_reading(config, self.origin, resumed)
         self.readings, self.neighbours = read_all(config, tables)
         self.type_names = config.data.type_map or config.model.elements
@@ -93,10 +94,10 @@ class _Inspector:
         ]
 
     def check(self) -> None:
-        found = findings_of(self.train, self.valid, self.config, self.neighbours)
+        found = findings_of(self.train, self.valid, self.config, self.neighbours, self.is_kind_open)
         if not self.train.labelled.any():  # one fault, which `resolve_loss` tells once
             found = [f for f in found if f.code != "frame-unlabelled"]
-        self._note([*(f for reading in self.readings for f in reading.findings), *found])
+        self._note([*(self._curable(f) for own in self.readings for f in own.findings), *found])
         applied = {
             key.removeprefix("model."): value
             for finding in self.findings
@@ -105,6 +106,9 @@ class _Inspector:
             if key.startswith("model.")
         }
         self._settle(model=self.config.model.model_copy(update=applied))
+
+    def _curable(self, finding: Finding) -> Finding:
+        return inheritance.with_cure(finding, self.origin.model.record) if self.origin else finding
 
     def choose_elements(self) -> None:
         # The model is asked about its own held-out samples, so it has a place for their elements.
@@ -135,7 +139,7 @@ class _Inspector:
             model, found = shaping.with_isolated_atoms(model, both, free_atoms)
             self._note(found)
         self._settle(model=model, loss=loss)
-        record = remembering.learnt(self.config, train, self.before)
+        record = remembering.learnt(self.config, train, self.neighbours, self.before)
         self.record = remembering.with_data(record, self.config, self.selection, self.type_names)
 
     def _ask_start(self, section: Any, train: Structures) -> Mapping[str, float]:
@@ -147,7 +151,7 @@ class _Inspector:
         if self.config.check.enabled and not any(found.bars_set for found in self.findings):
             self._note(self.start.findings(self.config.data))
         if self.start.has_new_baseline:
-            self.before = replace(self.before, compositions=[])
+            self.before = remembering.after_new_baseline(self.before)
             return {}
         return getattr(self.origin.model.config, "isolated_atoms", None) or {}
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from trainkeel.api.atoms.labels import require_its_state, with_targets
+from trainkeel.api.atoms.selection import parts_in
 from trainkeel.api.config import merge
 from trainkeel.api.layers import Layer, as_layer, spelt_out
 from trainkeel.api.models import Loaded
@@ -14,11 +15,9 @@ from trainkeel.api.requests import Request
 from trainkeel.api.sections import Config
 from trainkeel.atoms import matching, splits
 from trainkeel.atoms.checks.codes import CODES
-from trainkeel.atoms.fingerprints import Fingerprints
 from trainkeel.atoms.structures import Structures
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import render, require_allowable
-from trainkeel.base.record import PARTS, Record
 from trainkeel.engine import run_folder
 from trainkeel.engine.process import choose_device
 
@@ -96,18 +95,6 @@ def part_of(frames: Structures, loaded: Loaded, config: Config, name: str) -> np
         rest = f"only in {filled}" if filled else "nor in any other part. Leave out --split"
         raise InputError(f"{source} puts none of this data in {wanted}, {rest}.")
     return parts[wanted]
-
-
-def parts_in(record: Record, frames: Structures) -> splits.Parts:
-    """The frames that the model has met, by their part. A trained frame is in no other."""
-    if not record.samples:
-        return {}
-    prints, parts = Fingerprints(frames), {}
-    is_open = np.ones(len(frames), dtype=bool)
-    for part in PARTS:
-        parts[part] = np.flatnonzero(prints.among(record.samples[part]) & is_open)
-        is_open[parts[part]] = False
-    return parts
 
 
 def _split_file(loaded: Loaded, given: str | None) -> Path | None:

@@ -19,14 +19,15 @@ from trainkeel.api.requests import Request
 from trainkeel.api.sections import Config
 from trainkeel.atoms import checks, matching
 from trainkeel.atoms.calculator import ENERGIES, ase_results
+from trainkeel.atoms.checks.codes import CODES
 from trainkeel.atoms.errors import BATCH_ATOMS
 from trainkeel.atoms.models.property import PropertyModel
 from trainkeel.atoms.neighbours import NeighbourCache
-from trainkeel.atoms.readers import read_atoms
+from trainkeel.atoms.readers import read, read_atoms
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import write_table
-from trainkeel.base.findings import Finding, Origin, render
+from trainkeel.base.findings import Finding, Origin, allowing, refuse, render
 
 log = logging.getLogger("trainkeel")
 
@@ -69,6 +70,8 @@ def write_predictions(
 def _rows(loaded: Loaded, sources: Sequence[Any], request: Request) -> Iterator[Row]:
     request.allow(loaded.model.config.name, ["split"], READING_KEYS)
     config = reading_config(loaded, request)
+    if config.data.units.length != "Angstrom":
+        _require_lengths(sources, config)
     inputs: Iterable[tuple[Frame, Atoms]] = _read(sources, config)
     if request.split:
         whole = list(inputs)
@@ -86,6 +89,13 @@ def _rows(loaded: Loaded, sources: Sequence[Any], request: Request) -> Iterator[
             render(undetermined),
             matching.UNDETERMINED,
         )
+
+
+def _require_lengths(sources: Sequence[Any], config: Config) -> None:
+    """A model that remembers Bohr may well be given an ordinary file in Å."""
+    frames = read(sources, config.data, labels=False).structures
+    found = checks.check_lengths(frames, NeighbourCache(config.model.reach))
+    refuse([f for f in allowing(found, config.check.allow) if not f.allowed], CODES)
 
 
 def _batches(inputs: Iterable[tuple[Frame, Atoms]]) -> Iterator[list[tuple[Frame, Atoms]]]:

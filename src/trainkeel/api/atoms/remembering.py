@@ -10,12 +10,13 @@ from trainkeel.api.atoms.selection import Selection
 from trainkeel.api.atoms.shaping import shared_type_map
 from trainkeel.api.models import Loaded
 from trainkeel.api.sections import Config
-from trainkeel.atoms import compositions
+from trainkeel.atoms import compositions, isolated, profiles
 from trainkeel.atoms.fingerprints import Fingerprints
+from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.statistics import composition
 from trainkeel.atoms.structures import Structures
 from trainkeel.atoms.units import remembered_units
-from trainkeel.base.record import PARTS, Record
+from trainkeel.base.record import PARTS, Record, fingerprints_of
 
 #: What a model that is drawn afresh has learnt.
 NOTHING = Record(samples={}, trained_elements=[], compositions=[], trained_fidelities=[])
@@ -31,18 +32,25 @@ def inherited(config: Config, origin: Loaded | None) -> Record:
     if getattr(origin.model, "targets", []) == getattr(config.model, "targets", []):
         return record
     # It has met those structures, but never their labels of this kind.
-    return replace(record, samples={}, compositions=[])
+    return replace(record, samples={}, groups={}, compositions=[])
 
 
-def learnt(config: Config, train: Structures, before: Record) -> Record:
+def after_new_baseline(record: Record) -> Record:
+    """What is left of a record once the model's outputs are fitted anew."""
+    return replace(record, compositions=[], trained_fidelities=[], profiles=None)
+
+
+def learnt(config: Config, train: Structures, neighbours: NeighbourCache, before: Record) -> Record:
     """What a model that knew `before` knows once it is trained on these frames.
 
     What was unknown of the starting model stays unknown.
     """
     model, counted = config.model, train.subset(np.flatnonzero(train.weight > 0))
-    record = Record()
-    if before.trained_elements is not None:
-        met = {*before.trained_elements, *counted.elements.tolist()}
+    record, bound = Record(), isolated.bound(counted, model.reach)
+    if not getattr(model, "targets", None):
+        record = replace(record, profiles=profiles.remembered(bound, neighbours, before.profiles))
+    if before.trained_elements is not None:  # a free atom teaches nothing of an element's bonds
+        met = {*before.trained_elements, *bound.elements.tolist()}
         record = replace(record, trained_elements=[name for name in model.elements if name in met])
     if before.trained_fidelities is not None and getattr(model, "fidelities", None):
         grades = {*before.trained_fidelities, *counted.state[:, 0].astype(int).tolist()}
@@ -81,11 +89,21 @@ def with_data(record: Record, config: Config, selection: Selection, type_names: 
     return replace(record, data={k: v for k, v in sections.items() if v}, type_map=type_map)
 
 
-def fingerprints(selection: Selection, before: Record) -> Mapping[str, np.ndarray]:
-    """Of each part's samples and the ancestors'. What any of them trained on is in `train` only."""
-    samples: dict[str, np.ndarray] = {}
-    for part in PARTS:
-        own = Fingerprints(selection.frames(part)).values
-        both = np.union1d(own, (before.samples or {}).get(part, own))
-        samples[part] = both if part == "train" else np.setdiff1d(both, samples["train"])
-    return samples
+def with_parts(record: Record, selection: Selection, before: Record) -> Record:
+    """With the fingerprints of each part's samples and groups, the ancestors' included."""
+    frames = {part: selection.frames(part) for part in PARTS}
+    samples = {part: Fingerprints(own).values for part, own in frames.items()}
+    groups = {part: fingerprints_of(filter(None, set(own.groups))) for part, own in frames.items()}
+    return replace(
+        record,
+        samples=_joined(samples, before.samples or {}),
+        groups=_joined(groups, before.groups),
+    )
+
+
+def _joined(
+    own: Mapping[str, np.ndarray], earlier: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """What any of them trained on is in `train` only."""
+    both = {part: np.union1d(own[part], earlier.get(part, own[part])) for part in PARTS}
+    return both | {part: np.setdiff1d(both[part], both["train"]) for part in PARTS[1:]}

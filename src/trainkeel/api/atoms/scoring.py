@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from trainkeel.api.atoms.labels import read_labelled, target_advice, with_targets
-from trainkeel.api.atoms.new_data import READING_KEYS, part_of, parts_in, reading_config
+from trainkeel.api.atoms.new_data import READING_KEYS, part_of, reading_config
+from trainkeel.api.atoms.selection import parts_in
 from trainkeel.api.models import Loaded
 from trainkeel.api.requests import Request
 from trainkeel.api.sections import Config

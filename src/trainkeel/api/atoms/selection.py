@@ -18,7 +18,7 @@ from trainkeel.atoms.structures import Structures
 from trainkeel.atoms.task import Split
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding, Origin
-from trainkeel.base.record import PARTS, Record
+from trainkeel.base.record import PARTS, Record, fingerprints_of
 
 log = logging.getLogger("trainkeel")
 
@@ -99,7 +99,7 @@ def choose(
     findings: list[Finding] = []
     if not data:
         return Selection.of(readings, {}), findings
-    settled = _parts_in(ancestor, data, config, earlier)
+    settled = _inherited_parts(ancestor, data, config, earlier)
     lone = np.flatnonzero(is_isolated(data, config.model.reach))
     settled["train"] = np.union1d(settled.get("train", lone), lone)
     needs_totals = bool(data.has["energy"].any() or getattr(config.model, "extensive", False))
@@ -121,25 +121,44 @@ def choose(
     return Selection.of(readings, parts), findings
 
 
-def _parts_in(ancestor: Record, data: Structures, config: Config, earlier: Parts | None) -> Parts:
+def _inherited_parts(
+    ancestor: Record, data: Structures, config: Config, earlier: Parts | None
+) -> Parts:
     """The part that each sample had for the starting model, where it had one."""
     if ancestor.samples is None:
         parts = dict(earlier or {})
     elif not ancestor.samples:
         return {}
     else:
-        prints = Fingerprints(data)
-        parts = {name: np.flatnonzero(prints.among(own)) for name, own in ancestor.samples.items()}
+        parts = parts_in(ancestor, data, by_group=True)
     rules, before = config.data.split, ancestor.data.get("split", {})
     is_same_fold = (rules.folds, rules.fold) == (before.get("folds"), before.get("fold", 0))
     if rules.folds and not is_same_fold and ancestor.samples is not None:
         return {}  # another fold is asked for, and `leaks` keeps its score honest
+    if before.get("folds") and not rules.folds:
+        parts.pop("test", None)  # the user has given the test fold back
     held = sum(len(parts.get(name, ())) for name in PARTS[1:])
     if held > len(data) / 2 and not len(parts.get("train", ())):
         return {}  # this is its validation or test set, now given to be trained on
     if known := sum(map(len, parts.values())):
         log.info("%d samples keep the part that they had for the starting model.", known)
     return parts
+
+
+def parts_in(record: Record, data: Structures, by_group: bool = False) -> Parts:
+    """The frames that a model has met, by their part. A trained frame is in no other.
+
+    With `by_group`, a new frame of a group that it has met counts too.
+    """
+    if not record.samples:
+        return {}
+    prints = Fingerprints(data)
+    claims = [(part, prints.among(record.samples[part])) for part in PARTS]
+    if by_group and record.groups and any(data.groups):
+        names = fingerprints_of(group or "" for group in data.groups)
+        claims += [(part, np.isin(names, record.groups[part])) for part in PARTS]
+    found = np.select([claim for _, claim in claims], [part for part, _ in claims], "")
+    return {part: np.flatnonzero(found == part) for part in PARTS}
 
 
 def leaks(selection: Selection, config: Config, ancestor: Record) -> Iterator[Finding]:

@@ -51,6 +51,15 @@ def before_reading(config: Config, origin: Loaded | None, resumed: Any) -> Confi
     return config.model_copy(update={"model": model, "data": data})
 
 
+def is_kind_open(config: Config, origin: Loaded | None) -> bool:
+    """Whether neither the user nor a start of ours with this target has said if it is extensive."""
+    targets = getattr(config.model, "targets", None)
+    is_known = (
+        origin and origin.metrics is not None and getattr(origin.model, "targets", []) == targets
+    )
+    return not (is_known or "extensive" in config.model.model_fields_set)
+
+
 def _other_shape(key: str, ours: Any, theirs: Any, start: object) -> InputError:
     return InputError(
         f"model.{key} is {ours}, but {start} has {theirs}. A model that is fine-tuned keeps its "
@@ -142,6 +151,7 @@ def with_isolated_atoms(
     if getattr(model, "targets", None) or given == {}:
         return model, []
     found, findings = isolated.reference_energies(data, model.reach, given or {})
+    findings += isolated.check_binding(data, model.reach, found)
     merged = {**inherited, **found}
     if not (energies := {name: merged[name] for name in model.elements if name in merged}):
         return model, findings

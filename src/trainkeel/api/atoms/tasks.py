@@ -16,7 +16,7 @@ from trainkeel.atoms.models.potential import Potential
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.potential_task import PotentialTask
 from trainkeel.atoms.property_task import PropertyTask
-from trainkeel.atoms.statistics import sample_for_offsets
+from trainkeel.atoms.statistics import composition, sample_for_offsets
 from trainkeel.atoms.structures import Structures
 from trainkeel.atoms.task import AtomsTask, Split, Tuner
 from trainkeel.base.settings import parse
@@ -30,7 +30,7 @@ class Family:
     fit: Callable[..., None]
     #: (potential, training data, neighbours) -> the owner of its fast path
     tuner: Callable[..., Tuner]
-    #: (potential, frames, settled compositions): readies it for isolated atoms
+    #: (potential, some bound frames): readies it for isolated atoms
     anchor: Callable[..., None] | None = None
 
 
@@ -72,8 +72,11 @@ def anchored(
     model = build(section)
     model.load_state_dict(plain.state_dict())
     known = [{name: 1} for name in plain.elements] if settled is None else settled
+    assert isinstance(model, Potential)
+    counts = composition(sample, model.elements)
+    isolated.share_binding(model, counts, as_counts(known, model.elements))
     if anchor := FAMILIES[section.name].anchor:
-        anchor(model, sample, as_counts(known, plain.elements))
+        anchor(model, sample)
     return model
 
 

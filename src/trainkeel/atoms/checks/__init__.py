@@ -23,6 +23,7 @@ from trainkeel.base.findings import Finding
 
 __all__ = [
     "against_start",
+    "check_lengths",
     "check_structures",
     "check_targets",
     "constant_targets",
@@ -67,6 +68,13 @@ def check_structures(
         warnings += labels.coverage(survey)
     # A file given for both training and validation would have each finding twice.
     return list(dict.fromkeys([*survey.errors, *survey.masks, *warnings]))
+
+
+def check_lengths(data: Structures, neighbours: NeighbourCache) -> list[Finding]:
+    """The findings on the unit of length, for which no label is needed."""
+    with np.errstate(all="ignore"):
+        found = check_conventions(Survey(data, neighbours)) if data else []
+    return [finding for finding, _ in found if finding.code == "length-units"]
 
 
 def diagnose(frame: Frame, pairs: Pairs) -> tuple[list[int], str] | None:

@@ -59,7 +59,10 @@ def against_start(
         return
     declared = Declaration(**units.model_dump(include={*_UNITS, "length"}))
     energies, forces = _energies(data, witness), _forces(data, witness)
-    if energies:
+    if energies and _is_per_atom(energies, forces, data):
+        message = "the energies are the starting model's, divided by the number of atoms"
+        yield finding("energy-per-atom", message, cure={"data.units.energies": "per_atom"})
+    elif energies:
         yield from _check("energy", "energy", energies, declared, "energy")
     if forces:
         unit = "forces" if energies and not _is_other_unit(energies) else "energy"
@@ -131,6 +134,13 @@ def _relate(
 
 def _is_about_one(factor: float) -> bool:
     return 1 / _SAME < factor < _SAME
+
+
+def _is_per_atom(energies: _Relation, forces: _Relation | None, data: Structures) -> bool:
+    """The forces are right, so no unit is at fault."""
+    are_right = forces is not None and _is_about_one(forces.factor)
+    is_small = energies.correlation > 0 and energies.factor < 1 / TOLERATED
+    return are_right and is_small and _is_about_one(energies.factor * data.sizes.mean())
 
 
 def _is_other_unit(found: _Relation) -> bool:

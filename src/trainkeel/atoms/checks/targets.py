@@ -60,12 +60,12 @@ def constant_targets(data: Structures, names: Sequence[str]) -> Iterator[Finding
 
 
 def mistaken_kinds(
-    data: Structures, names: Sequence[str], extensive: bool | None
+    data: Structures, names: Sequence[str], extensive: bool, is_open: bool = False
 ) -> Iterator[Finding]:
     """Targets of a regression that look like classes, or scale otherwise than the model does.
 
-    `extensive` is None if the user has left it open. If every target then grows with the atoms,
-    the finding's cure is the setting to apply.
+    If the user has left `extensive` open and every target scales the other way, the finding's cure
+    is the setting to apply.
     """
     grows: dict[str, bool | None] = {}
     for name, values in zip(names, data.targets.T, strict=False):
@@ -78,12 +78,13 @@ def mistaken_kinds(
             yield finding("target-kind", message)
         else:
             grows[name] = _grows(data.composition()[usable], values[usable])
-    if extensive is None and grows and all(grows.values()):
-        message = f"{', '.join(names)} grows with the atoms, so the model sums over them"
-        yield finding("target-extensive", message, cure={"model.extensive": True})
+    if is_open and set(grows.values()) == {not extensive}:
+        verb, action = ("does not grow", "averages") if extensive else ("grows", "sums")
+        message = f"{', '.join(names)} {verb} with the atoms, so the model {action} over them"
+        yield finding("target-extensive", message, cure={"model.extensive": not extensive})
         return
     for name, does in grows.items():
-        if does is not None and does != bool(extensive):
+        if does is not None and does != extensive:
             verb, value = ("grows", "true") if does else ("does not grow", "false")
             message = f"{name} {verb} with the number of atoms; set model.extensive to {value}"
             yield finding("target-kind", message)

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainkeel.atoms.checks.geometry import force_limits, lengths
+from trainkeel.atoms.checks.geometry import force_limits
 from trainkeel.atoms.checks.survey import Survey, end_to_end, typical
-from trainkeel.atoms.neighbours import Pairs
+from trainkeel.atoms.profiles import profile, profile_distances
 
 LEAST_SHIFT = 0.05  # eV/atom; the heat of melting ice is 0.02
 _SLOPE = 10.0  # eV/atom for each Å by which two structures differ; diamond to fcc takes 7
@@ -14,8 +14,6 @@ _UNSEEN_HEAT = 0.15  # eV/atom, or 1,200 K
 _LEAST_MINGLED, _MOST_MINGLED = 8, 24  # frames of each group
 _MINGLED = 0.3  # a share of near frames, which is a half if two groups are drawn alike
 _RANGE = 0.5  # Å, over which the repulsion of two nuclei does its work
-_NEIGHBOURS = 24
-_MOST_ATOMS = 40
 _MIXING = 0.2  # Å, the worth of a change of composition that moves half of the atoms
 
 
@@ -137,28 +135,14 @@ def _traits(survey: Survey, frames: np.ndarray) -> np.ndarray:
 
 
 def _profile(survey: Survey, index: int) -> np.ndarray:
-    """The mean distance in Å to the first neighbour, the second, and so on, up to the cutoff."""
-    frame, pairs = survey.view(index)
-    stride = -(-len(frame) // _MOST_ATOMS)
-    own = np.flatnonzero(pairs.centre % stride == 0)
-    pairs = Pairs(pairs.centre[own], pairs.neighbour[own], pairs.shift[own], pairs.closest)
-    distance = lengths(pairs.vectors(frame))
-    order = np.lexsort((distance, pairs.centre))
-    centre = pairs.centre[order] // stride
-    rank = np.arange(len(centre)) - np.searchsorted(centre, centre)
-    table = np.full((-(-len(frame) // stride), _NEIGHBOURS), survey.cutoff)
-    table[centre[rank < _NEIGHBOURS], rank[rank < _NEIGHBOURS]] = distance[order][
-        rank < _NEIGHBOURS
-    ]
-    return table.mean(axis=0)
+    return profile(*survey.view(index), survey.cutoff)
 
 
 def _distances(
     survey: Survey, a: np.ndarray, own: np.ndarray, b: np.ndarray, theirs: np.ndarray
 ) -> np.ndarray:
     """(a, b) in Å. Far neighbours count for less, and another composition for much."""
-    near = np.minimum(own[:, None], theirs)
-    geometry = (np.abs(own[:, None] - theirs) * (near[..., :1] / near) ** 2).max(axis=2)
+    geometry = profile_distances(own, theirs)
     shares = [survey.composition[i] / survey.data.sizes[i, None] for i in (a, b)]
     return geometry + _MIXING * np.abs(shares[0][:, None] - shares[1]).sum(axis=2)
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainkeel.atoms.compositions import open_directions, spanning_rows
+from trainkeel.atoms.compositions import spanning_rows
 from trainkeel.atoms.graph import Graph
 from trainkeel.atoms.models.deeppot import DeepPot
 from trainkeel.atoms.statistics import composition
@@ -21,20 +21,10 @@ _MOST_ATOMS = 3000
 
 
 @torch.no_grad()
-def anchor(model: DeepPot, sample: Structures, settled: np.ndarray) -> None:
-    """Give bound atoms the energies that they would have with the model's plain offsets.
-
-    Args:
-        settled: (compositions, elements) beside the sample's, whose energies must stay too.
-    """
+def anchor(model: DeepPot, sample: Structures) -> None:
+    """Give bound atoms the energies that they would have with the model's plain offsets."""
     is_free = np.isin(model.elements, list(model.config.isolated_atoms or ()))
-    shifts = -model.free_atom_gaps().numpy()
-    # Where only sums of the offsets are known, the most even shares are the easiest to learn.
-    counts = composition(sample, model.elements)
-    directions = open_directions(np.concatenate([counts, settled]))
-    shifts -= directions @ directions.T @ (shifts - (counts @ shifts).sum() / counts.sum())
-    model.offsets += model.offsets.new_tensor(shifts * ~is_free)
-
+    shifts, counts = -model.free_atom_gaps(), composition(sample, model.elements)
     few = packed(np.arange(len(sample)), sample.sizes, _MOST_ATOMS)[0]
     graphs = [model.graph([sample[i]]) for i in sorted({*few, *spanning_rows(counts)})]
     lone = _last_inputs(model, [model.lone_atoms(model.elements)])

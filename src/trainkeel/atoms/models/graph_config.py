@@ -112,10 +112,11 @@ class MEGNetConfig(GraphNetConfig):
         state, count, width = frame.state, self.fidelities, self.state_features
         if count and (state is None or len(state) != 1 or state[0] not in range(count)):
             found = "no fidelity" if state is None else f"the fidelity {state[0]:g}"
-            raise InputError(
-                f"{frame.origin} has {found}, but the model needs one from 0 to {count - 1}. Give "
-                "--fidelity N for all, or name its key with --set data.keys.fidelity=KEY."
-            )
+            cure = "Give --fidelity N for all, or name its key with --set data.keys.fidelity=KEY"
+            if state is not None:
+                cure = "Use one of those, or train a new model with a larger model.fidelities"
+            need = f"the model needs one from 0 to {count - 1}"
+            raise InputError(f"{frame.origin} has {found}, but {need}. {cure}.")
         if not count and state is not None and len(state) != width:
             raise InputError(
                 f"{frame.origin} has a state of size {len(state)}, but the model takes {width} "

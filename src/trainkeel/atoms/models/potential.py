@@ -18,11 +18,6 @@ from trainkeel.base.tensorfile import map_tensors
 FastPath = Callable[[Graph], tuple[Tensor, Tensor] | None]
 
 
-def free_atom(element: str, origin: Origin) -> Frame:
-    place = np.zeros((1, 3)), np.zeros((3, 3)), np.zeros(3, dtype=bool)
-    return Frame(origin, np.array([element]), *place)
-
-
 class Potential(AtomicModel):
     """An energy that is a sum over atoms, each a function of the vectors to its neighbours."""
 
@@ -44,7 +39,8 @@ class Potential(AtomicModel):
 
     def lone_atoms(self, elements: Sequence[str]) -> Graph:
         """One free atom of each of these elements, on the model's device."""
-        frames = [free_atom(name, Origin(None, name)) for name in elements]
+        place = np.zeros((1, 3)), np.zeros((3, 3)), np.zeros(3, dtype=bool)
+        frames = [Frame(Origin(None, name), np.array([name]), *place) for name in elements]
         return map_tensors(lambda tensor: tensor.to(self.offsets.device), self.graph(frames))
 
     def free_atom_gaps(self) -> Tensor:

@@ -37,6 +37,8 @@ class Units:
     is_rare: np.ndarray
     #: (2, units): each unit's file and its kind, as numbers.
     classes: np.ndarray
+    #: (units,) whether it is a group that the user declared.
+    is_declared: np.ndarray
 
     def any_of(self, marked: np.ndarray) -> np.ndarray:
         """(units,): whether any of a unit's frames is marked."""
@@ -64,16 +66,17 @@ def cut(
     trained, held, tested = (marks.get(name, nowhere) for name in ("train", "valid", "test"))
     if share or config.split.folds:
         units = _units(data, config)
-        # A new copy or neighbour of a settled frame goes where that frame is.
-        trained, held, tested = (units.any_of(m)[units.of_frame] for m in (trained, held, tested))
-        tested = tested & ~trained
-        held = held & ~trained & ~tested
+        trained, held, tested = _with_companions(units, trained, held, tested)
         is_open = ~(trained | held | tested)
         if config.split.folds:
             in_fold = _folds(units, config.split.folds)[units.of_frame] == config.split.fold
-            tested = tested | (is_open & in_fold)
+            # A fine-tune is there to learn its new frames, so they are never all kept out.
+            if (is_open & ~in_fold).any():
+                tested = tested | (is_open & in_fold)
         if share:
-            held = held | _held_out(data, units, is_open & ~tested, trained, share)
+            held = held | _held_out(
+                data, units, is_open & ~tested, trained, share, bool(held.any())
+            )
         if share and needs_totals:
             held = held & ~_needed_for_totals(data, units, ~(held | tested), held)
         if round(share * np.count_nonzero(~tested)) and not held.any():
@@ -84,6 +87,19 @@ def cut(
     held = held if share else nowhere
     parts = {"train": ~(held | tested), "valid": held, "test": tested}
     return {name: np.flatnonzero(part) for name, part in parts.items() if part.any()}
+
+
+def _with_companions(units: Units, *marks: np.ndarray) -> list[np.ndarray]:
+    """For training, validation and test: the settled frames, and the new ones of their units.
+
+    A trajectory that has grown is cut in other places, so a stretch may span parts, and each
+    settled frame keeps its own. A declared group goes whole to the first part that has some of it.
+    """
+    reached = [units.any_of(marked)[units.of_frame] for marked in marks]
+    part = np.select(reached, range(len(marks)), -1)
+    own = np.select(marks, range(len(marks)), -1)
+    part = np.where((own >= 0) & ~units.is_declared[units.of_frame], own, part)
+    return [part == number for number in range(len(marks))]
 
 
 def _units(data: Structures, config: DataConfig) -> Units:
@@ -113,7 +129,14 @@ def _units(data: Structures, config: DataConfig) -> Units:
     traits = np.vstack([classes, formula_numbers(data)[leaders]])
     strata = np.unique(traits, axis=1, return_inverse=True)[1]
     is_rare = np.bincount(strata)[strata] < _FEWEST_UNITS
-    return Units(of_frame, sizes, _places(strata, draws[leaders]), is_rare, classes)
+    return Units(
+        of_frame,
+        sizes,
+        _places(strata, draws[leaders]),
+        is_rare,
+        classes,
+        np.bincount(of_frame, is_named) > 0,
+    )
 
 
 def _scrambled(keys: np.ndarray, seed: int) -> np.ndarray:
@@ -140,7 +163,8 @@ def _folds(units: Units, count: int) -> np.ndarray:
     total = len(units.sizes)
     if total < count:
         raise InputError(
-            f"data.split.folds is {count}, but there are {total} groups or distinct samples."
+            f"data.split.folds is {count}, but there are {total} groups or distinct samples. "
+            "To train with no test fold, add: --set data.split.folds=null"
         )
     order, rank = np.argsort(units.place), np.arange(total)
     sizes = units.sizes[order]
@@ -151,12 +175,21 @@ def _folds(units: Units, count: int) -> np.ndarray:
 
 
 def _held_out(
-    data: Structures, units: Units, is_open: np.ndarray, trained: np.ndarray, share: float
+    data: Structures,
+    units: Units,
+    is_open: np.ndarray,
+    trained: np.ndarray,
+    share: float,
+    has_some: bool,
 ) -> np.ndarray:
-    """(frames,): whole open units, up to about `share`. Training keeps every element."""
+    """(frames,): whole open units, up to about `share`. Training keeps every element.
+
+    One unit of any size is taken, unless validation already `has_some` or that is the only one.
+    """
     wanted = round(share * np.count_nonzero(is_open))
     carried = np.zeros((len(units.sizes), len(data.elements)), dtype=bool)
-    frames, elements = np.nonzero(data.composition())
+    is_free_atom = trained & (data.sizes == 1)  # which teaches nothing of its element
+    frames, elements = np.nonzero(data.composition() * ~is_free_atom[:, None])
     carried[units.of_frame[frames], elements] = True
     in_training = units.any_of(is_open | trained)
     carriers = carried[in_training].sum(axis=0)
@@ -165,6 +198,7 @@ def _held_out(
     kept = [count >= _FEWEST_UNITS for count in members]
 
     candidates = np.flatnonzero(units.any_of(is_open))
+    is_owed = not has_some and len(candidates) > 1
     delegates, others = _in_turn(units, candidates, wanted)
     held, count = np.zeros(len(units.sizes), dtype=bool), 0
     for turn, unit in enumerate([*delegates, *others]):
@@ -174,7 +208,7 @@ def _held_out(
         is_last = (carriers[carried[unit]] < 2).any() or any(
             k[c] and m[c] < 2 for m, k, c in classes
         )
-        if not is_last and (not count or count + units.sizes[unit] <= 2 * wanted):
+        if not is_last and ((is_owed and not count) or count + units.sizes[unit] <= 2 * wanted):
             carriers -= carried[unit]
             for counts, _, number in classes:
                 counts[number] -= 1
