@@ -94,19 +94,19 @@ class Remote:
         return {name: entry for name, entry in found.items() if entry.size or name not in folders}
 
     def contents(self, name: str = "") -> dict[str, Entry]:
-        """The file of this name, or else the files in the folder of this name."""
-        try:
+        """The file of this name, or the files in the folder of this name."""
+        if not self._extra:
             entry = self.file(name)
-        except PermissionError:  # the rights to a folder do not cover its own name
+            return {name: entry} if entry else self.files(name)
+        # The folder comes first. Its bare name lies outside the rights to it, and may be a marker.
+        try:
             if found := self.files(name):
                 return found
-            raise
-        if entry is None:
-            return self.files(name)
-        with suppress(PermissionError):
-            if not entry.size and (found := self.files(name)):  # it only marks the folder
-                return found
-        return {name: entry}
+        except PermissionError:
+            if not (entry := self.file(name)) or not entry.size:
+                raise
+            return {name: entry}
+        return {name: entry} if (entry := self.file(name)) else {}
 
     def _list(self, path: str, deep: bool) -> Iterator[dict[str, Any]]:
         flat = self._extra and deep  # one request for each thousand objects

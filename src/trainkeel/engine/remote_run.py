@@ -78,9 +78,8 @@ def read_lease(remote: Remote, there: dict[str, Entry]) -> dict[str, str]:
 def pull(remote: Remote, local: Path) -> None:
     there = remote.files()
     if not there:
-        with suppress(PermissionError):  # the folder's own name lies outside the folder
-            if (entry := remote.file()) and entry.size:  # an empty one marks a folder
-                raise InputError(f"{remote.name} is a file. Give --out a folder.")
+        if _is_a_file(remote):
+            raise InputError(f"{remote.name} is a file. Give --out a folder.")
         remote.require_bucket()
     lease, record = read_lease(remote, there), Record.read(local)
     known = record.damaged if lease.get("writer") == record.writer else []
@@ -105,6 +104,13 @@ def pull(remote: Remote, local: Path) -> None:
         return
     if ours > max(theirs, default=""):
         _say_once(f"The copy in {local} is ahead of {remote.name}, so it is the one used.")
+
+
+def _is_a_file(remote: Remote) -> bool:
+    """The folder's bare name lies outside the rights that a run needs, so no answer is required."""
+    with suppress(Exception):
+        return bool((entry := remote.file()) and entry.size)  # an empty one marks a folder
+    return False
 
 
 @cache
