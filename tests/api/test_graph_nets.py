@@ -228,18 +228,16 @@ def silicon(shared, energy=1, forces=1, stress=1):
 
 
 @pytest.mark.parametrize(
-    ("factors", "codes"),
-    [
-        ((1, 1, 1), ""),
-        ((-1, -1, -1), "energy-sign force-sign stress-sign"),
-        ((1 / 27.2, 1 / 27.2, 160), "energy-units force-units stress-units"),
-    ],
+    ("factor", "words"), [(1, None), (-1, "the other sign"), (1 / 27.2, "in Hartree or Ry")]
 )
-def test_labels_against_the_published_m3gnet(shared, factors, codes):
+def test_energies_alone_are_judged_by_the_published_m3gnet(shared, factor, words):
+    frames = silicon(shared, energy=factor)
+    for atoms in frames:
+        del atoms.calc.results["forces"], atoms.calc.results["stress"]
+    assert trainkeel.check(data=frames) == []
     settings = {"train.init": str(shared / "reference/m3gnet/MP-2021.2.8-EFS")}
-    found = trainkeel.check(data=silicon(shared, *factors), settings=settings)
-    assert [f.code for f in found if "starting model" in f.message] == codes.split()
-    assert codes or not found
+    found = trainkeel.check(data=frames, settings=settings)
+    assert [(f.severity, words in f.message) for f in found] == [("error", True)] * bool(words)
 
 
 def test_the_published_m3gnet_competes_and_may_then_go(shared, train, tmp_path):

@@ -21,9 +21,9 @@ from trainkeel.base.findings import Finding
 TOLERATED = 3.0
 #: No two units of energy that could be mistaken for each other are closer than this factor.
 _OTHER_UNIT = 8.0
-#: Two sizes that agree within this factor are the same.
-_SAME = 1.5
-_CLOSE_CORRELATION = 0.9
+#: Right labels are between so many times a sound model's predictions, which tend to be too soft.
+_LEAST_FACTOR, _MOST_FACTOR = 0.67, 2.0
+_CLOSE_CORRELATION = 0.8
 #: A witness's validation error is at most this share of the spread of its predictions.
 _ACCURATE = 0.5
 _LEAST_VALUES = 8
@@ -133,7 +133,7 @@ def _relate(
 
 
 def _is_about_one(factor: float) -> bool:
-    return 1 / _SAME < factor < _SAME
+    return _LEAST_FACTOR < factor < _MOST_FACTOR
 
 
 def _is_per_atom(energies: _Relation, forces: _Relation | None, data: Structures) -> bool:
@@ -156,14 +156,16 @@ def _check(
     flip: Mapping[str, Any] | None = None,
 ) -> Iterator[Finding]:
     """`key` is the field of `data.units` that could hold the label's unit."""
-    unit = _unit_of(label, found.factor, declared, key) if key and _is_other_unit(found) else None
-    if unit:
+    units = _fitting_units(label, found, declared, key) if key and _is_other_unit(found) else []
+    if units:
         message = (
             f"the {kind} labels vary {found.factor:.3g} times as much as the starting model's, "
-            f"as they would in {unit}"
+            f"as they would in {' or '.join(units)}; set data.units.{key}"
         )
-        yield finding(f"{kind}-units", message, cure={f"data.units.{key}": unit})
-    if found.correlation < 0 and (unit or _is_about_one(found.factor)):
+        # A model is too rough a measure to tell Hartree from Ry, and a wrong cure would pass.
+        cure = {f"data.units.{key}": units[0]} if len(units) == 1 else None
+        yield finding(f"{kind}-units", message, cure=cure)
+    if found.correlation < 0 and (units or _is_about_one(found.factor)):
         message = (
             f"the {kind} labels run against the starting model's (r = {found.correlation:.2f}), "
             "as they would with the other sign"
@@ -171,13 +173,12 @@ def _check(
         yield finding(f"{kind}-sign", message, cure=flip)
 
 
-def _unit_of(label: str, factor: float, declared: Declaration, key: str) -> str | None:
-    """The value of `key` under which the labels would be as large as the predictions."""
-    present = declared.factors()[label]
+def _fitting_units(label: str, found: _Relation, declared: Declaration, key: str) -> list[str]:
+    """The values of `key` under which the labels would be about as large as the predictions."""
+    as_written = found.factor / declared.factors()[label]
     changes: dict[str, Any] = {unit: {key: unit} for unit in _UNITS[key]}
-    left = {
-        unit: factor * replace(declared, **change).factors()[label] / present
+    return [
+        unit
         for unit, change in changes.items()
-    }
-    best = min(left, key=lambda unit: abs(np.log(left[unit])))
-    return best if _is_about_one(left[best]) else None
+        if _is_about_one(as_written * replace(declared, **change).factors()[label])
+    ]
