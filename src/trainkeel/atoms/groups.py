@@ -8,8 +8,9 @@ import numpy as np
 from trainkeel.atoms.compositions import as_formula
 from trainkeel.atoms.structures import Frame, Structures
 
-#: With more formulas than this, a set is a collection of materials, and a formula is no group.
-_MOST_FORMULAS = 24
+#: With more formulas, or fewer frames for each, a set is a collection of materials, and a formula
+#: is no group.
+_MOST_FORMULAS, _FRAMES_A_FORMULA = 24, 3
 
 
 def numbered(names: Sequence[Hashable]) -> np.ndarray:
@@ -48,7 +49,7 @@ def named_groups(data: Structures) -> dict[str, np.ndarray]:
     which = formula_numbers(data)
     for file, members in () if groups else files.items():
         parts = [members[which[members] == number] for number in np.unique(which[members])]
-        for part in parts if len(parts) > 1 else ():
+        for part in parts if 1 < len(parts) <= len(members) / _FRAMES_A_FORMULA else ():
             place = f" in {file}" if len(files) > 1 else ""
             groups[formula(data[part[0]]) + place] = part.tolist()
     return files | {name: np.array(members) for name, members in groups.items()}
