@@ -17,7 +17,8 @@ from statistics import median
 
 from bench.process import NEVER, THREADS
 
-TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
 
 
 def start(launcher: list[str], options: list[str], out: Path) -> subprocess.Popen:
@@ -25,6 +26,7 @@ def start(launcher: list[str], options: list[str], out: Path) -> subprocess.Pope
     for setting in (f"train.validate_every={NEVER}", "data.valid_fraction=0", "log.every=9"):
         command += ["--set", setting]
     environment = os.environ | dict.fromkeys(THREADS, "1") | {"CUDA_VISIBLE_DEVICES": ""}
+    environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # or it listens beyond loopback
     with out.with_suffix(".log").open("w") as log:
         return subprocess.Popen(command, env=environment, stdout=log, stderr=log)
 
