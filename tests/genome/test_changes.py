@@ -19,6 +19,7 @@ from genome_files import (
 import trainkeel
 from trainkeel.base import caching, eviction
 from trainkeel.base.errors import InputError
+from trainkeel.genome.task import GenomeTask
 
 
 @pytest.fixture
@@ -48,6 +49,24 @@ def test_a_file_that_changes_while_in_use_is_named(tracks, name, change):
     change(tracks / name)
     with pytest.raises(InputError, match=f"{name} (has changed|cannot be read: No such)"):
         train[3]
+
+
+def test_a_run_stops_at_a_change_and_resumes_once_it_is_undone(tracks, tmp_path, monkeypatch):
+    fasta, real = tracks / "genome.fa", GenomeTask.loss
+    sound, params = fasta.read_text(), write_params(tmp_path / "params.json")
+    settings = {"data.fasta": str(fasta), "data.valid_chromosomes": ["chr2"]}
+    options = {"data": tracks / "targets.txt", "settings": settings, "out": tmp_path / "run"}
+
+    def loss(task, batch):
+        fasta.write_text(sound.replace("G", "T"))
+        return real(task, batch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(GenomeTask, "loss", loss)
+        with pytest.raises(InputError, match=r"genome\.fa has changed"):
+            trainkeel.train(params, steps=3, **options)
+    fasta.write_text(sound)
+    assert (trainkeel.train(params, steps=3, **options).out / "best.safetensors").exists()
 
 
 def test_a_fresh_copy_of_the_same_content_is_no_change(tracks):

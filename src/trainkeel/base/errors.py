@@ -23,9 +23,9 @@ class RankLost(ConnectionError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch's allocators, and C++ code, say it with a `RuntimeError`."""
+    """PyTorch's allocators, vesin and other C++ code say it with a `RuntimeError`."""
     if isinstance(error, RuntimeError):
-        words = ("can't allocate memory", "out of memory", "bad_alloc")
+        words = ("allocate memory", "out of memory", "bad_alloc")
         return type(error).__name__ == "OutOfMemoryError" or any(w in str(error) for w in words)
     return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
 
