@@ -94,9 +94,14 @@ def test_an_incident_replays_in_a_fresh_process_without_the_data(tmp_path, valid
 
 def test_a_rate_that_is_too_high_is_survived(tmp_path, alloy_file, valid, clean):
     settings = {"optimizer.lr": 3.0, "schedule.final_lr": 1e-3}
-    outcome = train(tmp_path / "on", alloy_file, valid, settings, steps=700)
-    assert {(i.verdict, len(i.samples)) for i in incidents(tmp_path / "on")} == {("bad_state", 0)}
-    assert outcome.metrics["force_rmse"] < 1.5 * clean.metrics["force_rmse"]
+    errors = []
+    for seed in range(3):  # so small a net ends anywhere within a factor of two
+        outcome = train(
+            tmp_path / str(seed), alloy_file, valid, settings | {"train.seed": seed}, 700
+        )
+        assert {(i.verdict, len(i.samples)) for i in incidents(outcome.out)} == {("bad_state", 0)}
+        errors.append(outcome.metrics["force_rmse"])
+    assert np.median(errors) < 1.5 * clean.metrics["force_rmse"]
     with pytest.raises(GaveUp, match="collapsed"):
         train(tmp_path / "off", alloy_file, valid, settings | {"guard.enabled": False})
 

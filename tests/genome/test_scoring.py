@@ -127,7 +127,7 @@ def test_predicting_leaves_the_callers_model_as_it_was(run3, sets):
         ("test RUN HUMAN --split tset", "has no split 'tset'"),
         ("test RUN HUMAN --shifts 0,-64", "--shifts has -64, but a window has only 64 bases"),
         ("test RUN HUMAN --params p.json", "--params is for Baskerville's .h5 weights"),
-        ("test RUN other --head 1 --out other/targets.txt", "would be lost"),
+        ("test RUN other --head 1 --out other/targets.txt", "other/targets.txt exists"),
         ("predict RUN HUMAN --bed x.bed --out p.h5", "--bed has no effect"),
         ("predict RUN HUMAN --out p.txt", "names no format"),
         ("predict RUN absent.fa --out p.h5", "absent.fa cannot be read"),

@@ -14,7 +14,7 @@ from support import TINY, Regression, regression_data, same, small_net, weights,
 from typer.testing import CliRunner
 
 import trainkeel
-from trainkeel.api.genome.demo import demo as planted
+from trainkeel.api.demos import prepare_demo
 from trainkeel.atoms.potential_task import PotentialTask
 from trainkeel.base.tensorfile import cpu_copy
 from trainkeel.cli import app
@@ -53,7 +53,7 @@ def runs(tmp_path_factory):
     out = root / f"megnet{MARKUP}"
     trainkeel.train(model="megnet", data=table, target=MARKUP, steps=2, settings=MEGNET, out=out)
 
-    settings = planted("seqnn", root / "dna").settings | OFF | {"optimizer.lr": 0.01}
+    settings = prepare_demo("seqnn", root / "dna").settings | OFF | {"optimizer.lr": 0.01}
     targets = root / "dna/targets.txt"
     targets.write_text(targets.read_text().replace("bound", "<b>bound</b>"))
     settings |= {"train.epochs": 1, "model.trunk": settings["model.trunk"][:1]}
@@ -246,12 +246,13 @@ def test_the_folder_of_a_guard(tmp_path, page_of):
         (["absent"], "absent does not exist"),
         (["."], "holds no run"),
         (["run", "--out", "run/status.json"], "ends in .html"),
-        (["run", "--out", "absent/a.html"], "cannot write absent/a.html"),
+        (["run", "--out", "file/a.html"], "cannot write file/a.html"),
     ],
 )
 def test_refusals(arguments, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "run/incidents").mkdir(parents=True)
+    (tmp_path / "file").touch()
     with pytest.raises(trainkeel.InputError, match=message):
         CliRunner().invoke(app, ["report", *arguments], catch_exceptions=False)
 

@@ -23,14 +23,15 @@ def report(
     from trainkeel.api.outputs import writing_outputs
     from trainkeel.engine.mirror import pulled
     from trainkeel.engine.run_folder import REPORT
-    from trainkeel.report.page import MARK, write_report
+    from trainkeel.report.page import MARK, report_page
 
     if out and out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out is {out}. Give the name of a file that ends in .html.")
     folders = list(map(pulled, runs))
     out = out or (Path("comparison.html") if runs[1:] else folders[0] / REPORT)
     with writing_outputs(overwrite) as outputs:
-        notes = write_report(folders, outputs.claim(out, MARK))
+        page, notes = report_page(folders)
+        outputs.claim(out, MARK).write_text(page, encoding="utf-8", errors="replace")
     for note in notes:
         options.complain(note)
     options.say(f"The report is in {out}.")

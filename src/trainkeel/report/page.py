@@ -32,14 +32,19 @@ _SECTIONS: dict[str, Callable[[Run], list[Any]]] = {
 MARK = " · trainkeel</title>".encode()
 
 
-def write_report(folders: Sequence[Path], out: Path, hurried: bool = False) -> list[str]:
-    """The page of one run, or a comparison of several. Returns its notes on what it lacks.
+def report_page(folders: Sequence[Path], hurried: bool = False) -> tuple[str, list[str]]:
+    """The page of one run, or a comparison of several, and its notes on what it lacks.
 
     Raises:
         InputError: A folder holds no run.
     """
     runs = [Run(folder, hurried) for folder in folders]
-    page, notes = _of_several(runs) if runs[1:] else _of_one(runs[0])
+    return _of_several(runs) if runs[1:] else _of_one(runs[0])
+
+
+def write_report(folders: Sequence[Path], out: Path, hurried: bool = False) -> list[str]:
+    """Write the page, as a run does into its own folder, and return the notes."""
+    page, notes = report_page(folders, hurried)
     write_whole(out, page)
     return notes
 
