@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +19,10 @@ from trainkeel.base.remote import shown
 from trainkeel.engine.review import OWN_VERSION
 
 
-def signed(record: Record, start: str | None, findings: Iterable[Finding]) -> Record:
-    """The record of a model that is about to be trained, from the model `start` if there is one."""
+def lineage(start: str | None, findings: Iterable[Finding]) -> dict[str, Any]:
+    """Fields of the record of a model that is about to be trained, from `start` if there is one."""
     allowed = sorted({found.code for found in findings if found.allowed})
-    parent = _parent(start) if start else None
-    return replace(record, version=OWN_VERSION, parent=parent, allowed=allowed)
+    return {"version": OWN_VERSION, "parent": _parent(start) if start else None, "allowed": allowed}
 
 
 def _parent(start: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import nn
 from trainkeel.api.checking import inspect
 from trainkeel.api.config import ConfigSource, merge
 from trainkeel.api.domains import domain
-from trainkeel.api.lineage import saved, signed
+from trainkeel.api.lineage import lineage, saved
 from trainkeel.api.paths import fetched, portable
 from trainkeel.api.requests import Data, Inspection, data_settings, with_flags
 from trainkeel.api.resuming import Earlier, given_text
@@ -102,9 +103,10 @@ def train_run(
         with process.torch_settings(chosen.train, device), _naming(out if earlier else None):
             inspection = inspector(ranks, chosen, tables, so_far.get("model"), local_folder(out))
             task = ranks.everywhere(inspection.task)
-        if ranks.leads:  # a resumed run takes its parent from its checkpoint
-            start = None if so_far else chosen.train.init
-            task.model.record = signed(task.model.record, start, inspection.findings)  # type: ignore[assignment, arg-type]
+        start = None if so_far else chosen.train.init  # a resumed run's parent is in its checkpoint
+        model: Any = task.model
+        origins = ranks.lead(lambda: lineage(start, inspection.findings))
+        model.record = replace(model.record, **origins)
         findings = findings_text(inspection.summary, inspection.findings)
         task.files = {**task.files, FINDINGS: findings}
         if not so_far:
