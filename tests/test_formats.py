@@ -13,6 +13,7 @@ from trainkeel.api.replaying import replay
 from trainkeel.api.scoring import score
 from trainkeel.base import formats, migrations, tensorfile
 from trainkeel.base.errors import InputError
+from trainkeel.base.settings import flatten
 from trainkeel.guard.incidents import read_incidents
 from trainkeel.report.page import write_report
 
@@ -26,8 +27,8 @@ def run(request, tmp_path, monkeypatch):
 
 
 def test_its_model_gives_the_same_numbers(run):
-    expected = json.loads(Path("scores.json").read_text())
-    found = score(str(run), ["data.extxyz"], {})
+    expected = dict(flatten(json.loads(Path("scores.json").read_text())))
+    found = dict(flatten(score(str(run), ["data.extxyz"], {})))
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-9)
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import trainkeel
 from trainkeel.atoms import least_squares, neighbour_limit, neighbours, progress
-from trainkeel.atoms.checks import energies
+from trainkeel.atoms.checks.composition import robust_fit
 from trainkeel.atoms.readers import read
 from trainkeel.atoms.statistics import fit_offsets
 from trainkeel.atoms.structures import Frame, Structures
@@ -57,7 +57,7 @@ def test_fits_in_blocks_agree_with_whole_ones(monkeypatch):
     totals = counts @ [-1, -2, -3, -4] + rng.normal(0, 0.1, 500) + 1e4 * (np.arange(500) == 7)
 
     def fits():
-        return *fit_offsets(counts, totals), *energies._robust_fit(counts, totals / counts.sum(1))
+        return *fit_offsets(counts, totals), *robust_fit(counts, totals / counts.sum(1))
 
     whole = fits()
     monkeypatch.setattr(least_squares, "_NUMBERS", 200)

@@ -82,7 +82,7 @@ def test_a_dump_gives_what_its_structure_gives(run, ensemble):
         ("deviation {0} {0}/seed-2", "named twice"),
         ("deviation {0} --between 2,1", "two rising numbers"),
         ("deviation {0} --picked a.extxyz", "needs a range"),
-        ("deviation {0} --between 0,1 --picked {1}", "also uses"),
+        ("deviation {0} --between 0,1 --picked {1}", "would be lost"),
     ],
 )
 def test_refusals(run, ensemble, alloy_file, command, message):

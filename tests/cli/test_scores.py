@@ -43,6 +43,13 @@ def test_trained_samples_are_scored_apart_under_any_name_and_order(folder, tmp_p
     assert scores["force_mae"] == pytest.approx(mean, rel=1e-5)
 
 
+def test_the_validation_part_scores_as_it_did_in_the_run(folder):
+    expected = json.loads((folder / "run/status.json").read_text())["metrics"]
+    found = trainkeel.test(folder / "run", folder / "all.xyz", split="valid")
+    for name in ("loss", "energy_mae", "force_rmse"):
+        assert found[name] == pytest.approx(expected[name], rel=1e-3), name
+
+
 def test_the_figures_are_absent_if_every_sample_was_trained_on(run, folder):
     run("predict", folder / "run", folder / "all.xyz", "--split", "train", "--out", "seen.xyz")
     scores = json.loads(run("test", folder / "run", "seen.xyz", "--json")[1])

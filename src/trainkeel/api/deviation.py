@@ -51,6 +51,7 @@ def write_deviation(
     low, high = between or (0, np.inf)
     counts, undefined = Counter[str](), []
     with writing_outputs(overwrite) as outputs, ExitStack() as files:
+        inputs.note(*filter(Path.is_file, map(expanded, sources)))
         committee = _committee([member for model in models for member in members(model)])
         table = files.enter_context(_stream(outputs.claim(out)))
         chosen = files.enter_context(_stream(outputs.claim(picked))) if picked else None
@@ -115,7 +116,6 @@ def _frames(
     """With a dump's timestep, or else the frame's place in its file."""
     for source in sources:
         if is_dump(path := expanded(source)):
-            inputs.note(path)
             yield from read_dump(path, types or (None if model.elements[1:] else model.elements))
         else:
             for frame, _ in read_atoms(source, type_names=types or matching.type_names(model)):

@@ -44,7 +44,7 @@ _PEERS: dict[str, tuple[Callable[[Path], bool], Callable[[Path], Any]]] = {
 
 class Loaded(NamedTuple):
     model: Any
-    #: From a file of ours: its run's `loss`, and how its `data` was read.
+    #: From a file of ours, its run's `loss`. From Baskerville's, whether it has only `one_head`.
     settings: dict[str, Any]
     path: Path
     #: It was asked for as a run folder, which may have a better model for one head.
@@ -83,8 +83,7 @@ def open_model(
         with torch.random.fork_rng([]):
             return Loaded(_PEERS[peer][1](path).eval(), {}, path)
     stored = formats.read_model(path)
-    known = stored | stored.get("record", {})
-    settings = {key: known[key] for key in ("loss", "data", "tracks") if known.get(key)}
+    settings = {"loss": stored.get("loss", {})}
     from_run = path.name != Path(model).name
     return Loaded(restore(stored, path).eval(), settings, path, from_run, stored.get("metrics", {}))
 

@@ -88,9 +88,8 @@ class Outputs:
                 shutil.copymode(output.target, output.partial)
             output.partial.replace(output.target)
             sync_folder(output.target.parent)
-            with suppress(OSError):  # without it, the next time needs --overwrite
-                (receipt := _receipt(output.target)).parent.mkdir(parents=True, exist_ok=True)
-                write_whole(receipt, checksum)
+            if self._overwrite is not None:
+                _remember(output.target, checksum)
 
     def _discard(self) -> None:
         for output in self._claimed:
@@ -112,7 +111,7 @@ def writing_outputs(overwrite: bool | None) -> Iterator[Outputs]:
     """Do a command's reading and writing in here. Its outputs appear at the end, or not at all.
 
     `overwrite` lets it replace a stranger's file, but never one that it reads or a run's own.
-    It is None for a command that has no such flag.
+    It is None for a command that replaces nothing, and so keeps no checksum.
     """
     with inputs.collecting() as read:
         outputs = Outputs(overwrite, read)
@@ -132,6 +131,12 @@ def _is_ours(output: _Output) -> bool:
         with output.target.open("rb") as file:
             return output.mark in file.read(_HEAD_BYTES)
     return False
+
+
+def _remember(target: Path, checksum: str) -> None:
+    with suppress(OSError):  # without it, the next time needs --overwrite
+        (receipt := _receipt(target)).parent.mkdir(parents=True, exist_ok=True)
+        write_whole(receipt, checksum)
 
 
 def _receipt(target: Path) -> Path:
