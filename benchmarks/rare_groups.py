@@ -18,7 +18,7 @@ import trainkeel
 #: What takes a run back to the earlier defaults.
 BEFORE = {
     "deeppot": {"data.rare_repeats": 1, "train.batch_size": "auto", "loss.intensive": False},
-    "m3gnet": {"data.rare_repeats": 1, "loss.energy": 1},
+    "m3gnet": {"data.rare_repeats": 1},
 }
 #: The factors to meV/atom, meV/Å and GPa.
 FIGURES = {"energy_mae": 1000, "force_mae": 1000, "stress_mae": 160.2177}

@@ -43,7 +43,7 @@ PLATEAU_WARMUP = 100
 #: A potential's loss, as [start, end]. A term that has no labels drops out.
 WEIGHTS = {
     "deeppot": {"energy": (1.0, 300.0), "forces": (1000.0, 1.0), "virial": (1.0, 150.0)},
-    "m3gnet": {"energy": (1.0, 3.0), "forces": (1.0, 1.0), "stress": (0.01, 0.01)},
+    "m3gnet": {"energy": (1.0, 1.0), "forces": (1.0, 1.0), "stress": (0.01, 0.01)},
 }
 #: DeepPot-SE's without `loss.intensive`, where the number of atoms multiplies energy and virial.
 DEEPMD_WEIGHTS = {"energy": (0.02, 1.0), "forces": (1000.0, 1.0), "virial": (0.02, 1.0)}
