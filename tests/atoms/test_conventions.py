@@ -16,8 +16,9 @@ from ase.calculators.morse import MorsePotential
 from ase.cluster import Icosahedron
 from ase.optimize import BFGS
 from faults import FAULTS, assert_cured, cure_of, findings_of, refusals, write
-from support import cli
+from support import cells, cli
 
+import trainkeel
 from trainkeel.atoms.structures import Frame
 from trainkeel.base.findings import Origin
 
@@ -180,6 +181,12 @@ def test_six_stresses_in_the_order_of_vasp(tmp_path):
     ase.io.write(tmp_path / "a.xyz", images)
     cure = assert_cured([str(tmp_path / "a.xyz")], nickel(), "stress-order")
     assert cure == {"stress": "kbar", "flip_stress": True, "stress_order": "xx yy zz xy yz xz"}
+
+
+@pytest.mark.parametrize("size", [4.0, 4.1, 4.2])
+@pytest.mark.parametrize("guest", ["Au", "Pt"])
+def test_a_swollen_alloy_has_no_flipped_sign(size, guest):
+    assert trainkeel.check(data=cells(20, guest=guest, size=size)) == []
 
 
 def test_lengths_in_nanometres(tmp_path):

@@ -126,7 +126,11 @@ class PairFit:
             self._stiffness_of(pairs[scatters == scatter], springs[:, scatters == scatter])
             for scatter in np.unique(scatters[np.isfinite(scatters)])
         ]
-        return min((each for each in found if each.error < 0.4), key=_variance, default=None)
+        best = min((each for each in found if each.error < 0.4), key=_variance, default=None)
+        # In a swollen alloy the few bonds of natural length cannot be told from the slack rest.
+        if best and best.ratio < 0 and np.nanmedian(bonds.length[pairs] / springs[0]) > _SLACK:
+            return best._replace(slack=True)
+        return best
 
     def _stiffness_of(self, pairs: np.ndarray, springs: np.ndarray) -> Stiffness:
         natural, stiffness, power, scatter = springs
