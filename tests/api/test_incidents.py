@@ -6,7 +6,8 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from support import TINY, cli, records, same, weights, write_alloys
+from ase.build import bulk
+from support import TINY, cli, labelled, records, same, weights, write_alloys
 
 import trainkeel
 from trainkeel import GaveUp
@@ -104,6 +105,17 @@ def test_a_rate_that_is_too_high_is_survived(tmp_path, alloy_file, valid, clean)
     assert np.median(errors) < 1.5 * clean.metrics["force_rmse"]
     with pytest.raises(GaveUp, match="collapsed"):
         train(tmp_path / "off", alloy_file, valid, settings | {"guard.enabled": False})
+
+
+def test_a_run_on_labels_that_hardly_vary_has_not_collapsed(tmp_path):
+    strains = np.random.default_rng(0).normal(0, 0.003, (30, 3, 3))
+    crystals = [bulk("Pd", a=3.878) for _ in strains]
+    for atoms, strain in zip(crystals, strains, strict=True):
+        atoms.set_cell(atoms.cell @ (np.eye(3) + strain), scale_atoms=True)
+    data = list(map(labelled, crystals))
+    settings = TINY | {"optimizer.name": "soap", "train.batch_size": 4}
+    outcome = trainkeel.train(data=data, steps=40, settings=settings, out=tmp_path)
+    assert (outcome.state, outcome.metrics["energy_mae"] < 0.01) == ("done", True)
 
 
 def from_step(monkeypatch, step):
