@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from trainkeel.atoms.compositions import spanning_rows
 from trainkeel.atoms.graph import Graph
 from trainkeel.atoms.models.deeppot import DeepPot
+from trainkeel.atoms.models.deeppot_inputs import inputs_of
 from trainkeel.atoms.statistics import composition
 from trainkeel.atoms.structures import Structures
 from trainkeel.engine.sampler import packed
@@ -43,15 +44,5 @@ def _last_layer(model: DeepPot, element: int) -> nn.Module:
 def _last_inputs(model: DeepPot, graphs: list[Graph]) -> dict[int, Tensor]:
     """For each element in the graphs, the inputs of its last layer: (atoms, features)."""
     elements = {_last_layer(model, k): k for k in range(len(model.elements))}
-    seen: dict[int, list[Tensor]] = {}
-    hooks = [
-        layer.register_forward_pre_hook(
-            lambda layer, inputs: seen.setdefault(elements[layer], []).append(inputs[0])
-        )
-        for layer in elements
-    ]
-    for graph in graphs:
-        model.atomic_energies(graph)
-    for hook in hooks:
-        hook.remove()
-    return {element: torch.cat(parts).double() for element, parts in seen.items()}
+    seen = inputs_of(model, elements, graphs)
+    return {elements[layer]: inputs.double() for layer, inputs in seen.items()}

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from trainkeel.atoms.graph import build_graph
 from trainkeel.atoms.models.deeppot import DeepPot
+from trainkeel.atoms.models.deeppot_inputs import inputs_of
 from trainkeel.atoms.models.residual import Layer
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.structures import Frame
@@ -59,18 +60,9 @@ def _descriptors(
     model: DeepPot, sample: Sequence[Frame], neighbours: NeighbourCache
 ) -> dict[nn.Module, Tensor]:
     """For each fitting net that the sample reaches, its inputs: (atoms, features)."""
-    seen: dict[nn.Module, list[Tensor]] = {}
-    hooks = [
-        net.register_forward_pre_hook(
-            lambda net, inputs: seen.setdefault(net, []).append(inputs[0])
-        )
-        for net in model.fitting
-    ]
-    for frame in sample:
-        model.atomic_energies(build_graph([frame], model.elements, neighbours))
-    for hook in hooks:
-        hook.remove()
-    return {net: torch.cat(parts)[:_MOST_ATOMS].double() for net, parts in seen.items()}
+    graphs = (build_graph([frame], model.elements, neighbours) for frame in sample)
+    seen = inputs_of(model, model.fitting, graphs)
+    return {net: inputs[:_MOST_ATOMS].double() for net, inputs in seen.items()}
 
 
 def _refit(net: nn.Module, now: Tensor, before: Tensor) -> None:

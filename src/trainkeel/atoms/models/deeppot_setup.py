@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
 from trainkeel.atoms import checks
 from trainkeel.atoms.graph import Graph
 from trainkeel.atoms.models.deeppot import DeepPot
 from trainkeel.atoms.models.deeppot_config import DeepPotConfig
+from trainkeel.atoms.models.deeppot_inputs import inputs_of
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.statistics import energy_offsets, sound_frames
 from trainkeel.atoms.structures import Structures
@@ -64,17 +64,8 @@ def fit(model: DeepPot, train: Structures, neighbours: NeighbourCache, seed: int
 @torch.no_grad()
 def _centre(model: DeepPot, graphs: list[Graph]) -> None:
     """A descriptor is far from 0 on average, which would saturate the first layer's units."""
-    descriptors: dict[nn.Module, list[Tensor]] = {net: [] for net in model.fitting}
-    hooks = [
-        net.register_forward_pre_hook(lambda net, inputs: descriptors[net].append(inputs[0]))
-        for net in descriptors
-    ]
-    for graph in graphs:
-        model.atomic_energies(graph)
-    for hook in hooks:
-        hook.remove()
-    for net, parts in descriptors.items():
-        if parts and (seen := torch.cat(parts)).isfinite().all():
+    for net, seen in inputs_of(model, model.fitting, graphs).items():
+        if seen.isfinite().all():
             first, *_ = layers = [*net.children()]
             first.get_parameter("bias").sub_(first.get_parameter("weight") @ seen.mean(dim=0))
             layers[-1].get_parameter("bias").sub_(net(seen).mean())
