@@ -127,11 +127,13 @@ def _testable(
 def _unlearnt(model: AtomicModel, frames: Structures, allow: Sequence[str]) -> list[Finding]:
     """Refuse what the model never learnt, and give the findings that mask an energy.
 
-    Its own test part is scored whole: a fold would flatter it without the elements that it lacks.
+    A property model's own test part is scored whole, as a fold would flatter it without the
+    elements that it lacks.
     """
-    is_asked = ~np.isin(np.arange(len(frames)), parts_in(model.record, frames).get("test", ()))
-    is_asked |= not getattr(model, "targets", None)
-    return matching.require_learnt(model, frames.subset(np.flatnonzero(is_asked)), allow)
+    if getattr(model, "targets", None):
+        tested = parts_in(model.record, frames).get("test", ())
+        frames = frames.subset(np.setdiff1d(np.arange(len(frames)), tested))
+    return matching.require_learnt(model, frames, allow)
 
 
 def _rows(frames: Structures, errors: Errors, was_trained: np.ndarray) -> Iterator[list[Any]]:

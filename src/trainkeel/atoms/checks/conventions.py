@@ -23,12 +23,8 @@ from trainkeel.atoms.checks.readings import Change
 from trainkeel.atoms.checks.survey import Survey, listing
 from trainkeel.atoms.checks.swaps import leaning, right_names
 from trainkeel.atoms.checks.witnesses import CERTAIN, OFF_DIAGONAL, Witness
-from trainkeel.atoms.units import ENERGIES, STRESSES
 from trainkeel.base.findings import Finding
 
-# What a number is multiplied by when it is written in each unit.
-STRESS = {unit: 1 / value for unit, value in STRESSES.items() if value != 1}
-ENERGY = {unit: 1 / value for unit, value in ENERGIES.items() if value != 1}
 #: For each setting: the code of its fault, the quantity that it is about, and what it says.
 _SETTINGS = {
     "length": ("length-units", "length", "the lengths were in {}"),
