@@ -3,17 +3,16 @@
 import json
 import os
 import pickle
-import resource
 import shutil
 import subprocess
-from contextlib import chdir, contextmanager
+from contextlib import chdir
 from pathlib import Path
 
 import ase.io
 import pytest
 import yaml
 from genome_files import final, write_genome, write_params
-from support import TINY, Regression, cells, command, flags, same, weights, written
+from support import TINY, Regression, cells, command, file_size_limit, flags, same, weights, written
 
 import trainkeel
 from trainkeel.base import tensorfile
@@ -75,16 +74,6 @@ def contents(folder="."):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-@contextmanager
-def room_for(size):
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
-
-
 @EACH
 def test_what_is_read_and_what_a_run_owns_is_never_replaced(here, line, suffix, read):
     for number, target in enumerate((read, "run/last.safetensors", "seqnn/config.yaml")):
@@ -111,7 +100,7 @@ def test_a_full_disk_is_a_failure_and_leaves_the_earlier_output(here, line, suff
     assert here(*words)[0] == 0
     before, size = contents(), out.stat().st_size
     for room in (0, size // 3, size - 8):
-        with room_for(room):
+        with file_size_limit(room):
             status, _, err = here(*words)
         assert (status, "cannot write" in err, contents()) == (2, True, before), room
 
@@ -171,7 +160,7 @@ def test_a_resume_leaves_what_the_user_put_in_the_folder(tmp_path):
 
 def test_a_start_on_a_full_disk_does_not_bar_the_folder(tmp_path):
     trainer = lambda: trainkeel.Trainer(Regression(), {"train": {"steps": 2}}, out=tmp_path)  # noqa: E731
-    with room_for(0), pytest.raises(trainkeel.InputError, match="cannot write"):
+    with file_size_limit(0), pytest.raises(trainkeel.InputError, match="cannot write"):
         trainer().run()
     assert trainer().run().state == "done"
 

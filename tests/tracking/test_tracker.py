@@ -1,10 +1,8 @@
 import json
 import logging
 import math
-import resource
 import shutil
 import tempfile
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import file_size_limit
 from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -52,17 +51,6 @@ def logged_steps(folder):
 
 def warnings(caplog):
     return [record.message for record in caplog.records if record.levelno >= logging.WARNING]
-
-
-@contextmanager
-def file_size_limit(size):
-    """Like a full disk: a write is cut short, and the next one fails."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def test_records_can_be_read_at_once(tmp_path):
