@@ -30,6 +30,7 @@ class Request:
     folder: Path  # for derived files
     steps: int
     batch_size: int
+    seed: int
     larger: bool  # ten times the atoms or bases
     accuracy: bool  # with validation data, and for us with our own defaults
 
@@ -61,19 +62,27 @@ def water(request: Request) -> Inputs:
         del training["validation_data"]
     rate["decay_steps"] = max(1, request.steps * rate["decay_steps"] // training["numb_steps"])
     training |= {"numb_steps": request.steps, "disp_training": False, "save_freq": NEVER}
+    if request.accuracy:
+        for section in (training, *map(document["model"].get, ("descriptor", "fitting_net"))):
+            section["seed"] = request.seed
     config = _write_json(document, request.folder / "input.json")
     if request.accuracy:
-        return Inputs(_native("deeppot", train, valid), config, train=frames, valid=_records(valid))
+        arguments = _native("deeppot", request, train, valid)
+        return Inputs(arguments, config, train=frames, valid=_records(valid))
     return Inputs([config], config, train=frames)
 
 
 def silicon(request: Request) -> Inputs:
     train, valid = (str(request.root / "silicon" / f"{n}.extxyz") for n in ("training", "test"))
     if request.accuracy:
-        arguments = _native("m3gnet", [train], [valid])
-        return Inputs(arguments, train=_records([train]), valid=_records([valid]))
-    settings = ["--set", "loss.stress=0"]
-    return _timed("m3gnet", train, request, settings, None)
+        return _for_forces(request, train, valid)
+    return _timed("m3gnet", train, request, ["--set", "loss.stress=0"], None)
+
+
+def acetylacetone(request: Request) -> Inputs:
+    """The peers take the molecule to be periodic, in its file's cell of 50 Å."""
+    folder = request.root / "acetylacetone"
+    return _for_forces(request, str(folder / "train_300K.xyz"), str(folder / "test_MD_300K.xyz"))
 
 
 def crystals(request: Request) -> Inputs:
@@ -86,7 +95,7 @@ def crystals(request: Request) -> Inputs:
         part = table | {"index": rows, "data": [table["data"][i] for i in rows]}
         files.append(_write_json(part, request.folder / f"band_gaps_{name}.json"))
     train, valid = files[:1], files[1:]
-    arguments = [*_native("megnet", train, valid), "--target", target]
+    arguments = [*_native("megnet", request, train, valid), "--target", target]
     return Inputs(arguments, train=_records(train, target), valid=_records(valid, target))
 
 
@@ -104,22 +113,28 @@ def genome(request: Request) -> Inputs:
     return Inputs([config, "--data", str(data)], config, str(data))
 
 
-def _native(model: str, train: Sequence[str], valid: Sequence[str] = ()) -> list[str]:
+def _native(
+    model: str, request: Request, train: Sequence[str], valid: Sequence[str] = ()
+) -> list[str]:
     flags = [("--data", path) for path in train] + [("--valid", path) for path in valid]
-    return ["--model", model, *(word for flag in flags for word in flag)]
+    return ["--model", model, "--seed", str(request.seed), *(w for flag in flags for w in flag)]
+
+
+def _for_forces(request: Request, train: str, valid: str) -> Inputs:
+    arguments = _native("m3gnet", request, [train], [valid])
+    return Inputs(arguments, train=_records([train]), valid=_records([valid]))
 
 
 def _timed(model: str, file: str, request: Request, extra: list[str], target: str | None) -> Inputs:
-    """The peers' recipe in place of our defaults, and every sample, so that batches are equal."""
+    """Our defaults, but with every sample drawn once in an epoch, so that batches are equal."""
     frames = _records([file], target)
     if request.larger:
         frames = list(_enlarged(frames, request.batch_size))
         file = _write_extxyz(frames, target, request.folder / "larger.extxyz")
-    arguments = [*_native(model, [file]), *extra, "--batch-size", str(request.batch_size)]
-    arguments += ["--seed", "0", "--lr", "0.001", "--strict"]
-    for setting in ("optimizer.name=adam", "train.ema=null", "model.precision=float32"):
-        arguments += ["--set", setting]
-    return Inputs([*arguments, "--set", "data.valid_fraction=0"], train=frames)
+    arguments = [*_native(model, request, [file]), *extra, "--strict"]
+    arguments += ["--batch-size", str(request.batch_size)]
+    arguments += ["--set", "data.valid_fraction=0", "--set", "data.rare_repeats=1"]
+    return Inputs(arguments, train=frames)
 
 
 def _records(paths: Sequence[str], target: str | None = None) -> list[dict]:

@@ -1,4 +1,4 @@
-"""Runs one side on one part of one work."""
+"""Runs one trial."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import sys
 import time
 from argparse import Namespace
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from trainkeel.engine.sampler import Sampler
@@ -17,35 +18,22 @@ from .environments import python_of
 from .inputs import Request
 from .process import NEVER, Failed, run
 from .results import Result, Results
-from .works import (
-    ACCURACY,
-    BASKERVILLE,
-    ONE_THREAD,
-    OUR_STEPS,
-    OURS,
-    PEER_SECONDS,
-    Part,
-    Side,
-    Work,
-)
+from .works import ACCURACY, BASKERVILLE, LARGER, ONE_THREAD, OURS, WARM, Size, Trial
 
 HERE = Path(__file__).resolve().parent
 
 
-def measure(work: Work, part: Part, side: Side, results: Results, args: Namespace) -> Result:
-    size = work.larger if part.larger else work.usual
-    if part is ACCURACY:
-        steps = _steps_for_accuracy(work, side, results, args)
-    else:
-        steps = size.warm_up + (args.steps or (side is OURS and size.own_steps) or size.steps)
-    profiled = work.profiled_steps if side is OURS and part is ONE_THREAD else 0
-    python = python_of(side.environment, args.envs) if side.environment else sys.executable
+def measure(trial: Trial, results: Results, args: Namespace) -> Result:
+    work, part, side, size = trial.work, trial.part, trial.side, _size(trial, args)
+    steps = size.warm_up + size.steps
+    profiled = work.timing.profiled_steps if side is OURS and part is ONE_THREAD else 0
+    python = sys.executable if side.is_ours else python_of(side.environment, args.envs)
 
-    folder = results.place(work, part, side)
+    folder = results.place(trial)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    _write_job(work, part, side, folder, steps, profiled, args)
-    variables = _caches(work, part, side, results)
+    _write_job(trial, size, profiled, folder, args)
+    variables = _caches(trial, results)
     if side is BASKERVILLE:
         variables["PYTHONPATH"] = str(args.baskerville / "src")
     started = time.time()
@@ -61,51 +49,52 @@ def measure(work: Work, part: Part, side: Side, results: Results, args: Namespac
     return result
 
 
-def _steps_for_accuracy(work: Work, side: Side, results: Results, args: Namespace) -> int:
-    """The peer's budget is in steps, so that its schedule fits and a busy machine costs it none."""
-    if side is OURS:
-        return args.our_steps.get(work.name, OUR_STEPS[work.name])
-    if work.name in args.peer_steps:
-        return args.peer_steps[work.name]
-    if timed := results.sound(work, ONE_THREAD, side):
-        return timed.steps_within(PEER_SECONDS)
-    raise Failed(f"it needs its result for --part {ONE_THREAD.name}, or --peer-steps")
+def _size(trial: Trial, args: Namespace) -> Size:
+    is_ours, accuracy = trial.side.is_ours, trial.work.accuracy
+    if trial.part is ACCURACY:
+        steps = accuracy.our_steps if is_ours else accuracy.steps
+        return Size(accuracy.batch_size, warm_up=0, steps=steps, predictions=0)
+    size = trial.work.timing.larger if trial.part.larger else trial.work.timing.usual
+    return replace(size, steps=args.steps or (is_ours and size.own_steps) or size.steps)
 
 
-def _write_job(
-    work: Work, part: Part, side: Side, folder: Path, steps: int, profiled: int, args: Namespace
-) -> None:
-    size, accuracy = work.larger if part.larger else work.usual, part is ACCURACY
+def _write_job(trial: Trial, size: Size, profiled: int, folder: Path, args: Namespace) -> None:
+    work, side, accuracy = trial.work, trial.side, trial.part is ACCURACY
+    steps = size.warm_up + size.steps
     total = steps + profiled
-    inputs = work.inputs(Request(args.data, folder, total, size.batch_size, part.larger, accuracy))
+    inputs = work.inputs(
+        Request(args.data, folder, total, size.batch_size, trial.seed, trial.part.larger, accuracy)
+    )
     arguments = list(side.arguments)
-    if side is OURS:
+    if side.is_ours:
         settings = [] if accuracy else [f"train.validate_every={NEVER}"]
-        arguments = [*inputs.arguments, "--steps", str(total)]
+        arguments = [*inputs.arguments, *arguments, "--steps", str(total)]
         arguments += [word for setting in settings + args.set for word in ("--set", setting)]
-    sampler = inputs.train and Sampler([(range(len(inputs.train)), size.batch_size)], 0)
+    sampler = inputs.train and Sampler([(range(len(inputs.train)), size.batch_size)], trial.seed)
     job = vars(inputs) | {
         "model": work.model,
         "precision": work.precision,
         "arguments": arguments,
+        "seed": trial.seed,
         "steps": steps,
         "profiled_steps": profiled,
         "batch_size": size.batch_size,
         "batches": [sampler[step] for step in range(total)] if sampler else [],
         "metric": work.accuracy.metric if accuracy else None,
         "validate_every": work.accuracy.validate_every if accuracy else None,
-        "predictions": 0 if accuracy else size.predictions,
+        "predictions": size.predictions,
     }
-    if side is OURS and job["batches"]:  # we read the files, and the rest would count as our memory
+    if side.is_ours and job["batches"]:  # we read the files, and the rest would count as our memory
         job |= {"train": [inputs.train[i] for i in job["batches"][0]], "valid": []}
         job["batches"] = [list(range(len(job["train"])))]
     (folder / "job.json").write_text(json.dumps(job))
 
 
-def _caches(work: Work, part: Part, side: Side, results: Results) -> dict[str, str]:
+def _caches(trial: Trial, results: Results) -> dict[str, str]:
     """They start empty, as on a first run. Only the larger size reuses what was compiled."""
-    own = results.place(work, part, side) / "cache"
-    compiled = results.place(work, ONE_THREAD, side) / "cache" if part.larger else own
+    first = results.place(replace(trial, part=ONE_THREAD)) / "cache"
+    own = first if trial.part is WARM else results.place(trial) / "cache"
+    compiled = first if trial.part is LARGER else own
     return {"XDG_CACHE_HOME": str(own), "TORCHINDUCTOR_CACHE_DIR": str(compiled / "inductor")}
 
 

@@ -1,12 +1,13 @@
-"""What one side reported for one part of one work, stored as a file, and its figures."""
+"""What one trial reported, stored as a file, and its figures."""
 
 import json
+import math
 import statistics
 from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
-from .works import Part, Side, Work
+from .works import Trial
 
 
 @dataclass
@@ -31,41 +32,40 @@ class Result:
         return statistics.median(self.step_seconds())
 
     @property
-    def warm_up_seconds(self) -> float:
-        return self.of("step")[self.warm_up - 1]["time"]
+    def mean(self) -> float:
+        return statistics.mean(self.step_seconds())
 
-    def steps_within(self, seconds: float) -> int:
-        """Of a longer run at this pace, start-up included."""
-        return self.warm_up + int((seconds - self.warm_up_seconds) / self.median)
-
-    def seconds_for(self, steps: int) -> float:
-        return self.warm_up_seconds + (steps - self.warm_up) * self.median
+    @property
+    def prediction_seconds(self) -> float:
+        return statistics.median(each["seconds"] for each in self.of("prediction"))
 
     @property
     def best_error(self) -> float:
         return min(each["error"] for each in self.of("valid"))
 
-    def seconds_to(self, error: float) -> float | None:
-        return next((each["time"] for each in self.of("valid") if each["error"] <= error), None)
+    def seconds_to(self, error: float) -> float:
+        """Until the first validation with no more than this error, or infinity."""
+        reached = (each["time"] for each in self.of("valid") if each["error"] <= error)
+        return next(reached, math.inf)
 
 
 class Results:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def place(self, work: Work, part: Part, side: Side, suffix: str = "") -> Path:
+    def place(self, trial: Trial, suffix: str = "") -> Path:
         """With no suffix, the folder in which the side runs."""
-        return self.folder / f"{work.name}.{part.name}.{side.name}{suffix}"
+        return self.folder / f"{trial}{suffix}"
 
-    def save(self, work: Work, part: Part, side: Side, result: Result) -> None:
-        partial = self.place(work, part, side, ".partial")
+    def save(self, trial: Trial, result: Result) -> None:
+        partial = self.place(trial, ".partial")
         partial.write_text(json.dumps(asdict(result)))
-        partial.replace(self.place(work, part, side, ".json"))
+        partial.replace(self.place(trial, ".json"))
 
-    def find(self, work: Work, part: Part, side: Side) -> Result | None:
-        path = self.place(work, part, side, ".json")
+    def find(self, trial: Trial) -> Result | None:
+        path = self.place(trial, ".json")
         return Result(**json.loads(path.read_text())) if path.exists() else None
 
-    def sound(self, work: Work, part: Part, side: Side) -> Result | None:
-        result = self.find(work, part, side)
+    def sound(self, trial: Trial) -> Result | None:
+        result = self.find(trial)
         return None if result is None or result.failure else result

@@ -2,11 +2,19 @@
 
 import statistics
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 
 from .results import Result, Results
-from .works import ACCURACY, ONE_THREAD, OURS, PARTS, PEER_SECONDS, WORKS, Part
+from .works import ACCURACY, ONE_THREAD, OURS, PARTS, SEEDS, TRIALS, WORKS, Part, Trial, trials
 
 Row = dict[str, str]
+
+#: Each is the time of the peer that is fastest at it, over ours.
+_LEADS = {
+    "Lead in the median step": attrgetter("median"),
+    "In the mean step": attrgetter("mean"),
+    "In prediction": attrgetter("prediction_seconds"),
+}
 
 
 def page(results: Results) -> str:
@@ -36,59 +44,66 @@ def spread(seconds: list[float]) -> Row:
 
 def _steps(results: Results, part: Part) -> Iterator[Row]:
     for work in WORKS:
-        ours = results.sound(work, part, OURS)
-        for side in work.sides:
-            if not (result := results.sound(work, part, side)):
-                continue
+        found = {t.side: result for t in trials(part, work) if (result := results.sound(t))}
+        peers = [result for side, result in found.items() if not side.is_ours]
+        for side, result in found.items():
             [trained], seconds = result.of("trained"), result.step_seconds()
-            predictions = statistics.median(each["seconds"] for each in result.of("prediction"))
-            compared = ours and side is not OURS
+            leads = {
+                column: f"{min(map(figure, peers)) / figure(result):.1f}"
+                for column, figure in _LEADS.items()
+                if side.is_ours and peers
+            }
             yield {
                 "Work": f"{work.name}, batch {result.batch_size}",
                 "Side": side.name,
                 **spread(seconds),
-                "Over ours": f"{result.median / ours.median:.1f}" if compared else "",
                 "Cores used": f"{sum(result.step_seconds('cpu')) / sum(seconds):.2f}",
                 "First step, s": f"{result.of('step')[0]['time']:.1f}",
-                "Predictions a second": f"{result.batch_size / predictions:.3g}",
+                "Predictions a second": f"{result.batch_size / result.prediction_seconds:.3g}",
                 "Peak GB": f"{trained['peak_bytes'] / 1e9:.2f}",
                 "Parameters": f"{trained['parameters']:,}",
+                **leads,
             }
 
 
 def _accuracy(results: Results) -> Iterator[Row]:
+    """Each figure is the median over the seeds that both sides have run."""
     for work in WORKS:
-        side = work.peers[0]
-        if not (peer := results.sound(work, ACCURACY, side)):
-            continue
-        timed, ours = results.sound(work, ONE_THREAD, side), results.sound(work, ACCURACY, OURS)
-        row = {
-            "Work": f"{work.name}: {work.accuracy.metric}, {work.accuracy.unit}",
-            "Peer": side.name,
-            "Its steps": f"{peer.steps:,}",
-            "Their minutes": f"{timed.seconds_for(peer.steps) / 60:.1f}" if timed else "",
-            "Its best error": f"{peer.best_error:.4f}",
-        }
-        if ours:
-            seconds = ours.seconds_to(peer.best_error)
-            row |= {
-                "Our steps": f"{ours.steps:,}",
-                "Our best error": f"{ours.best_error:.4f}",
-                "We reach the peer's, s": f"{seconds:.0f}" if seconds else "never",
-                "Times sooner than 20 minutes": f"{PEER_SECONDS / seconds:.1f}" if seconds else "",
-            }
-        yield row
+        for side in work.accuracy.peers if work.accuracy else ():
+            both = [
+                [results.sound(Trial(work, ACCURACY, s, n)) for s in (side, OURS)] for n in SEEDS
+            ]
+            figures = [_race(peer, ours) for peer, ours in both if peer and ours]
+            if figures:
+                yield {
+                    "Work": f"{work.name}: {work.accuracy.metric}, {work.accuracy.unit}",
+                    "Peer": side.name,
+                    "Seeds": str(len(figures)),
+                    **{c: f"{statistics.median(f[c] for f in figures):.3g}" for c in figures[0]},
+                }
+
+
+def _race(peer: Result, ours: Result) -> dict[str, float]:
+    its_time, our_time = (side.seconds_to(peer.best_error) for side in (peer, ours))
+    return {
+        "Its best error": peer.best_error,
+        "It gets there, s": its_time,
+        "We get there, s": our_time,
+        "Times as soon": its_time / our_time,
+        "Our best error": ours.best_error,
+        "We get to that, s": ours.seconds_to(ours.best_error),
+    }
 
 
 def _profiled(results: Results) -> Iterator[tuple[str, Result, dict]]:
     for work in WORKS:
-        if ours := results.sound(work, ONE_THREAD, OURS):
+        if ours := results.sound(Trial(work, ONE_THREAD, OURS)):
             yield f"{work.name}, {work.precision}", ours, ours.of("profile")[0]
 
 
 def _limit(results: Results) -> Iterator[Row]:
     for name, ours, profile in _profiled(results):
-        limit, mean = profile["flops"] / profile["rate"], statistics.mean(ours.step_seconds())
+        limit, mean = profile["flops"] / profile["rate"], ours.mean
         yield {
             "Work": name,
             "GFLOP a step": f"{profile['flops'] / 1e9:.3g}",
@@ -108,13 +123,13 @@ def _profile(results: Results) -> Iterator[Row]:
 
 def _notes(results: Results) -> dict[str, str]:
     setups, failures = [], []
-    for part, work, side in ((p, w, s) for p in PARTS for w in WORKS for s in w.sides):
-        result = results.find(work, part, side) or Result()
+    for trial in TRIALS:
+        result = results.find(trial) or Result()
         if result.failure:
-            failures.append(f"{side.name} on {work.name}, {part.name}: {result.failure}")
+            failures.append(f"{trial}: {result.failure}")
         setups += filter(None, [result.machine])
         for trained in result.of("trained"):
             versions = ", ".join(map(" ".join, trained["versions"].items()))
-            setups.append(f"{side.name}: {versions}")
+            setups.append(f"{trial.side.name}: {versions}")
     lists = {"Hardware and versions": sorted(set(setups)), "Failures": failures}
     return {title: "\n".join(f"- {line}" for line in lines) for title, lines in lists.items()}

@@ -1,13 +1,12 @@
 """What is measured: the works, the sides that run each, and the parts of a whole benchmark."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from . import inputs
 
-#: The length of our runs for accuracy: `trainkeel train --steps N`, and otherwise our defaults.
-OUR_STEPS = {"water": 300, "silicon": 300, "crystals": 1000}
-PEER_SECONDS = 20 * 60
+#: Of the runs for accuracy. The defaults were tuned with others.
+SEEDS = (11, 12, 13)
 
 
 @dataclass(frozen=True)
@@ -17,8 +16,15 @@ class Side:
     environment: str | None = None  # ours is the one that runs this
     arguments: tuple[str, ...] = ()
 
+    @property
+    def is_ours(self) -> bool:
+        return self.environment is None
+
 
 OURS = Side("trainkeel", "run_trainkeel.py")
+#: The graph nets' peers use Adam and no weight average, which our defaults add.
+_ADAM = "--lr", "0.001", "--set", "optimizer.name=adam", "--set", "train.ema=null"
+OURS_WITH_ADAM = Side("trainkeel-adam", "run_trainkeel.py", arguments=_ADAM)
 DEEPMD_TF = Side("deepmd-tf", "run_deepmd.py", "dp", ("--tf",))
 DEEPMD_PT = Side("deepmd-pt", "run_deepmd.py", "dp-torch", ("--pt",))
 M3GNET = Side("m3gnet", "run_original.py", "orig")
@@ -38,9 +44,23 @@ class Size:
 
 @dataclass(frozen=True)
 class Accuracy:
+    """A peer's run has a length in steps, so that its error does not depend on the machine."""
+
     metric: str  # as we log it
     unit: str
-    validate_every: int  # the peer's steps
+    peers: tuple[Side, ...]
+    batch_size: int  # the peers', as are the next two
+    steps: int
+    validate_every: int
+    our_steps: int  # `trainkeel train --steps N`, and otherwise our defaults
+
+
+@dataclass(frozen=True)
+class Timing:
+    sides: tuple[Side, ...]  # beside OURS
+    usual: Size
+    larger: Size
+    profiled_steps: int
 
 
 @dataclass(frozen=True)
@@ -49,15 +69,8 @@ class Work:
     model: str
     precision: str
     inputs: Callable[[inputs.Request], inputs.Inputs]
-    peers: tuple[Side, ...]  # the first is the fastest, and sets the error to reach
-    usual: Size
-    larger: Size
-    profiled_steps: int
-    accuracy: Accuracy | None = None
-
-    @property
-    def sides(self) -> tuple[Side, ...]:
-        return OURS, *self.peers
+    timing: Timing | None
+    accuracy: Accuracy | None
 
 
 WORKS = (
@@ -66,44 +79,61 @@ WORKS = (
         "deeppot",
         "float64",
         inputs.water,
-        (DEEPMD_TF, DEEPMD_PT),
-        usual=Size(batch_size=1, warm_up=3, steps=30, predictions=10, own_steps=400),
-        larger=Size(batch_size=1, warm_up=2, steps=4, predictions=2, own_steps=20),
-        profiled_steps=20,
-        accuracy=Accuracy("force_rmse", "eV/Å", validate_every=420),
+        Timing(
+            (DEEPMD_TF, DEEPMD_PT),
+            usual=Size(batch_size=1, warm_up=3, steps=30, predictions=10, own_steps=400),
+            larger=Size(batch_size=1, warm_up=2, steps=4, predictions=2, own_steps=20),
+            profiled_steps=20,
+        ),
+        Accuracy("force_rmse", "eV/Å", (DEEPMD_TF,), 1, 2000, validate_every=250, our_steps=300),
     ),
     Work(
         "silicon",
         "m3gnet",
         "float32",
         inputs.silicon,
-        (M3GNET, MATGL),
-        # The steps end before the epoch's short batch, for which TensorFlow would trace again.
-        usual=Size(batch_size=8, warm_up=4, steps=20, predictions=3),
-        larger=Size(batch_size=1, warm_up=4, steps=8, predictions=3),
-        profiled_steps=27,
-        accuracy=Accuracy("force_mae", "eV/Å", validate_every=54),
+        Timing(
+            (OURS_WITH_ADAM, M3GNET, MATGL),
+            # The steps end before the epoch's short batch, for which TensorFlow would trace again.
+            usual=Size(batch_size=8, warm_up=4, steps=20, predictions=5),
+            larger=Size(batch_size=1, warm_up=4, steps=8, predictions=3),
+            profiled_steps=27,
+        ),
+        Accuracy("force_mae", "eV/Å", (M3GNET, MATGL), 8, 324, validate_every=54, our_steps=300),
     ),
     Work(
         "crystals",
         "megnet",
         "float32",
         inputs.crystals,
-        (MEGNET, MATGL),
-        usual=Size(batch_size=32, warm_up=10, steps=99, predictions=10),
-        larger=Size(batch_size=32, warm_up=4, steps=12, predictions=3),
-        profiled_steps=11,
-        accuracy=Accuracy("mae", "eV", validate_every=27),
+        Timing(
+            (OURS_WITH_ADAM, MEGNET, MATGL),
+            usual=Size(batch_size=32, warm_up=10, steps=99, predictions=30),
+            larger=Size(batch_size=32, warm_up=4, steps=12, predictions=3),
+            profiled_steps=11,
+        ),
+        Accuracy("mae", "eV", (MEGNET, MATGL), 32, 2700, validate_every=54, our_steps=1000),
     ),
     Work(
         "genome",
         "seqnn",
         "float32",
         inputs.genome,
-        (BASKERVILLE,),
-        usual=Size(batch_size=4, warm_up=3, steps=20, predictions=5),
-        larger=Size(batch_size=1, warm_up=2, steps=3, predictions=2),
-        profiled_steps=5,
+        Timing(
+            (BASKERVILLE,),
+            usual=Size(batch_size=4, warm_up=3, steps=20, predictions=10),
+            larger=Size(batch_size=1, warm_up=2, steps=3, predictions=2),
+            profiled_steps=5,
+        ),
+        accuracy=None,
+    ),
+    Work(
+        "acetylacetone",  # no default was chosen on it
+        "m3gnet",
+        "float32",
+        inputs.acetylacetone,
+        None,
+        Accuracy("force_mae", "eV/Å", (M3GNET, MATGL), 8, 2520, validate_every=315, our_steps=1000),
     ),
 )
 
@@ -117,7 +147,33 @@ class Part:
 
 
 ONE_THREAD = Part("1-thread", "One thread")
+WARM = Part("warm", "One thread, on the caches of that run")
 TWO_THREADS = Part("2-threads", "Two threads", threads=2)
 LARGER = Part("10x", "Ten times the atoms or sequence length, on one thread", larger=True)
-ACCURACY = Part("accuracy", "Time to the peer's validation error, on one thread")
-PARTS = (ONE_THREAD, TWO_THREADS, LARGER, ACCURACY)
+ACCURACY = Part("accuracy", "Time to a peer's best validation error, on one thread")
+PARTS = (ONE_THREAD, WARM, TWO_THREADS, LARGER, ACCURACY)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run of one side."""
+
+    work: Work
+    part: Part
+    side: Side
+    seed: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.work.name}.{self.part.name}.{self.side.name}.{self.seed}"
+
+
+def trials(part: Part, work: Work) -> Iterator[Trial]:
+    if part is ACCURACY and work.accuracy:
+        sides = OURS, *work.accuracy.peers
+        yield from (Trial(work, part, side, seed) for seed in SEEDS for side in sides)
+    elif part is not ACCURACY and work.timing:
+        sides = (OURS,) if part is WARM else (OURS, *work.timing.sides)
+        yield from (Trial(work, part, side) for side in sides)
+
+
+TRIALS = tuple(trial for part in PARTS for work in WORKS for trial in trials(part, work))

@@ -25,6 +25,7 @@ class Job:
         job = json.loads(Path("job.json").read_text())
         self.model: str = job["model"]
         self.precision: str = job["precision"]
+        self.seed: int = job["seed"]
         self.steps: int = job["steps"]
         self.profiled_steps: int = job["profiled_steps"]  # after those, and only by us
         self.batch_size: int = job["batch_size"]
@@ -38,6 +39,7 @@ class Job:
         self.validate_every: int | None = job["validate_every"]
         self.predictions: int = job["predictions"]
         self.step = 0
+        self._validating = 0.0  # seconds, which are not counted against a peer
         self._events = Path("events.jsonl").open("w", buffering=1)  # noqa: SIM115
 
     def report(self, event: str, **values: object) -> None:
@@ -57,12 +59,14 @@ class Job:
     def is_done(self) -> bool:
         return self.step == self.steps
 
-    @property
-    def validates_now(self) -> bool:
-        return bool(self.validate_every) and (self.step % self.validate_every == 0 or self.is_done)
-
-    def validated(self, error: float) -> None:
-        self.report("valid", step=self.step, error=float(error))
+    def validate(self, error: Callable[[], float]) -> None:
+        """Measure the error if this step is one that validates."""
+        if self.validate_every and (self.step % self.validate_every == 0 or self.is_done):
+            start = time.time()
+            self.report(
+                "valid", time=start - self._validating, step=self.step, error=float(error())
+            )
+            self._validating += time.time() - start
 
     def trained(self, parameters: int, *packages: str) -> None:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -17,13 +17,15 @@ def train_tensorflow(job: Job, command: list[str]) -> str:
         # Its own validation averages the frames' RMSEs, which is less than the whole set's.
         frames = [valid_data.get_batch() for _ in job.valid]
 
+        def force_rmse() -> float:
+            errors = [self.get_evaluation_results([frame])["rmse_f"] for frame in frames]
+            return np.sqrt(np.mean(np.square(errors)))
+
         def run(session, fetches, **options):
             result = run_sess(session, fetches, **options)
             if isinstance(fetches, list) and fetches[0] is self.train_op:
                 job.end_step()
-                if job.validates_now:
-                    errors = [self.get_evaluation_results([frame])["rmse_f"] for frame in frames]
-                    job.validated(np.sqrt(np.mean(np.square(errors))))
+                job.validate(force_rmse)
             return result
 
         with patch.object(trainer, "run_sess", run):

@@ -1,5 +1,7 @@
 """matgl's M3GNet or MEGNet, through its own data set, Lightning modules and trainer."""
 
+import math
+from collections.abc import Callable
 from functools import partial
 
 import lightning
@@ -13,20 +15,30 @@ from matgl.models import M3GNet, MEGNet
 from matgl.utils.training import ModelLightningModule, PotentialLightningModule, fit_element_refs
 from torch_geometric.data import Batch
 
+LEARNING_RATE = 1e-3  # its default
+
 
 class Clock(lightning.Callback):
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, job: Job, error: Callable[[], float]) -> None:
+        self.job, self.error = job, error
 
-    def on_train_batch_end(self, _trainer, _module, outputs: dict, *_) -> None:
-        self.job.end_step(float(outputs["loss"]))
+    def on_train_batch_end(self, trainer, _module, outputs: dict, *_) -> None:
+        job = self.job
+        job.end_step(float(outputs["loss"]))
+        job.validate(self.error)
+        if job.metric:  # Its cosine decay to a hundredth goes by epochs, and here all is one epoch.
+            share = 0.01 + 0.99 * (1 + math.cos(math.pi * job.step / job.steps)) / 2
+            trainer.optimizers[0].param_groups[0]["lr"] = share * LEARNING_RATE
 
 
 def main() -> None:
-    lightning.seed_everything(0)
     job = Job()
-    structures, asked = as_pymatgen(job.train), as_pymatgen(job.to_predict)
-    elements, values = get_element_list(structures), [record["value"] for record in job.train]
+    lightning.seed_everything(job.seed)
+    structures, valid, asked = map(as_pymatgen, (job.train, job.valid, job.to_predict))
+    elements, values = (
+        get_element_list(structures + valid),
+        [record["value"] for record in job.train],
+    )
     if job.model == "m3gnet":
         # The smooth basis is the original's, and a third as wide as matgl's default.
         model = M3GNet(elements, is_intensive=False, use_smooth=True)
@@ -45,26 +57,34 @@ def main() -> None:
         labels, collate = {"target": values}, collate_fn_graph
     converter = Structure2Graph(elements, model.cutoff)
     graphs = MGLDataset(converter=converter, structures=structures, labels=labels, save_cache=False)
+
+    @torch.set_grad_enabled(job.model == "m3gnet")  # for the forces
+    def predict(batch: list) -> torch.Tensor:
+        graphs, cells, states = zip(*map(converter.get_graph, batch), strict=True)
+        state = torch.tensor(np.array(states), dtype=torch.float32)
+        out = module(g=Batch.from_data_list(graphs), lat=torch.cat(cells), state_attr=state)
+        return (out[1] if job.model == "m3gnet" else out).detach()
+
+    def mae() -> float:
+        size, key = job.batch_size, "forces" if job.model == "m3gnet" else "value"
+        found = [predict(valid[at : at + size]).ravel() for at in range(0, len(valid), size)]
+        labels = [np.ravel(record[key]) for record in job.valid]
+        return np.abs(np.concatenate(found) - np.concatenate(labels)).mean()
+
     trainer = lightning.Trainer(
         accelerator="cpu",
         max_epochs=1,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
-        callbacks=[Clock(job)],
+        callbacks=[Clock(job, mae)],
     )
     loader = torch.utils.data.DataLoader(graphs, batch_sampler=job.batches, collate_fn=collate)
     trainer.fit(module, loader)
     job.trained(sum(weight.numel() for weight in model.parameters()), "matgl", "torch")
 
-    @torch.set_grad_enabled(job.model == "m3gnet")  # for the forces
-    def predict() -> object:
-        graphs, cells, states = zip(*map(converter.get_graph, asked), strict=True)
-        state = torch.tensor(np.array(states), dtype=torch.float32)
-        return module(g=Batch.from_data_list(graphs), lat=torch.cat(cells), state_attr=state)
-
     module.eval()
-    job.time_predictions(predict)
+    job.time_predictions(lambda: predict(asked))
 
 
 if __name__ == "__main__":

@@ -18,8 +18,7 @@ class Clock(tf.keras.callbacks.Callback):
 
     def on_batch_end(self, batch: int, logs: dict) -> None:
         self.job.end_step(float(logs["loss"]))
-        if self.job.validates_now:
-            self.job.validated(self.error())
+        self.job.validate(self.error)
         if self.job.is_done:
             raise Done
 
@@ -114,6 +113,6 @@ def run_megnet(job: Job) -> None:
 
 
 if __name__ == "__main__":
-    tf.keras.utils.set_random_seed(0)
     given = Job()
+    tf.keras.utils.set_random_seed(given.seed)
     {"m3gnet": run_m3gnet, "megnet": run_megnet}[given.model](given)
