@@ -16,7 +16,7 @@ from trainkeel.base import eviction
 from trainkeel.base.errors import InputError
 from trainkeel.base.storage import fetch
 from trainkeel.commands.lineage import saved
-from trainkeel.engine import compiling
+from trainkeel.kernels.building import build_library
 
 HOLDER = """
 import pathlib, sys
@@ -103,7 +103,7 @@ def source(tmp_path):
 def test_fetched_files_kernels_and_starts_count_too(cache, source, alloy_run):
     fsspec.filesystem("memory").pipe("/eviction/data.xyz", bytes(1000))
     files = [fetch("memory://eviction/data.xyz"), saved(trainkeel.load(alloy_run))]
-    compiling.build_library(source, N=1)
+    build_library(source, N=1)
     files += cache.glob("kernels/*.so")
     eviction.release()
     assert all(map(os.path.exists, files))
@@ -115,11 +115,11 @@ def test_fetched_files_kernels_and_starts_count_too(cache, source, alloy_run):
 def test_a_damaged_kernel_is_built_again(cache, source, monkeypatch, harm):
     with monkeypatch.context() as patch:
         patch.setattr(ctypes, "CDLL", str)  # or this process would have the file mapped
-        if not compiling.build_library(source, N=7):
+        if not build_library(source, N=7):
             pytest.skip("needs a C compiler")
     (kernel,) = cache.glob("kernels/*.so")
     kernel.write_bytes(damaged := harm(kernel.read_bytes()))
-    assert compiling.build_library(source, N=7).answer() == 7
+    assert build_library(source, N=7).answer() == 7
     assert kernel.read_bytes() != damaged
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trainkeel.atoms.graph import sum_by
-from trainkeel.engine.compiling import is_traced
+from trainkeel.kernels.library import is_traced
 
 
 class Segments:

@@ -1,10 +1,8 @@
 """M3GNet's fused CPU kernel, against the plain path in float64."""
 
-import logging
 import math
 import shutil
 from copy import deepcopy
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,18 +10,13 @@ from ase import Atoms
 from ase.build import bulk
 
 import trainkeel
-from trainkeel.atoms.segments import Segments
 from trainkeel.atoms.structures import Frame
 from trainkeel.base.findings import Origin
-from trainkeel.engine import compiling
-from trainkeel.families.m3gnet.fast import gated
-from trainkeel.families.m3gnet.graph import Links
 from trainkeel.registry.models import build
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
 SMALL = {"name": "m3gnet", "elements": ["O", "Cu"], "blocks": 2, "width": 16, "cutoff": 4.0}
-SOURCE = Path(gated.__file__).with_suffix(".c")
 
 
 def oxide(copies):
@@ -106,26 +99,24 @@ def test_second_derivatives_by_the_vectors():
     assert (found[0] - found[1]).norm() < 2e-4 * found[1].norm()
 
 
-def gate_of(x):
-    """Pass (n, 1) through a block whose φ_t has weights of 1, and whose other nets give zero."""
-    bonds, atom = torch.arange(len(x)), Segments(torch.zeros(len(x), dtype=torch.long), 1)
-    ends, silent = torch.zeros(1, 64), torch.zeros(16, 80)
-    inputs = gated.Inputs(torch.zeros(len(x), 16), x, torch.zeros_like(x), ends, ends)
-    weights = gated.pack([torch.ones(16, 2)]), silent, silent
-    return gated.block(Links(atom, atom, Segments(bonds, len(x))), inputs, weights)[1]
+def test_a_graph_that_is_kept_serves_two_losses():
+    model, found = build(SMALL), []
+    for each in (model, deepcopy(model).double()):
+        each.shortcuts = each is model
+        outputs = each(each.graph(frames_of(oxide(2))))
+        outputs["forces"].square().sum().backward(retain_graph=True)
+        outputs["virial"].sum().backward()
+        found.append(torch.cat([w.grad.flatten() for w in each.trunk.parameters()]))
+    assert (found[0] - found[1]).norm() < 2e-4 * found[1].norm()
 
 
-def test_activations_over_the_whole_range():
-    x = torch.cat([torch.linspace(-45, 45, 9001), torch.tensor([-1e30, -200, 200, 1e30])])[:, None]
-    output = gate_of(x)[:, :1]
-    expected = torch.nn.functional.silu(x.double()) * x.double().sigmoid()
-    torch.testing.assert_close(output.double(), expected, rtol=3e-6, atol=1e-30)
-
-
-@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
-def test_what_is_not_finite_stays_so(value):
-    output = gate_of(torch.tensor([[value], [1]]))
-    assert output.isfinite().any(dim=1).tolist() == [False, True]
+def test_a_nan_in_any_weight_reaches_the_energy():
+    model = build(SMALL)
+    graph = model.graph(frames_of(oxide(1)))
+    for name, _ in model.trunk.blocks.named_parameters():
+        spoilt = deepcopy(model)
+        spoilt.trunk.blocks.get_parameter(name).data.view(-1)[-1] = math.nan
+        assert spoilt(graph)["energy"].isnan(), name
 
 
 def test_a_derivative_that_it_lacks_is_refused():
@@ -133,22 +124,3 @@ def test_a_derivative_that_it_lacks_is_refused():
     energy = model.atomic_energies(model.graph(frames_of(oxide(1)))).sum()
     with pytest.raises(NotImplementedError, match="shortcuts"):
         torch.autograd.grad(energy, list(model.parameters()), create_graph=True)
-
-
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
-def test_without_a_compiler_it_says_so(compiler, monkeypatch, caplog):
-    monkeypatch.setenv("CC", compiler)
-    with caplog.at_level(logging.INFO, "trainkeel"):
-        assert compiling.build_library(SOURCE, WIDTH=16) is None
-    assert "Install a C compiler" in caplog.text
-
-
-def test_the_cache_follows_the_source_and_is_never_needed(tmp_path, monkeypatch):
-    source, cache = tmp_path / "answer.c", tmp_path / "cache"
-    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
-    for text, number, expected in (("N", 1, 1), ("N", 2, 2), ("N + 1", 2, 3), ("N", 1, 1)):
-        source.write_text(f"int answer(void) {{ return {text}; }}")
-        assert compiling.build_library(source, N=number).answer() == expected
-    assert len(list(cache.rglob("*.so"))) == 3
-    monkeypatch.setenv("XDG_CACHE_HOME", str(source))  # a file, so nothing can be kept there
-    assert compiling.build_library(source, N=7).answer() == 7

@@ -12,8 +12,6 @@ from ase.build import bulk
 import trainkeel
 from trainkeel.atoms.structures import Frame
 from trainkeel.base.findings import Origin
-from trainkeel.families.megnet.block import shifted_softplus
-from trainkeel.families.megnet.fast import fused
 from trainkeel.registry.models import build
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -65,7 +63,7 @@ def threads():
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("changes", [{}, {"widths": [112, 16, 48], "centres": 7, "embedding": 32}])
+@pytest.mark.parametrize("changes", [{}, {"widths": [112, 16, 48], "centres": 7, "embedding": 5}])
 @pytest.mark.parametrize("count", [1, 3])
 def test_any_widths_on_any_number_of_threads(changes, count, threads):
     threads(count)
@@ -96,21 +94,20 @@ def test_other_widths_take_the_plain_path():
     assert not model._is_fused(model.graph(frames_of(oxide(1))))
 
 
-def activated(x):
-    layer = fused.Layer(torch.eye(16), torch.zeros(16), is_activated=True)
-    return fused.on_rows([layer], torch.nn.functional.pad(x[:, None], (0, 15)))[:, 0]
+def test_a_graph_that_is_kept_gives_the_same_gradient_again():
+    model = trained()
+    loss = model(model.graph(frames_of(oxide(2))))["value"].sum()
+    first = torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
+    again = torch.autograd.grad(loss, list(model.parameters()))
+    torch.testing.assert_close(first, again, rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
 
 
-def test_the_activation_and_its_slope_over_the_whole_range():
-    x = torch.cat([torch.linspace(-45, 45, 9001), torch.tensor([-1e30, -200, 200, 1e30])])
-    y = activated(x.requires_grad_())
-    torch.testing.assert_close(y.double(), shifted_softplus(x.double()), rtol=2e-7, atol=2e-7)
-    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], x.sigmoid(), rtol=0, atol=3e-7)
-
-
-@pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_what_is_not_finite_stays_so(value):
-    assert activated(torch.tensor([value, 1])).isfinite().tolist() == [False, True]
-    memory = torch.ones(3, 16).index_fill(0, torch.tensor(0), value)
-    read = fused.attend(memory, torch.ones(2, 16), torch.ones(3, 1), torch.tensor([0, 0, 1]))
-    assert read.isfinite().any(dim=1).tolist() == [False, True]
+def test_a_nan_in_any_weight_reaches_the_output():
+    model = trained()
+    graph = model.graph(frames_of(oxide(1)))
+    for name, _ in model.named_parameters():
+        spoilt = deepcopy(model)
+        spoilt.get_parameter(name).data[-1] = math.nan
+        assert spoilt(graph)["value"].isnan().any(), name

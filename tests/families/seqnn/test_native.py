@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from trainkeel.engine import compiling
 from trainkeel.families.seqnn import attention
 from trainkeel.families.seqnn.fast import blockwise, lookup
 from trainkeel.families.seqnn.fast.native import conv, loops
 from trainkeel.families.seqnn.layers import Mode
 from trainkeel.families.seqnn.norms import EPSILON, BatchNorm
+from trainkeel.kernels import library
 
 pytestmark = pytest.mark.slow
 
@@ -129,6 +129,6 @@ def test_a_code_of_no_base_and_a_tracer_keep_the_loops_out(called, monkeypatch):
     weight = torch.randn(16, 4, 3)
     with pytest.raises((IndexError, RuntimeError)):
         lookup.look_up(torch.full((1, 8), 9, dtype=torch.uint8), weight, None, 2)
-    monkeypatch.setattr(compiling, "is_traced", lambda: True)
+    monkeypatch.setattr(library, "is_traced", lambda: True)
     lookup.look_up(torch.zeros(1, 8, dtype=torch.uint8), weight, None, 2)
     assert not called

@@ -20,6 +20,7 @@ from trainkeel.base.console import log
 from trainkeel.engine import compiling
 from trainkeel.engine.config import TrainConfig
 from trainkeel.engine.sampler import spread
+from trainkeel.kernels.library import is_traced
 
 #: Compiling saves more time than it takes in a run that evaluates at least this many pairs.
 _BREAK_EVEN_PAIRS = 8e6
@@ -103,7 +104,7 @@ class CompiledFunction:
     def __call__(self, graph: Graph) -> tuple[Tensor, Tensor] | None:
         # Sizes of 0 and 1 would each be compiled anew, and the guard's trace must see the modules.
         is_tiny = any(len(getattr(graph, name)) < 2 for name in self.fields)
-        if is_tiny or not torch.is_grad_enabled() or compiling.is_traced():
+        if is_tiny or not torch.is_grad_enabled() or is_traced():
             return None
         # Code for a CPU is valid only on one side of 4,096 pairs. The rare batch on the other
         # side is not worth minutes of compiling, so it runs as it was traced.

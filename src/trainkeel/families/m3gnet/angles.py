@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from trainkeel.atoms.segments import Segments
 from trainkeel.families.m3gnet import basis
 from trainkeel.families.m3gnet.config import M3GNetConfig
+from trainkeel.families.m3gnet.fast import triplets
 from trainkeel.families.m3gnet.graph import AngleGraph, Links
 
 
@@ -20,7 +21,7 @@ class AngleBasis(nn.Module):
 
     def __init__(self, config: M3GNetConfig) -> None:
         super().__init__()
-        self.degrees, self.cutoff = config.max_l, config.threebody_cutoff
+        self.degrees, self.zeros, self.cutoff = config.max_l, config.max_n, config.threebody_cutoff
         self.radial = basis.bessel_basis(config.max_l, config.max_n, config.cutoff)
         self.harmonics = basis.Harmonics(config.max_l)
         dtype, degree = getattr(torch, config.precision), torch.arange(config.max_l**2).sqrt()
@@ -70,15 +71,27 @@ class Angles:
         By the addition theorem, P_l(cos θ_jik) = Σ_m Y_lm(r_ij) Y_lm(r_ik). So the sum over k is
         taken once for each atom i, and each bond then subtracts its term with k = j.
         """
+        if self._loops:
+            return self._loops.sum(self._angular, self.radial * self.neighbours.spread(gates))
         of_j, of_k = self._factors
         terms = of_k * self.neighbours.spread(gates @ self.basis.spread)
         others = self.centres.spread(self.centres.sum(terms)) - terms
         return (of_j * others) @ self.basis.spread.T
 
     @cached_property
+    def _loops(self) -> triplets.Triplets | None:
+        loops = triplets.library(self.basis.degrees, self.basis.zeros)
+        return triplets.Triplets(loops, self.centres) if loops.can_take(self.radial) else None
+
+    @cached_property
+    def _angular(self) -> Tensor:
+        """f_c Y_lm, (n_short, max_l²)."""
+        return self.basis.harmonics(self.directions) * self.envelope
+
+    @cached_property
     def _factors(self) -> tuple[Tensor, Tensor]:
         """What a bond brings to a triplet as j and as k, each (n_short, max_l² * max_n)."""
-        angular = (self.basis.harmonics(self.directions) * self.envelope) @ self.basis.repeat
+        angular = self._angular @ self.basis.repeat
         return angular, angular * (self.radial @ self.basis.spread)
 
 

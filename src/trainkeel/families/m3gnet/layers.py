@@ -104,28 +104,19 @@ class Block(nn.Module):
         ends = links.centres.spread(nn.functional.linear(v, w_centre, bias))
         ends = ends + links.neighbours.spread(nn.functional.linear(v, w_neighbour))
         (bond_ends, atom_ends), (w_e, w_v) = ends.chunk(2, dim=1), w_bond.chunk(2)
-        e = e + links.short.sum(self.angle_update.joined(self._three_body(v, angles)))
+        e = e + links.short.sum(self.angle_update.joined(self.three_body(v, angles)))
         e = e + self.bond_update.after_first(bond_ends.addmm(e, w_e.T)) * scales[0]
         messages = self.atom_update.after_first(atom_ends.addmm(e, w_v.T)) * scales[1]
         return v + links.centres.sum(messages.to(v)), e
 
-    def fused(
-        self, v: Tensor, e: Tensor, h: Tensor, links: Links, angles: Angles
-    ) -> tuple[Tensor, Tensor]:
-        """Compute `forward` with all three nets in the CPU's kernel."""
-        w_centre, w_neighbour, w_bond, bias = self._first_layers()
-        at_centre, at_neighbour = nn.functional.linear(v, w_centre, bias), v @ w_neighbour.T
-        w_e, w_v = w_bond.chunk(2)
-        weights = (
-            gated.pack([layer.weight for layer in self.angle_update.layers(0)]),
-            gated.pack_two_layers(w_e, self.bond_update.layers(1), self.bond_weight.weight),
-            gated.pack_two_layers(w_v, self.atom_update.layers(1), self.atom_weight.weight),
-        )
-        inputs = gated.Inputs(e, self._three_body(v, angles), h, at_centre, at_neighbour)
-        messages, e = gated.block(links, inputs, weights)
-        return v + messages, e
+    def dense_layers(self) -> list[nn.Linear]:
+        """List the layers of the three nets, in the order that the CPU's kernel takes them."""
+        layers = self.angle_update.layers(0)
+        layers += [*self.bond_update.layers(0), *self.bond_update.layers(1), self.bond_weight]
+        return [*layers, *self.atom_update.layers(0), *self.atom_update.layers(1), self.atom_weight]
 
-    def _three_body(self, v: Tensor, angles: Angles) -> Tensor:
+    def three_body(self, v: Tensor, angles: Angles) -> Tensor:
+        """Compute t, (n_short, max_l * max_n), without forming any triplet."""
         with full_precision(v):
             return angles.sum_over_bonds(self.angle_gate(v).sigmoid())
 
@@ -146,6 +137,7 @@ class Trunk(nn.Module):
 
     def __init__(self, config: M3GNetConfig) -> None:
         super().__init__()
+        self.config = config
         self.elements = element_table(config.elements or (), config.width)
         self.elements.weight.data *= 0.3
         self.bonds = dense(config.max_n, config.width, bias=False, gain=2 * _RADIAL_GAIN)
@@ -157,7 +149,7 @@ class Trunk(nn.Module):
 
     def is_fused(self) -> bool:
         """Tell whether the CPU's kernel can run the blocks, in their present device and type."""
-        return gated.applies(self.bonds.weight)
+        return gated.applies(self.config, self.bonds.weight)
 
     def forward(self, graph: AngleGraph, shortcuts: bool) -> Tensor:
         """Compute the atoms' final features, (n_atoms, width)."""
@@ -165,16 +157,24 @@ class Trunk(nn.Module):
         lengths = graph.vectors.square().sum(dim=1, keepdim=True).sqrt()
         with full_precision(v):
             h, angles = self.bond_basis(lengths, v.dtype), self.angle_basis(graph, links, lengths)
+        if shortcuts and self.is_fused():
+            return self._fused(v, h, links, angles)
+        with full_precision(v):
             e = swish(self.bonds(h))
-        if not shortcuts:
-            for block in self.blocks:
-                v, e = block(v, e, h, links, angles)
-        elif self.is_fused():
-            for block in self.blocks:
-                v, e = block.fused(v, e, h, links, angles)
-        else:
+        if shortcuts:
             for block, *scales in zip(self.blocks, *self._scales(h), strict=True):
                 v, e = block.joined(v, e, scales, links, angles)
+        else:
+            for block in self.blocks:
+                v, e = block(v, e, h, links, angles)
+        return v
+
+    def _fused(self, v: Tensor, h: Tensor, links: Links, angles: Angles) -> Tensor:
+        """Run the blocks in the CPU's kernel, where the first one also embeds the bonds."""
+        run, e = gated.Blocks(self.config, links), None
+        for block in self.blocks:
+            layers = block.dense_layers() + ([self.bonds] if e is None else [])
+            v, e = run(layers, v, e, block.three_body(v, angles), h)
         return v
 
     def _scales(self, h: Tensor) -> tuple[Sequence[Tensor], Sequence[Tensor]]:

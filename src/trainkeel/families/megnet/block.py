@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from trainkeel.atoms.nn.layers import Stack, linear
 from trainkeel.atoms.segments import Segments
 from trainkeel.families.megnet.config import MEGNetConfig
-from trainkeel.families.megnet.fast import fused
 from trainkeel.families.megnet.graph import BondGraph
 
 
@@ -18,7 +17,7 @@ def shifted_softplus(x: Tensor) -> Tensor:
 
 
 class Links:
-    """What the blocks of one pass share: how the rows are grouped, and which forms to use.
+    """What the blocks of one pass share: how the rows are grouped, and which form to use.
 
     The shares turn sums into means. A mean over no bonds is zero.
 
@@ -31,10 +30,8 @@ class Links:
         atom_in_frame: An atom's share of its structure's atoms, (n_atoms, 1).
     """
 
-    def __init__(
-        self, graph: BondGraph, dtype: torch.dtype, shortcuts: bool, is_fused: bool
-    ) -> None:
-        self.shortcuts, self.is_fused = shortcuts, is_fused
+    def __init__(self, graph: BondGraph, dtype: torch.dtype, shortcuts: bool) -> None:
+        self.shortcuts = shortcuts
         self.centres = centres = Segments(graph.centre, len(graph.frame), is_sorted=True)
         self.neighbours = Segments(graph.neighbour, len(graph.frame))
         self.frames = frames = Segments(graph.frame, len(graph.sizes), is_sorted=True)
@@ -43,12 +40,6 @@ class Links:
         self.bond_in_atom = (bonds / centres.spread(degrees))[:, None]
         self.bonds_in_frame = (degrees / frames.spread(frames.sum(degrees).clamp(min=1)))[:, None]
         self.atom_in_frame = (graph.atom_copies.to(dtype) / frames.spread(graph.sizes))[:, None]
-
-    def run(self, net: nn.Module, rows: Tensor) -> Tensor:
-        """Apply a net to (n_rows, inputs), in its fused form if it can."""
-        if self.is_fused and isinstance(net, Stack):
-            return fused.on_rows(fused.layers_of(net), rows)
-        return net(rows)
 
 
 class Block(nn.Module):
@@ -73,30 +64,14 @@ class Block(nn.Module):
         self, v: Tensor, e: Tensor, u: Tensor, links: Links
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Compute v', (n_atoms, width), e', (n_bonds, width), and u', (n_frames, width)."""
-        v, u = links.run(self.atom_input, v), links.run(self.state_input, u)
-        u_of_atom = links.frames.spread(u)
-        update = self._fused_bonds if links.is_fused else self._bonds
-        e, e_of_atom = update(v, e, u_of_atom, links)
-        v = links.run(self.atom_update, torch.cat([e_of_atom, v, u_of_atom], dim=1))
-        shares = torch.cat([e_of_atom * links.bonds_in_frame, v * links.atom_in_frame], dim=1)
-        u = links.run(self.state_update, torch.cat([links.frames.sum(shares), u], dim=1))
-        return v, e, u
-
-    def _bonds(self, v: Tensor, e: Tensor, u: Tensor, links: Links) -> tuple[Tensor, Tensor]:
-        """Compute e', and its mean around each atom. Here `u` has a row for each atom."""
-        e, i, j = self.bond_input(e), links.centres, links.neighbours
+        v, e, u = self.atom_input(v), self.bond_input(e), self.state_input(u)
+        i, j, u_of_atom = links.centres, links.neighbours, links.frames.spread(u)
         if links.shortcuts:
-            e = self.bond_update.on_bonds(v, i, j, e, u)
+            e = self.bond_update.on_bonds(v, i, j, e, u_of_atom)
         else:
-            e = self.bond_update(torch.cat([i.spread(v), j.spread(v), e, i.spread(u)], dim=1))
-        return e, i.sum(e * links.bond_in_atom)
-
-    def _fused_bonds(self, v: Tensor, e: Tensor, u: Tensor, links: Links) -> tuple[Tensor, Tensor]:
-        """Do what `_bonds` does, with the input net and the update as one net."""
-        before = fused.layers_of(self.bond_input) if isinstance(self.bond_input, Stack) else []
-        first, *rest = fused.layers_of(self.bond_update)
-        w_centre, w_neighbour, w_bond, w_state = first.weight.chunk(4, dim=1)
-        ends = torch.cat([(v @ w_centre.T).addmm_(u, w_state.T), v @ w_neighbour.T], dim=1)
-        layers = [*before, first._replace(weight=w_bond, takes_ends=True), *rest]
-        bonds = fused.Bonds(links.centres.index, links.neighbours.index, links.bond_in_atom)
-        return fused.on_bonds(layers, e, ends, bonds)
+            e = self.bond_update(torch.cat([i.spread(v), j.spread(v), e, i.spread(u_of_atom)], 1))
+        e_of_atom = i.sum(e * links.bond_in_atom)
+        v = self.atom_update(torch.cat([e_of_atom, v, u_of_atom], dim=1))
+        shares = torch.cat([e_of_atom * links.bonds_in_frame, v * links.atom_in_frame], dim=1)
+        u = self.state_update(torch.cat([links.frames.sum(shares), u], dim=1))
+        return v, e, u

@@ -106,38 +106,47 @@ class MEGNet(PropertyModel[BondGraph]):
 
     def outputs(self, graph: BondGraph) -> Tensor:
         dtype = self.element_table.weight.dtype
-        links = Links(graph, dtype, self.shortcuts, self._is_fused(graph))
-        v = links.run(self.atom_input, self.element_table(graph.types))
-        e = self._bond_features(graph.lengths, dtype, links.is_fused)
+        links, atoms = Links(graph, dtype, self.shortcuts), self.element_table(graph.types)
         if self.fidelity_table is None:
-            u = self.state_input(((graph.state - self.state_mean) / self.state_scale).to(dtype))
+            state = ((graph.state - self.state_mean) / self.state_scale).to(dtype)
         else:
-            u = self.state_input(self.fidelity_table(graph.state[:, 0].long()))
+            state = self.fidelity_table(graph.state[:, 0].long())
+        width = self.config.gaussian_width
+        lengths, centres = (graph.lengths / width).to(dtype), (self.centres / width).to(dtype)
+        if self._is_fused(graph):
+            packed = fused.pack_graph(self.config, graph, links, lengths, centres)
+            return fused.outputs(packed, self._dense_layers(), atoms, state)
+
+        v, u = self.atom_input(atoms), self.state_input(state)
+        e = self.bond_input(_gaussians(lengths, centres))
         for block in self.blocks:
             dv, de, du = block(v, e, u, links)
             v, e, u = v + self._dropout(dv), e + self._dropout(de), u + self._dropout(du)
         pools, sets = (self.atom_pool, self.bond_pool), (v.to(dtype), e.to(dtype))
         with full_precision(v):
-            pooled = pool_sets(pools, sets, graph, self.config.set2set_steps, links.is_fused)
+            pooled = pool_sets(pools, sets, graph, self.config.set2set_steps)
             return self.readout(self._dropout(torch.cat([*pooled, u], dim=1)))
 
     def _is_fused(self, graph: BondGraph) -> bool:
-        """Tell whether the C loops can serve. They give no gradient by the lengths."""
-        if not self.shortcuts or graph.lengths.requires_grad:
+        """Tell whether the C loops can serve. They have no dropout, nor a gradient by lengths."""
+        if graph.lengths.requires_grad or (self.training and self.config.dropout):
             return False
-        widths = *self.config.widths, self.config.embedding
-        return fused.applies(self.element_table.weight, widths, self.config.centres)
+        return self.shortcuts and fused.applies(self.config, self.element_table.weight)
 
-    def _bond_features(self, lengths: Tensor, dtype: torch.dtype, is_fused: bool) -> Tensor:
-        """Run the input net on exp(-(length - centre)² / width²), for (n_bonds,) lengths."""
-        width = self.config.gaussian_width
-        lengths, centres = (lengths / width).to(dtype), (self.centres / width).to(dtype)
-        if is_fused:
-            return fused.on_gaussians(fused.layers_of(self.bond_input), lengths, centres)
-        # The far tails are cut to zero, as denormal numbers slow a CPU many times over.
-        values = (lengths[:, None] - centres).square_().clamp_(max=30).neg_().exp_()
-        return self.bond_input(torch.threshold_(values, 1e-12, 0))
+    def _dense_layers(self) -> list[nn.Linear]:
+        """List the layers in the order that the C loops take them."""
+        nets = [self.atom_pool, self.bond_pool, self.readout]
+        nets += [self.atom_input, self.bond_input, self.state_input]
+        nets += [net for block in self.blocks for net in block.children()]
+        return [layer for net in nets for layer in net.children()]  # type: ignore[misc]
 
     def _dropout(self, values: Tensor) -> Tensor:
         rate = self.config.dropout
         return nn.functional.dropout(values, rate, self.training) if rate else values
+
+
+def _gaussians(lengths: Tensor, centres: Tensor) -> Tensor:
+    """Compute exp(-(length - centre)²), (n_bonds, n_centres)."""
+    # The far tails are cut to zero, as denormal numbers slow a CPU many times over.
+    values = (lengths[:, None] - centres).square_().clamp_(max=30).neg_().exp_()
+    return torch.threshold_(values, 1e-12, 0)

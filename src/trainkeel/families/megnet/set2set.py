@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from trainkeel.atoms.nn.layers import dense
 from trainkeel.atoms.segments import Segments
-from trainkeel.families.megnet.fast import fused
 from trainkeel.families.megnet.graph import BondGraph
 
 
@@ -21,15 +20,9 @@ class Set2Set(nn.Module):
         self.gates = dense(2 * hidden, 4 * hidden)
         nn.init.orthogonal_(self.gates.weight)
 
-    def remember(self, rows: Tensor, is_fused: bool) -> Tensor:
-        """Map the set's rows, (n_rows, width), to the memory, (n_rows, hidden)."""
-        if is_fused:
-            return fused.on_rows([fused.Layer(self.memory.weight, self.memory.bias, False)], rows)
-        return self.memory(rows)
-
 
 def pool_sets(
-    pools: Sequence[Set2Set], sets: Sequence[Tensor], graph: BondGraph, steps: int, is_fused: bool
+    pools: Sequence[Set2Set], sets: Sequence[Tensor], graph: BondGraph, steps: int
 ) -> Tensor:
     """Pool each structure's atoms and its bonds at once, each with their own weights.
 
@@ -42,12 +35,11 @@ def pool_sets(
         sets: The features of the atoms, and of the bonds, each (n_rows, width).
         graph: The batch.
         steps: The rounds of attention.
-        is_fused: Whether to use the loops that are written in C.
 
     Returns:
         q*, (2, n_frames, 2 * hidden).
     """
-    memory = torch.cat([p.remember(rows, is_fused) for p, rows in zip(pools, sets, strict=True)])
+    memory = torch.cat([pool.memory(rows) for pool, rows in zip(pools, sets, strict=True)])
     copies = torch.cat([graph.atom_copies, graph.bond_copies])[:, None].to(memory.dtype)
     n_frames = len(graph.sizes)
     group = torch.cat([graph.frame, (n_frames + graph.frame).index_select(0, graph.centre)])
@@ -58,11 +50,7 @@ def pool_sets(
     for _ in range(steps):
         entry, _, candidate, output = bias.baddbmm(q_star, kernel).flatten(0, 1).chunk(4, dim=1)
         q = _hard_sigmoid(output) * (_hard_sigmoid(entry) * candidate.tanh()).tanh()
-        if is_fused:
-            read = fused.attend(memory, q, copies, group)
-        else:
-            read = _attend(memory, q, copies, groups)
-        q_star = torch.cat([q, read], dim=1).view_as(q_star)
+        q_star = torch.cat([q, _attend(memory, q, copies, groups)], dim=1).view_as(q_star)
     return q_star
 
 

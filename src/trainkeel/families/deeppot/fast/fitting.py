@@ -15,9 +15,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trainkeel.families.deeppot.fast.products import product
 from trainkeel.families.deeppot.network import DeepPotNetwork
 from trainkeel.families.deeppot.residual import Net, run_together
+from trainkeel.kernels.products import product
 
 #: Even a smooth embedding spans about this many directions, so fewer are not worth looking for.
 _FEWEST_DIRECTIONS = 8

@@ -4,9 +4,7 @@ T is (n_rows, 4, n_elements, basis.size), with a row for each atom and for any p
 loops of pairs.c do the work, and elsewhere PyTorch does.
 """
 
-import ctypes
 import math
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +13,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from trainkeel.atoms.segments import Segments
-from trainkeel.engine import compiling
 from trainkeel.families.deeppot.fast.basis import KNEE, ORDER, Basis
 from trainkeel.families.deeppot.fast.layout import ArrangedGraph
 from trainkeel.families.deeppot.network import DeepPotNetwork
+from trainkeel.kernels.library import Library, struct
+
+_LIBRARY = Library(Path(__file__).with_suffix(".c"), torch.float64, ORDER=ORDER)
 
 
 class TorchPairs:
@@ -75,7 +75,7 @@ class CPairs:
         self._kept = [index.long().contiguous() for index in indices]
         self._kept += [values.double().contiguous() for values in numbers]
         self._kept.append(torch.tensor(constants, dtype=torch.float64))
-        self._pairs = compiling.c_struct(self.count, len(model.elements), basis.size, *self._kept)
+        self._pairs = struct([self.count, len(model.elements), basis.size, *self._kept])
 
     def sums(self) -> Tensor:
         return self.run("add_sums", torch.zeros(self.shape, dtype=torch.float64))
@@ -85,14 +85,13 @@ class CPairs:
 
     def run(self, name: str, *tensors: Tensor) -> Tensor:
         """Call a function of pairs.c, and return the last tensor, to which it writes."""
-        getattr(_library(), name)(self._pairs, *(ctypes.c_void_p(t.data_ptr()) for t in tensors))
+        _LIBRARY.run(name, self._pairs, *tensors)
         return tensors[-1]
 
 
 def expand(model: DeepPotNetwork, basis: Basis, graph: ArrangedGraph) -> TorchPairs | CPairs:
     """Expand a graph's pairs in the basis, in C where that is possible."""
-    use_c = graph.vectors.is_cpu and not compiling.is_traced() and _library() is not None
-    return (CPairs if use_c else TorchPairs)(model, basis, graph)
+    return (CPairs if _LIBRARY.can_take(graph.vectors) else TorchPairs)(model, basis, graph)
 
 
 class _ByVectors(torch.autograd.Function):
@@ -108,8 +107,3 @@ class _ByVectors(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
         moved = gradient.new_zeros(ctx.pairs.shape)
         return None, ctx.pairs.run("push", gradient.contiguous(), moved)
-
-
-@cache
-def _library() -> ctypes.CDLL | None:
-    return compiling.build_library(Path(__file__).with_suffix(".c"), ORDER=ORDER)

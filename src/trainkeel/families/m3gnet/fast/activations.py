@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from trainkeel.engine.compiling import is_traced
+from trainkeel.kernels.library import is_traced
 
 
 def swish(x: Tensor) -> Tensor:

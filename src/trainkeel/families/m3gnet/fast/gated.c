@@ -1,354 +1,394 @@
-/* M3GNet's gated nets on bonds, with the two derivatives that training on forces needs.
+/* M3GNet's block, with the two derivatives that training on forces needs.
  *
- * Bonds pass through a whole net a tile at a time, so that what lies between the layers stays in
- * the cache. gated.py has the formulas and owns all memory. It defines WIDTH, a multiple of 16.
+ * Bonds pass through all three nets a tile at a time, so that what lies between the layers stays
+ * in the cache. gated.py has the formulas and owns all memory. It defines WIDTH, a multiple of 16,
+ * and the widths of t and h, COLUMNS and RADIALS.
  */
-#include "vectors.h"
-
-/* A block of 6 x VECTORS sums must fit in the registers. */
-#if (defined(__AVX512F__) || defined(__aarch64__)) && WIDTH % (4 * LANES) == 0
-#define VECTORS 4
-#else
-#define VECTORS (WIDTH % (2 * LANES) ? 1 : 2)
-#endif
 #define TILE 48
+#include "functions.h"
+#include "layers.h"
 
-/* ---- Matrices ---- */
+/* The nets on all bonds, and the planes of WIDTH numbers in which each keeps a bond's state. */
+enum { BONDS, MESSAGES };
+enum { MAIN, GATE, HIDDEN, PLANES = HIDDEN + 2 };
+/* The parts of their first layers. An atom's `ends` are its products with the first two. */
+enum { CENTRE, NEIGHBOUR, BOND };
 
-typedef struct { float *start; Int stride; } Rows;
+/* Each pair is `main` and `gate`. Only a block that is given no e has the embedding. */
+typedef struct { Layer first[2], second[2], radial; } Net;
+typedef struct { Layer angles[2]; Net nets[2]; Layer embedding; } Layers;
 
-#define NONE ((Rows){0})
-#define AT(rows, i, j) (*(Vector *)((rows).start + (i) * (rows).stride + (j)))
-#define EACH(i, j, count) for (Int i = 0; i < (count); i++) for (Int j = 0; j < WIDTH; j += LANES)
-
-INLINE Rows from(Rows m, Int row, Int column) {
-    return (Rows){m.start + row * m.stride + column, m.stride};
-}
-
-/* While the products keep the core busy, the next tile is fetched from memory. */
-typedef struct { int count; uintptr_t next[6], end[6]; } Ahead;
-
-#define EXPECT(...) \
-    Ahead ahead = expect((Rows[]){__VA_ARGS__}, sizeof((Rows[]){__VA_ARGS__}) / sizeof(Rows))
-
-static Ahead expect(const Rows *present, int count) {
-    Ahead ahead = {count};
-    for (int k = 0; k < count; k++) {
-        uintptr_t size = TILE * present[k].stride * sizeof(float);
-        ahead.next[k] = (uintptr_t)present[k].start + size;
-        ahead.end[k] = ahead.next[k] + size;
-    }
-    return ahead;
-}
-
-/* `a` moves by a.stride from row to row, and by `step` along the sum. */
-INLINE void block(Ahead *ahead, int height, Rows c, Rows base, Rows a, Int step, Rows b,
-                  Int depth) {
-    Vector sums[6][VECTORS];
-    /* One line for each turn of the loop. A burst of them would stall the core. */
-    int last = ahead->count ? ahead->count - 1 : 0;
-    uintptr_t line = ahead->next[last], pace = ahead->count ? 64 : 0;
-    for (int i = 0; i < height; i++)
-        for (int j = 0; j < VECTORS; j++)
-            sums[i][j] = base.start ? AT(base, i, j * LANES) : (Vector){0};
-    for (Int k = 0; k < depth; k++, line += pace) {
-        __builtin_prefetch((void *)line, 0, 2);
-        for (int i = 0; i < height; i++)
-            for (int j = 0; j < VECTORS; j++)
-                sums[i][j] += a.start[i * a.stride + k * step] * AT(b, k, j * LANES);
-    }
-    ahead->next[last] = line;
-    ahead->count -= pace && line >= ahead->end[last];
-    for (int i = 0; i < height; i++)
-        for (int j = 0; j < VECTORS; j++) AT(c, i, j * LANES) = sums[i][j];
-}
-
-/* c = base + a b, where c is count x WIDTH. `base` may be c, or NONE. */
-static void multiply(Ahead *ahead, Rows c, Rows base, Rows a, Int step, Rows b, Int count,
-                     Int depth) {
-    for (Int j = 0; j < WIDTH; j += VECTORS * LANES) {
-        Int i = 0;
-#define BLOCKS(height) \
-    for (; i + height <= count; i += height) \
-        block(ahead, height, from(c, i, j), base.start ? from(base, i, j) : NONE, \
-              from(a, i, 0), step, from(b, 0, j), depth)
-        BLOCKS(6);
-        BLOCKS(4);
-        BLOCKS(3);
-        BLOCKS(1);
-    }
-}
-
-/* c += a' b, where a is count x columns. */
-static void add_outer(Ahead *ahead, Rows c, Rows a, Rows b, Int count, Int columns) {
-    multiply(ahead, c, c, (Rows){a.start, 1}, a.stride, b, columns, count);
-}
-
-/* c = a b', or c += a b', where c has too few columns to fill a vector. */
-static void dots(Rows c, int add, Rows a, Rows b, Int count, Int columns) {
-    for (Int i = 0; i < count; i++)
-        for (Int k = 0; k < columns; k++) {
-            Vector terms = {0};
-            for (Int j = 0; j < WIDTH; j += LANES) terms += AT(a, i, j) * AT(b, k, j);
-            Quad *quads = (Quad *)&terms, sum = quads[0];
-            for (int q = 1; q < LANES / 4; q++) sum += quads[q];
-            float *out = from(c, i, k).start;
-            *out = (add ? *out : 0) + ((sum[0] + sum[2]) + (sum[1] + sum[3]));
-        }
-}
-
-/* ---- Activations, each with its first two derivatives ---- */
-
-typedef struct { Vector value, slope, bend; } Jet;
-
-INLINE Vector zero_where(Bits mask, Vector x) { return (Vector)(~mask & (Bits)x); }
-
-/* Exactly 0 or 1 beyond 40, so that no product is subnormal. A NaN stays one. */
-INLINE Jet sigmoid(Vector x) {
-    Bits low = (Bits)(x < -40), high = (Bits)(x > 40);
-    x = zero_where(low | high, x);
-    /* exp(-x) is 2^n exp(r), and exp(r) is (even + odd) / (even - odd) to within 1e-8 (Pade). */
-    const float rounder = 0x1.8p23f;  /* adding it leaves n in the lowest bits */
-    Vector n = rounder - x * 1.44269504f, r = -x - (n - rounder) * 0.693147181f;
-    Vector even = r * r * 12 + 120, odd = r * (r * r + 60), below = even - odd;
-    Vector power = zero_where(high, (Vector)(((Bits)n + 127) << 23));
-    Vector s = zero_where(low, below / (below + power * (even + odd)));
-    Vector slope = s - s * s;
-    return (Jet){s, slope, slope * (1 - 2 * s)};
-}
-
-INLINE Jet swish(Vector x) {
-    Jet s = sigmoid(x);
-    return (Jet){x * s.value, s.value + x * s.slope, 2 * s.slope + x * s.bend};
-}
-
-INLINE Jet identity(Vector x) { return (Jet){x, (Vector){0} + 1, {0}}; }
-
-/* ---- The net ---- */
-
-/* What a bond keeps, each WIDTH wide: the values before the activations. */
-enum { MAIN, GATE, SCALE, HIDDEN, PLANES = HIDDEN + 2 };
-
-typedef struct { float *bonds, *radial, *centres, *neighbours; } Inputs;
+/* A block's inputs and outputs, or the gradients by them, or their moves. */
+typedef struct { float *v, *e, *t, *h, *new_v, *new_e, *states[2]; } Flow;
 
 typedef struct {
-    Int count, atoms, columns, radials, is_last, rows, parts;
-    Int *centre, *neighbour;  /* null for a net of one layer */
-    Int *target;  /* the output's row for each bond, ascending; null to add the net to its input */
-    Inputs in;
-    float *weights, *transposed, *state;
-} Net;
+    Int atoms, bonds, parts, size;
+    Int *centre, *neighbour, *shorts, *shorts_before;
+    Layers *layers;
+    Flow values;
+    float *angled; /* e after the angles' update */
+} Block;
 
-/* Where each matrix starts among the rows of the weights. */
-#define DEEP (net->centre != 0)
-#define FIRST(half) ((half) * net->columns)
-#define SECOND(half) (2 * net->columns + (half) * WIDTH)
-#define BIAS(half) (SECOND(2) + (half))
-#define RADIAL BIAS(2)
+/* What `backward` leaves for `tangent`: its gradients by the ends, which are (parts, atoms,
+ * 8 WIDTH), by the new e in all, and, unless they are null, by each net's hidden activations. */
+typedef struct { float *ends, *new_e, *actives[2]; } Trail;
 
-INLINE Rows rows(float *start, Int stride, Int row) {
-    return start ? (Rows){start + row * stride, stride} : NONE;
+/* ---- Tiles ---- */
+
+#define EACH(i, j, t) for (Int i = 0; i < (t)->count; i++) for (Int j = 0; j < WIDTH; j += LANES)
+#define EACH_HALF(half) for (Int half = 0; half < 2; half++)
+#define SCRATCH(name, planes) \
+    _Alignas(64) float name##_[TILE * (planes) * WIDTH]; \
+    Matrix name = matrix(name##_, (planes) * WIDTH)
+
+INLINE Matrix rows(const Tile *t, float *start, Int width) {
+    return from(matrix(start, width), t->start, 0);
 }
-INLINE Rows plane(Rows all, Int which) { return from(all, 0, which * WIDTH); }
-INLINE Rows planes(const Net *net, float *start, Int row) {
-    return rows(start, (DEEP ? PLANES : SCALE) * WIDTH, row);
+INLINE Matrix plane(Matrix all, Int which) { return from(all, 0, which * WIDTH); }
+INLINE Matrix ends_of(float *ends, Int end, Int k, Int half) {
+    return plane(matrix(ends, 8 * WIDTH), 4 * end + 2 * k + half);
 }
-/* The first layer's input, which is the last layer's too in a net of one. */
-INLINE Rows first_plane(const Net *net, Rows all, Int half) {
-    return plane(all, DEEP ? HIDDEN + half : half);
-}
-
-/* An atom's row holds both halves of the block's two nets. */
-INLINE Rows ends(const Net *net, float *start, Int row) {
-    return plane(rows(start, 4 * WIDTH, row), 2 * net->is_last);
-}
-#define TARGET(i) (net->target ? net->target[start + (i)] : start + (i))
-/* What the output of a tile's bond is added to. `input` has the rows of the tile. */
-#define BASE(out, input, i, j) (net->target ? AT(out, TARGET(i), j) : AT(input, i, j))
-
-#define SCRATCH(name, count) \
-    _Alignas(64) float name##_[TILE * (count) * WIDTH]; \
-    Rows name = {name##_, (count) * WIDTH}
-
-/* Each part of the bonds has a thread and sums of its own, so the result is reproducible. */
-static Int border(const Net *net, Int part) {
-    Int i = net->count * part / net->parts, *target = net->target;
-    while (target && i > 0 && i < net->count && target[i] == target[i - 1]) i++;
-    return i;  /* no two parts add to one row of the output */
-}
-#define EACH_TILE(part, start, count) \
-    _Pragma("omp parallel for num_threads(net->parts)") \
-    for (Int part = 0; part < net->parts; part++) \
-        for (Int start = border(net, part), end = border(net, part + 1), count; \
-             (count = end - start < TILE ? end - start : TILE) > 0; start += TILE)
-
-INLINE void factors(const Net *net, Rows state, Int i, Int j, Jet *a, Jet *b, Jet *c) {
-    *a = swish(AT(plane(state, MAIN), i, j));
-    *b = sigmoid(AT(plane(state, GATE), i, j));
-    *c = identity((Vector){0} + 1);
-    if (DEEP) *c = identity(AT(plane(state, SCALE), i, j));
-    if (net->is_last) *c = swish(c->value);
+INLINE Layer first(const Net *net, Int half, Int part) {
+    return part_of(net->first[half], part * WIDTH, WIDTH);
 }
 
-/* All that is linear in the inputs, or in their tangents. */
-static void first_layer(Ahead *ahead, const Net *net, const Inputs *in, Rows out, Int start,
-                        Int count) {
-    Rows weights = {net->weights, WIDTH};
-    for (Int half = 0; half < 2; half++) {
-        Rows sums = first_plane(net, out, half);
-        if (DEEP) EACH(i, j, count)
-            AT(sums, i, j) = AT(plane(ends(net, in->centres, 0), half), net->centre[start + i], j)
-                + AT(plane(ends(net, in->neighbours, 0), half), net->neighbour[start + i], j);
-        multiply(ahead, sums, DEEP ? sums : NONE, rows(in->bonds, net->columns, start), 1,
-                 from(weights, FIRST(half), 0), count, net->columns);
-    }
-    if (DEEP)
-        multiply(ahead, plane(out, SCALE), NONE, rows(in->radial, net->radials, start), 1,
-                 from(weights, RADIAL, 0), count, net->radials);
+/* No two parts add to one centre. */
+static Int border(const Block *b, Int part) {
+    Int i = b->bonds * part / b->parts;
+    while (i > 0 && i < b->bonds && b->centre[i] == b->centre[i - 1]) i++;
+    return i;
+}
+#define BOND_BORDER(part) border(b, part)
+#define ATOM_BORDER(part) (b->atoms * (part) / b->parts)
+#define EACH_BONDS(t, sums) EACH_TILE(t, b->parts, BOND_BORDER, sums, b->size)
+#define EACH_ATOMS(t, sums) EACH_TILE(t, b->parts, ATOM_BORDER, sums, b->size)
+
+/* Have the next tile's rows of an array fetched. */
+INLINE void next(Tile *t, float *start, Int planes) {
+    expect(&t->ahead, matrix(start, planes * WIDTH), t->start + TILE, TILE);
 }
 
-/* The matrices' gradients: each layer's inputs, times the gradient `by` its outputs. */
-static void add_weights(Ahead *ahead, const Net *net, Rows out, const Inputs *in, Rows active,
-                        Rows by, Int start, Int count) {
-    for (Int half = 0; half < 2; half++) {
-        add_outer(ahead, from(out, FIRST(half), 0), rows(in->bonds, net->columns, start),
-                  first_plane(net, by, half), count, net->columns);
-        if (DEEP)
-            add_outer(ahead, from(out, SECOND(half), 0), plane(active, half), plane(by, half),
-                      count, WIDTH);
-    }
-    if (DEEP)
-        add_outer(ahead, from(out, RADIAL, 0), rows(in->radial, net->radials, start),
-                  plane(by, SCALE), count, net->radials);
+/* The short bonds among a tile's. SHORT gives the row that one has in the whole tile. */
+INLINE Tile short_ones(const Block *b, const Tile *t) {
+    Int start = b->shorts_before[t->start];
+    return (Tile){t->part, start, b->shorts_before[t->start + t->count] - start, t->sums};
+}
+#define SHORT(i) (b->shorts[s.start + (i)] - t->start)
+
+/* The row to which a net's output is added: that of the tile's bond, or of its centre. */
+#define TARGET(i) (k == MESSAGES ? b->centre[t->start + (i)] : t->start + (i))
+
+/* ---- The product swish(main) sigmoid(gate) scale, and its derivatives ---- */
+
+typedef struct { Jet main, gate, scale; } Factors;
+typedef struct { Vector main, gate, scale; } Triple;
+
+INLINE Vector product_of(Factors f) { return f.main.value * f.gate.value * f.scale.value; }
+
+/* The gradients by the three arguments, given that by the product. */
+INLINE Triple slopes(Factors f, Vector y) {
+    Vector scaled = y * f.scale.value;
+    return (Triple){scaled * f.gate.value * f.main.slope, scaled * f.main.value * f.gate.slope,
+                    y * f.scale.slope * (f.main.value * f.gate.value)};
 }
 
-void forward(const Net *net, float *output) {
-    Rows weights = {net->weights, WIDTH};
-    EACH_TILE(part, start, count) {
-        SCRATCH(active, 1);
-        Rows state = planes(net, net->state, start), out = {output, WIDTH};
-        Rows inputs = rows(net->in.bonds, net->columns, start);
-        EXPECT(from(out, TARGET(0), 0), state, inputs);
-        first_layer(&ahead, net, &net->in, state, start, count);
-        for (Int half = 0; DEEP && half < 2; half++) {
-            EACH(i, j, count) {
-                AT(active, i, j) = swish(AT(plane(state, HIDDEN + half), i, j)).value;
-                AT(plane(state, half), i, j) = AT(weights, BIAS(half), j);
-            }
-            multiply(&ahead, plane(state, half), plane(state, half), active, 1,
-                     from(weights, SECOND(half), 0), count, WIDTH);
-        }
-        EACH(i, j, count) {
-            Jet a, b, c;
-            factors(net, state, i, j, &a, &b, &c);
-            AT(out, TARGET(i), j) = BASE(out, inputs, i, j) + a.value * b.value * c.value;
-        }
-    }
+INLINE Vector move_of(Factors f, Triple d) {
+    Triple s = slopes(f, all(1));
+    return s.main * d.main + s.gate * d.gate + s.scale * d.scale;
 }
 
-/* From the gradients by the output and the state to those by the inputs. That by the bonds starts
- * as `passing`, and the others are added to. `by_active` is filled for `tangent`.
- * `passing`, `by_state`, `by_active` and `by_weights` may each be null. */
-void backward(const Net *net, float *by_output, float *passing, float *by_state, float *by_active,
-              const Inputs *out, float *by_weights) {
-    Rows weights = {net->weights, WIDTH}, transposed = {net->transposed, net->rows};
-    EACH_TILE(part, start, count) {
-        SCRATCH(own, PLANES);
-        SCRATCH(active, 2);
-        Rows state = planes(net, net->state, start), outer = {by_output, WIDTH};
-        Rows bonds = rows(out->bonds, net->columns, start), given = planes(net, by_state, start);
-        Rows kept = rows(by_active, 2 * WIDTH, start);
-        Rows inputs = rows(net->in.bonds, net->columns, start);
-        Rows passed = rows(passing, WIDTH, start);
-        EXPECT(bonds, by_weights ? inputs : kept, given, state, passed);
-#define GIVEN(which) (by_state ? AT(plane(given, which), i, j) : (Vector){0})
-        EACH(i, j, count) {
-            Jet a, b, c;
-            factors(net, state, i, j, &a, &b, &c);
-            Vector y = AT(outer, TARGET(i), j);
-            AT(plane(own, MAIN), i, j) = GIVEN(MAIN) + y * c.value * a.slope * b.value;
-            AT(plane(own, GATE), i, j) = GIVEN(GATE) + y * c.value * a.value * b.slope;
-            if (DEEP) AT(plane(own, SCALE), i, j) = GIVEN(SCALE) + y * c.slope * a.value * b.value;
-        }
-        for (Int half = 0; half < 2; half++) {
-            if (!DEEP) {
-                dots(bonds, half, plane(own, half), from(weights, FIRST(half), 0),
-                     count, net->columns);
-                continue;
-            }
-            Rows hidden = plane(own, HIDDEN + half);
-            Rows centres = plane(ends(net, out->centres, part * net->atoms), half);
-            Rows neighbours = plane(ends(net, out->neighbours, part * net->atoms), half);
-            Rows after = by_active ? plane(kept, half) : hidden;
-            multiply(&ahead, after, NONE, plane(own, half), 1, from(transposed, 0, SECOND(half)),
-                     count, WIDTH);
-            EACH(i, j, count) {
-                Jet h = swish(AT(plane(state, HIDDEN + half), i, j));
-                Vector gradient = GIVEN(HIDDEN + half) + AT(after, i, j) * h.slope;
-                AT(plane(active, half), i, j) = h.value;
-                AT(hidden, i, j) = gradient;
-                AT(centres, net->centre[start + i], j) += gradient;
-                AT(neighbours, net->neighbour[start + i], j) += gradient;
-            }
-            multiply(&ahead, bonds, half ? bonds : passed, hidden, 1,
-                     from(transposed, 0, FIRST(half)), count, WIDTH);
-        }
-        if (DEEP)
-            dots(rows(out->radial, net->radials, start), 1, plane(own, SCALE),
-                 from(weights, RADIAL, 0), count, net->radials);
-        if (!by_weights) continue;
-        Rows sums = rows(by_weights, WIDTH, part * net->rows);
-        add_weights(&ahead, net, sums, &net->in, active, own, start, count);
-        for (Int half = 0; DEEP && half < 2; half++)
-            EACH(i, j, count) AT(sums, BIAS(half), j) += AT(plane(own, half), i, j);
+/* How `slopes` move as the arguments do. */
+INLINE Triple bends(Factors f, Vector y, Triple d) {
+    Jet a = f.main, b = f.gate, c = f.scale;
+    Vector da = a.slope * d.main, db = b.slope * d.gate, dc = c.slope * d.scale;
+    return (Triple){
+        y * (a.bend * d.main * b.value * c.value + a.slope * (db * c.value + b.value * dc)),
+        y * (b.bend * d.gate * a.value * c.value + b.slope * (da * c.value + a.value * dc)),
+        y * (c.bend * d.scale * a.value * b.value + c.slope * (da * b.value + a.value * db)),
+    };
+}
+
+/* A state holds the gate after its sigmoid, from which the derivatives follow. */
+INLINE Factors factors(Int k, Matrix state, Matrix scale, Int i, Int j) {
+    Jet scaled = k == MESSAGES ? swish(AT(scale, i, j)) : identity(AT(scale, i, j));
+    return (Factors){swish(AT(plane(state, MAIN), i, j)), of_sigmoid(AT(plane(state, GATE), i, j)),
+                     scaled};
+}
+
+INLINE Factors angle_factors(Matrix both, Int i, Int j) {
+    Jet gate = sigmoid(AT(plane(both, GATE), i, j));
+    return (Factors){swish(AT(plane(both, MAIN), i, j)), gate, identity(all(1))};
+}
+
+INLINE void put(Matrix both, Int i, Int j, Triple values) {
+    AT(plane(both, MAIN), i, j) = values.main;
+    AT(plane(both, GATE), i, j) = values.gate;
+}
+
+/* ---- The linear parts, which serve the values and their moves alike ---- */
+
+static void find_ends(const Block *b, float *v, float *ends) {
+    EACH_ATOMS(t, 0)
+        for (Int end = 0; end < 2; end++)
+            for (Int k = 0; k < 2; k++)
+                EACH_HALF(half)
+                    apply(t, first(b->layers->nets + k, half, end),
+                          from(ends_of(ends, end, k, half), t->start, 0), NONE, rows(t, v, WIDTH));
+}
+
+/* `by_v` is added to, unless it is null. */
+static void ends_backward(const Block *b, float *v, float *by_ends, float *by_v, float *sums) {
+    EACH_ATOMS(t, sums)
+        for (Int end = 0; end < 2; end++)
+            for (Int k = 0; k < 2; k++)
+                EACH_HALF(half) {
+                    Layer layer = first(b->layers->nets + k, half, end);
+                    Matrix by_end = from(ends_of(by_ends, end, k, half), t->start, 0);
+                    pull(t, layer, rows(t, by_v, WIDTH), rows(t, by_v, WIDTH), by_end);
+                    learn(t, layer, rows(t, v, WIDTH), by_end);
+                }
+}
+
+INLINE void first_layer(const Block *b, Tile *t, Int k, Int half, Matrix out, Matrix bias,
+                        float *ends, Matrix e) {
+    Matrix centres = ends_of(ends, CENTRE, k, half), neighbours = ends_of(ends, NEIGHBOUR, k, half);
+    EACH(i, j, t)
+        AT(out, i, j) = AT(centres, b->centre[t->start + i], j)
+            + AT(neighbours, b->neighbour[t->start + i], j) + (bias.start ? AT(bias, 0, j) : all(0));
+    apply(t, first(b->layers->nets + k, half, BOND), out, out, e);
+}
+
+INLINE void angle_layer(const Block *b, Tile *s, Matrix both, float *t) {
+    EACH_HALF(half) apply(s, b->layers->angles[half], plane(both, half), NONE, rows(s, t, COLUMNS));
+}
+
+/* `by_t` may be null. */
+INLINE void angle_layer_backward(const Block *b, Tile *s, Matrix by_both, float *t, float *by_t) {
+    Matrix out = rows(s, by_t, COLUMNS);
+    EACH_HALF(half) {
+        pull(s, b->layers->angles[half], out, half ? out : NONE, plane(by_both, half));
+        learn(s, b->layers->angles[half], rows(s, t, COLUMNS), plane(by_both, half));
     }
 }
 
-/* The derivative of `backward`. The gradients by its results move the inputs, as `moves`.
- * Gives the output's move, and the gradients by the state and by the weights. */
-void tangent(const Net *net, float *by_output, float *by_active, const Inputs *moves,
-             float *output, float *by_state, float *by_weights) {
-    Rows weights = {net->weights, WIDTH};
-    EACH_TILE(part, start, count) {
-        SCRATCH(own, PLANES);  /* each plane's move, and then what `backward` had there */
-        SCRATCH(active, 2);
-        Rows state = planes(net, net->state, start), bends = planes(net, by_state, start);
-        Rows outer = {by_output, WIDTH}, out = {output, WIDTH};
-        Rows inputs = rows(moves->bonds, net->columns, start);
-        Rows kept = rows(by_active, 2 * WIDTH, start);
-        EXPECT(from(out, TARGET(0), 0), bends, from(outer, TARGET(0), 0), kept, state, inputs);
-        first_layer(&ahead, net, moves, own, start, count);
-        for (Int half = 0; DEEP && half < 2; half++) {
-            EACH(i, j, count) {
-                Jet h = swish(AT(plane(state, HIDDEN + half), i, j));
-                Vector move = AT(plane(own, HIDDEN + half), i, j), y = AT(plane(kept, half), i, j);
-                AT(plane(active, half), i, j) = h.slope * move;
-                AT(plane(bends, HIDDEN + half), i, j) = y * h.bend * move;
-                AT(plane(own, HIDDEN + half), i, j) = y * h.slope;
-            }
-            multiply(&ahead, plane(own, half), NONE, plane(active, half), 1,
-                     from(weights, SECOND(half), 0), count, WIDTH);
+INLINE void radial_layer(Tile *t, Layer layer, Matrix out, float *h) {
+    apply(t, layer, out, NONE, rows(t, h, RADIALS));
+}
+
+/* `by_h` is added to, unless it is null. */
+INLINE void radial_layer_backward(Tile *t, Layer layer, Matrix by_out, float *h, float *by_h) {
+    pull(t, layer, rows(t, by_h, RADIALS), rows(t, by_h, RADIALS), by_out);
+    learn(t, layer, rows(t, h, RADIALS), by_out);
+}
+
+/* ---- The forward pass ---- */
+
+INLINE void net_forward(const Block *b, Tile *t, Int k, float *ends, Matrix e, Matrix out) {
+    const Net *net = b->layers->nets + k;
+    Matrix state = rows(t, b->values.states[k], PLANES * WIDTH);
+    SCRATCH(own, 1);
+    EACH_HALF(half) {
+        Matrix hidden = plane(state, HIDDEN + half);
+        first_layer(b, t, k, half, hidden, bias_of(net->first[half]), ends, e);
+        EACH(i, j, t) AT(own, i, j) = swish(AT(hidden, i, j)).value;
+        apply(t, net->second[half], plane(state, half), bias_of(net->second[half]), own);
+    }
+    radial_layer(t, net->radial, own, b->values.h);
+    EACH(i, j, t) AT(plane(state, GATE), i, j) = sigmoid(AT(plane(state, GATE), i, j)).value;
+    EACH(i, j, t) {
+        Vector before = k == MESSAGES ? AT(out, TARGET(i), j) : AT(e, i, j);
+        AT(out, TARGET(i), j) = before + product_of(factors(k, state, own, i, j));
+    }
+}
+
+/* The new v starts as v. `ends` is room. */
+void forward(const Block *b, float *ends) {
+    const Flow x = b->values;
+    find_ends(b, x.v, ends);
+    EACH_BONDS(t, 0) {
+        next(t, x.e, 1), next(t, b->angled, 1), next(t, x.new_e, 1);
+        for (Int k = 0; k < 2; k++) next(t, x.states[k], PLANES);
+        Matrix e = rows(t, b->angled, WIDTH);
+        if (x.e) copy(e, rows(t, x.e, WIDTH), t->count, WIDTH);
+        else {
+            radial_layer(t, b->layers->embedding, e, x.h);
+            EACH(i, j, t) AT(e, i, j) = swish(AT(e, i, j)).value;
         }
-        EACH(i, j, count) {
-            Jet a, b, c;
-            factors(net, state, i, j, &a, &b, &c);
-            Vector y = AT(outer, TARGET(i), j), ab = a.value * b.value;
-            Vector da = AT(plane(own, MAIN), i, j), db = AT(plane(own, GATE), i, j);
-            Vector dc = DEEP ? AT(plane(own, SCALE), i, j) : (Vector){0};
-            Vector moved_a = a.slope * da, moved_b = b.slope * db, moved_c = c.slope * dc;
-            Vector moved_ab = moved_a * b.value + a.value * moved_b;
-            AT(out, TARGET(i), j) = BASE(out, inputs, i, j) + moved_ab * c.value + ab * moved_c;
-            AT(plane(bends, MAIN), i, j) = y * (a.bend * da * b.value * c.value
-                                              + a.slope * (moved_b * c.value + b.value * moved_c));
-            AT(plane(bends, GATE), i, j) = y * (b.bend * db * a.value * c.value
-                                              + b.slope * (moved_a * c.value + a.value * moved_c));
-            AT(plane(own, MAIN), i, j) = y * c.value * a.slope * b.value;
-            AT(plane(own, GATE), i, j) = y * c.value * a.value * b.slope;
-            if (!DEEP) continue;
-            AT(plane(bends, SCALE), i, j) = y * (c.bend * dc * ab + c.slope * moved_ab);
-            AT(plane(own, SCALE), i, j) = y * c.slope * ab;
+        SCRATCH(both, 2);
+        Tile s = short_ones(b, t);
+        angle_layer(b, &s, both, x.t);
+        EACH(i, j, &s) AT(e, SHORT(i), j) += product_of(angle_factors(both, i, j));
+        net_forward(b, t, BONDS, ends, e, matrix(x.new_e, WIDTH));
+        net_forward(b, t, MESSAGES, ends, rows(t, x.new_e, WIDTH), matrix(x.new_v, WIDTH));
+    }
+}
+
+/* ---- The backward pass ---- */
+
+/* by_e = passing + the gradient through the net, given that by its output. */
+INLINE void net_backward(const Block *b, Tile *t, Int k, const Flow *by, const Trail *trail,
+                         Matrix by_out, Matrix e, Matrix by_e, Matrix passing) {
+    const Net *net = b->layers->nets + k;
+    Matrix state = rows(t, b->values.states[k], PLANES * WIDTH);
+    Matrix given = rows(t, by->states[k], PLANES * WIDTH);
+#define GIVEN(which) (given.start ? AT(plane(given, which), i, j) : all(0))
+    SCRATCH(both, 2);
+    SCRATCH(own, 1);
+    SCRATCH(active, 1);
+    radial_layer(t, net->radial, own, b->values.h);
+    EACH(i, j, t) {
+        Triple s = slopes(factors(k, state, own, i, j), AT(by_out, TARGET(i), j));
+        put(both, i, j, (Triple){s.main + GIVEN(MAIN), s.gate + GIVEN(GATE)});
+        AT(own, i, j) = s.scale;
+    }
+    radial_layer_backward(t, net->radial, own, b->values.h, by->h);
+    float *ends = trail->ends + t->part * b->atoms * 8 * WIDTH;
+    EACH_HALF(half) {
+        Matrix kept = plane(rows(t, trail->actives[k], 2 * WIDTH), half);
+        Matrix by_active = kept.start ? kept : own;
+        pull(t, net->second[half], by_active, NONE, plane(both, half));
+        EACH(i, j, t) {
+            Jet h = swish(AT(plane(state, HIDDEN + half), i, j));
+            Vector gradient = AT(by_active, i, j) * h.slope + GIVEN(HIDDEN + half);
+            AT(active, i, j) = h.value;
+            AT(own, i, j) = gradient;
+            AT(ends_of(ends, CENTRE, k, half), b->centre[t->start + i], j) += gradient;
+            AT(ends_of(ends, NEIGHBOUR, k, half), b->neighbour[t->start + i], j) += gradient;
         }
-        Rows sums = rows(by_weights, WIDTH, part * net->rows);
-        add_weights(&ahead, net, sums, moves, active, own, start, count);
+        learn(t, net->second[half], active, plane(both, half));
+        learn_bias(t, net->second[half], plane(both, half));
+        pull(t, first(net, half, BOND), by_e, half ? by_e : passing, own);
+        learn(t, first(net, half, BOND), e, own);
+        learn_bias(t, first(net, half, BOND), own);
+    }
+}
+
+/* From the gradients by the outputs to those by the inputs. That by v starts as that by the new v,
+ * and those by h and the ends as zeros. Those by the new e, the states and h may be null, as may
+ * the sums. */
+void backward(const Block *b, const Flow *by, const Trail *trail, float *sums) {
+    const Flow x = b->values;
+    EACH_BONDS(t, sums) {
+        for (Int k = 1; k >= 0; k--)
+            next(t, x.states[k], PLANES), next(t, by->states[k], PLANES), next(t, trail->actives[k], 2);
+        next(t, by->new_e, 1), next(t, trail->new_e, 1), next(t, by->e, 1);
+        if (sums) next(t, x.new_e, 1), next(t, b->angled, 1);
+        Matrix by_new_e = rows(t, trail->new_e, WIDTH), by_e = rows(t, by->e, WIDTH);
+        net_backward(b, t, MESSAGES, by, trail, matrix(by->new_v, WIDTH), rows(t, x.new_e, WIDTH),
+                     by_new_e, rows(t, by->new_e, WIDTH));
+        net_backward(b, t, BONDS, by, trail, matrix(trail->new_e, WIDTH), rows(t, b->angled, WIDTH),
+                     by_e, by_new_e);
+        SCRATCH(both, 2);
+        Tile s = short_ones(b, t);
+        angle_layer(b, &s, both, x.t);
+        EACH(i, j, &s) put(both, i, j, slopes(angle_factors(both, i, j), AT(by_e, SHORT(i), j)));
+        angle_layer_backward(b, &s, both, x.t, by->t);
+        if (x.e) continue;
+        radial_layer(t, b->layers->embedding, both, x.h);
+        EACH(i, j, t) AT(both, i, j) = AT(by_e, i, j) * swish(AT(both, i, j)).slope;
+        radial_layer_backward(t, b->layers->embedding, both, x.h, by->h);
+    }
+    Int size = b->atoms * 8 * WIDTH;
+    for (Int part = 1; part < b->parts; part++)
+        add_scaled(trail->ends, 1, trail->ends + part * size, size);
+    ends_backward(b, x.v, trail->ends, by->v, sums);
+}
+
+/* ---- The derivative of the backward pass ---- */
+
+/* That pass, the moves that the gradients by its results give the inputs, and what is sought. */
+typedef struct { const Flow *by, *moves, *bends; const Trail *trail; float *ends; } Tangent;
+
+INLINE void net_tangent(const Block *b, Tile *t, Int k, const Tangent *g, Matrix by_out, Matrix e,
+                        Matrix out) {
+    const Net *net = b->layers->nets + k;
+    Matrix state = rows(t, b->values.states[k], PLANES * WIDTH);
+    Matrix bent = rows(t, g->bends->states[k], PLANES * WIDTH);
+    /* These hold the moves at first, and then what `backward` had in their place. */
+    SCRATCH(both, 2);
+    SCRATCH(own, 1);
+    SCRATCH(active, 2);
+    SCRATCH(scale, 1);
+    EACH_HALF(half) {
+        Matrix by_active = plane(rows(t, g->trail->actives[k], 2 * WIDTH), half);
+        first_layer(b, t, k, half, own, NONE, g->ends, e);
+        EACH(i, j, t) {
+            Jet h = swish(AT(plane(state, HIDDEN + half), i, j));
+            Vector move = AT(own, i, j), y = AT(by_active, i, j);
+            AT(plane(active, half), i, j) = h.slope * move;
+            AT(plane(bent, HIDDEN + half), i, j) = y * h.bend * move;
+            AT(own, i, j) = y * h.slope;
+        }
+        learn(t, first(net, half, BOND), e, own);
+        apply(t, net->second[half], plane(both, half), NONE, plane(active, half));
+    }
+    radial_layer(t, net->radial, scale, b->values.h);
+    radial_layer(t, net->radial, own, g->moves->h);
+    EACH(i, j, t) {
+        Factors f = factors(k, state, scale, i, j);
+        Triple d = {AT(plane(both, MAIN), i, j), AT(plane(both, GATE), i, j), AT(own, i, j)};
+        Vector y = AT(by_out, TARGET(i), j);
+        Vector before = k == MESSAGES ? AT(out, TARGET(i), j) : AT(e, i, j);
+        AT(out, TARGET(i), j) = before + move_of(f, d);
+        Triple s = slopes(f, y), moved = bends(f, y, d);
+        put(both, i, j, s), put(bent, i, j, moved);
+        AT(own, i, j) = s.scale, AT(scale, i, j) = moved.scale;
+    }
+    EACH_HALF(half) learn(t, net->second[half], plane(active, half), plane(both, half));
+    radial_layer_backward(t, net->radial, own, g->moves->h, 0);
+    radial_layer_backward(t, net->radial, scale, b->values.h, g->bends->h);
+}
+
+INLINE void embedding_tangent(const Block *b, Tile *t, const Tangent *g, Matrix e) {
+    SCRATCH(both, 2);
+    Matrix slope = plane(both, 0), bend = plane(both, 1), by_e = rows(t, g->by->e, WIDTH);
+    radial_layer(t, b->layers->embedding, slope, b->values.h);
+    radial_layer(t, b->layers->embedding, e, g->moves->h);
+    EACH(i, j, t) {
+        Jet f = swish(AT(slope, i, j));
+        AT(slope, i, j) = AT(by_e, i, j) * f.slope;
+        AT(bend, i, j) = AT(by_e, i, j) * f.bend * AT(e, i, j);
+        AT(e, i, j) *= f.slope;
+    }
+    radial_layer_backward(t, b->layers->embedding, slope, g->moves->h, 0);
+    radial_layer_backward(t, b->layers->embedding, bend, b->values.h, g->bends->h);
+}
+
+INLINE void angles_tangent(const Block *b, Tile *t, const Tangent *g, Matrix e) {
+    SCRATCH(both, 2);
+    SCRATCH(moved, 2);
+    Tile s = short_ones(b, t);
+    angle_layer(b, &s, both, b->values.t);
+    angle_layer(b, &s, moved, g->moves->t);
+    EACH(i, j, &s) {
+        Factors f = angle_factors(both, i, j);
+        Triple d = {AT(plane(moved, MAIN), i, j), AT(plane(moved, GATE), i, j), all(0)};
+        Vector y = AT(rows(t, g->by->e, WIDTH), SHORT(i), j);
+        AT(e, SHORT(i), j) += move_of(f, d);
+        put(both, i, j, slopes(f, y)), put(moved, i, j, bends(f, y, d));
+    }
+    angle_layer_backward(b, &s, both, g->moves->t, 0);
+    angle_layer_backward(b, &s, moved, b->values.t, g->bends->t);
+}
+
+/* Gives the outputs' moves, of which the new v's starts as v's, and as `bends` the gradients by
+ * the states, t and h. That by h starts as zeros, or is null. `ends` is room. */
+void tangent(const Block *b, const Flow *by, const Trail *trail, const Flow *moves,
+             const Flow *bends, float *ends, float *sums) {
+    const Tangent g = {by, moves, bends, trail, ends};
+    find_ends(b, moves->v, ends);
+    ends_backward(b, moves->v, trail->ends, 0, sums);
+    EACH_BONDS(t, sums) {
+        next(t, moves->e, 1), next(t, by->e, 1), next(t, trail->new_e, 1), next(t, moves->new_e, 1);
+        for (Int k = 0; k < 2; k++)
+            next(t, b->values.states[k], PLANES), next(t, trail->actives[k], 2),
+                next(t, bends->states[k], PLANES);
+        SCRATCH(e, 1);
+        if (b->values.e) copy(e, rows(t, moves->e, WIDTH), t->count, WIDTH);
+        else embedding_tangent(b, t, &g, e);
+        angles_tangent(b, t, &g, e);
+        net_tangent(b, t, BONDS, &g, matrix(trail->new_e, WIDTH), e, matrix(moves->new_e, WIDTH));
+        net_tangent(b, t, MESSAGES, &g, matrix(by->new_v, WIDTH), rows(t, moves->new_e, WIDTH),
+                    matrix(moves->new_v, WIDTH));
     }
 }

@@ -1,265 +1,213 @@
-/* MEGNet's nets and its attention, each with its gradient.
+/* MEGNet from its embeddings to its output, as model.py, block.py and set2set.py define it.
  *
- * Rows pass through a whole net a tile at a time, so that what lies between the layers stays in
- * the cache. fused.py has the formulas and owns all memory. Every width is a multiple of 16.
+ * A layer whose input has several parts is computed as a sum of terms, one for each part. So the
+ * products with an atom are taken once, and not once for each of its bonds.
  */
-#include "vectors.h"
+#include <math.h>
 
-/* A block of SUMS vectors, at most WIDEST of them side by side, must fit in the registers. */
-#if defined(__AVX512F__) || defined(__aarch64__)
-enum { SUMS = 16, WIDEST = 4 };
-#else
-enum { SUMS = 8, WIDEST = 2 };
-#endif
-#define TILE 32
+#include "tape.h"
 
-/* ---- Matrices ---- */
-
-typedef struct { float *start; Int width; } Rows;
-
-#define AT(rows, i, j) (*(Vector *)((rows).start + (i) * (rows).width + (j)))
-#define ACROSS(j, rows) for (Int j = 0; j < (rows).width; j += LANES)
-#define EACH(i, j, rows, count) for (Int i = 0; i < (count); i++) ACROSS(j, rows)
-
-INLINE Rows from(Rows m, Int row, Int column) {
-    return (Rows){m.start + row * m.width + column, m.width};
-}
-
-/* The operands of c = base + a b. `a` moves by a.width from row to row, and by `step` along the
- * sum. A `base` of width 0 is the same for each row. */
-typedef struct { Rows c, base, a, b; Int step, depth; } Product;
-
-INLINE void block(const Product *p, Int row, Int column, int height, int vectors) {
-    Rows c = from(p->c, row, column), base = from(p->base, row, column);
-    Rows a = from(p->a, row, 0), b = from(p->b, 0, column);
-    Vector sums[SUMS];
-#define EACH_SUM(i, j) \
-    _Pragma("GCC unroll 8") for (int i = 0; i < height; i++) \
-    _Pragma("GCC unroll 4") for (int j = 0; j < vectors; j++)
-    EACH_SUM(i, j) sums[i * vectors + j] = AT(base, i, j * LANES);
-    for (Int k = 0; k < p->depth; k++)
-        EACH_SUM(i, j)
-            sums[i * vectors + j] += a.start[i * a.width + k * p->step] * AT(b, k, j * LANES);
-    EACH_SUM(i, j) AT(c, i, j * LANES) = sums[i * vectors + j];
-}
-
-/* Fill strips of so many vectors, for as long as they fit. Returns the first column left over. */
-INLINE Int strips(const Product *p, Int count, Int column, int height, int vectors) {
-    for (; column + vectors * LANES <= p->c.width; column += vectors * LANES) {
-        Int row = 0;
-        for (; row + height <= count; row += height) block(p, row, column, height, vectors);
-        for (; row < count; row++) block(p, row, column, 1, vectors);
-    }
-    return column;
-}
-
-static void multiply(Product p, Int count) {
-    Int column = strips(&p, count, 0, SUMS / WIDEST, WIDEST);
-    column = strips(&p, count, column, SUMS / 2, 2);
-    strips(&p, count, column, 8, 1);
-}
-
-INLINE float dot(Rows a, Int i, Rows b, Int k) {
-    Vector terms = {0};
-    ACROSS(j, a) terms += AT(a, i, j) * AT(b, k, j);
-    Quad *quads = (Quad *)&terms, sum = quads[0];
-    for (int q = 1; q < LANES / 4; q++) sum += quads[q];
-    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
-}
-
-/* ---- Functions. Their polynomials are Chebyshev interpolants, good to 2e-8. ---- */
-
-INLINE Vector zero_where(Bits mask, Vector x) { return (Vector)(~mask & (Bits)x); }
-
-/* For x below 88. Exactly 0 below -30, so that no product is subnormal. A NaN stays one. */
-INLINE Vector exponential(Vector x) {
-    const float rounder = 0x1.8p23f;  /* adding it leaves a whole number in the lowest bits */
-    Vector n = x * 1.44269504f + rounder, r = x * 1.44269504f - (n - rounder);
-    Vector p = (r * 1.54531629e-4f + 1.33908634e-3f) * r + 9.61808256e-3f;
-    p = (((p * r + 0.0555035711f) * r + 0.240226508f) * r + 0.693147188f) * r + 1;
-    return zero_where((Bits)(x < -30), p * (Vector)(((Bits)n + 127) << 23));
-}
-
-/* log((1 + exp(x)) / 2) is max(x, 0) + log(1 + y / 2), with y = exp(-|x|) - 1. */
-INLINE Vector shifted_softplus(Vector x) {
-    Vector y = exponential((Vector)((Bits)x | 0x80000000)) - 1;
-    Vector p = ((y * 2.74991542e-3f + 6.36801436e-3f) * y + 9.41417098e-3f) * y + 2.83705693e-3f;
-    p = (((p * y + 8.26711196e-3f) * y - 0.01521484f) * y + 0.041707749f) * y - 0.124998437f;
-    return (p * y + 0.5f) * y + zero_where((Bits)(x < 0), x);
-}
-
-/* Its slope, from its value. */
-INLINE Vector slope_at(Vector value) { return 1 - 0.5f * exponential(-value); }
-
-/* ---- Nets ---- */
+/* The layers, in the order of fused.py. The first block's input nets are the model's own. */
+typedef struct { Layer atom_input[2], bond_input[2], state_input[2]; } Inputs;
+typedef struct { Inputs in; Layer bond_update[3], atom_update[3], state_update[3]; } Block;
+typedef struct { Layer memory, gates; } Pool;
+typedef struct { Pool atom_pool, bond_pool; Layer readout[3]; Block blocks[]; } Layers;
 
 typedef struct {
-    Int inputs, outputs, is_activated, takes_ends;
-    float *weight, *bias;
-    float *result;  /* (rows, outputs), or null if no gradient will be asked for */
-} Layer;
+    Int atoms, bonds, frames, depth, set2set_steps;
+    Int *frame, *centre, *neighbour, *bond_frame;
+    float *bond_in_atom, *bonds_in_frame, *atom_in_frame, *atom_copies, *bond_copies;
+    float *lengths, *centres;
+} Graph;
 
-typedef struct {
-    Int rows, atoms, depth, parts;
-    float *x;
-    float *centres;  /* if given, x holds lengths, and the input is their Gaussians */
-    Int *centre, *neighbour;  /* null unless the rows are bonds */
-    float *shares, *ends;
-    Layer layers[];
-} Net;
+typedef struct { Node v, e, u; } Features;
 
-#define SCRATCH(name) _Alignas(64) float name[2][TILE * MAX_WIDTH]
-#define RESULT(layer, start) from((Rows){(layer)->result, (layer)->outputs}, start, 0)
+#define ACTIVATED(layer, ...) {layer, 1, {__VA_ARGS__}}
+#define LINEAR(layer, ...) {layer, 0, {__VA_ARGS__}}
 
-/* Each part of the rows has a thread and sums of its own, so the result is reproducible. */
-#define BORDER(part) (net->rows * (part) / net->parts)
-#define EACH_TILE(part, start, count) \
-    _Pragma("omp parallel for num_threads(net->parts)") \
-    for (Int part = 0; part < net->parts; part++) \
-        for (Int start = BORDER(part), end = BORDER(part + 1), count; \
-             (count = end - start < TILE ? end - start : TILE) > 0; start += TILE)
-
-static Rows net_input(const Net *net, Int start, Int count, float *scratch) {
-    Int width = net->layers[0].inputs;
-    if (!net->centres) return (Rows){net->x + start * width, width};
-    Rows gaussians = {scratch, width}, centres = {net->centres, 0};
-    EACH(i, j, gaussians, count) {
-        Vector distance = net->x[start + i] - AT(centres, 0, j);
-        AT(gaussians, i, j) = exponential(-distance * distance);
-    }
-    return gaussians;
+static Node linear(Tape *tape, Layer layer, Node x) {
+    return run(tape, (Net){x, .steps = {LINEAR(layer)}}).result;
 }
 
-static void transpose_weights(const Net *net, float *transposed) {
-    for (const Layer *layer = net->layers; layer < net->layers + net->depth; layer++)
-        for (Int k = 0; k < layer->inputs; k++)
-            for (Int j = 0; j < layer->outputs; j++)
-                *transposed++ = layer->weight[j * layer->inputs + k];
+static Node input_net(Tape *tape, const Layer *layers, Node x, float *centres) {
+    return run(tape, (Net){x, centres, {ACTIVATED(layers[0]), ACTIVATED(layers[1])}}).result;
 }
 
-/* `transposed` is room for all the weights. `means` is (parts, atoms, outputs), and starts at 0. */
-void net_forward(const Net *net, float *transposed, float *means) {
-    transpose_weights(net, transposed);
-    EACH_TILE(part, start, count) {
-        SCRATCH(scratch);
-        Rows x = net_input(net, start, count, scratch[1]);
-        float *weights = transposed;
-        for (Int k = 0; k < net->depth; k++) {
-            const Layer *layer = net->layers + k;
-            Rows y = layer->result ? RESULT(layer, start) : (Rows){scratch[k % 2], layer->outputs};
-            multiply((Product){y, {layer->bias, 0}, x, {weights, y.width}, 1, x.width}, count);
-            Rows ends = {net->ends, 2 * y.width};
-            if (layer->takes_ends)
-                EACH(i, j, y, count)
-                    AT(y, i, j) += AT(ends, net->centre[start + i], j)
-                                 + AT(ends, net->neighbour[start + i], y.width + j);
-            if (layer->is_activated)
-                for (Int j = 0; j < count * y.width; j += LANES)
-                    AT(y, 0, j) = shifted_softplus(AT(y, 0, j));
-            weights += x.width * y.width;
-            x = y;
-        }
-        if (!net->centre) continue;
-        Rows sums = from((Rows){means, x.width}, part * net->atoms, 0);
-        EACH(i, j, x, count)
-            AT(sums, net->centre[start + i], j) += net->shares[start + i] * AT(x, i, j);
-    }
+/* ---- Message passing ---- */
+
+static Features message_passing(Tape *tape, const Graph *g, const Block *b, Features x,
+                                int is_first) {
+    Node v = is_first ? x.v : input_net(tape, b->in.atom_input, x.v, 0);
+    Node u = is_first ? x.u : input_net(tape, b->in.state_input, x.u, 0);
+#define PART(layers, which) part_of((layers)[0], (which) * v.width, v.width)
+
+    const Layer *l = b->bond_update;
+    Term state = {linear(tape, PART(l, 3), u), g->frame};
+    Term centre = {run(tape, (Net){v, .steps = {LINEAR(PART(l, 0), state)}}).result, g->centre};
+    Term neighbour = {linear(tape, PART(l, 1), v), g->neighbour};
+    Step steps[] = {ACTIVATED(b->in.bond_input[0]), ACTIVATED(b->in.bond_input[1]),
+                    ACTIVATED(PART(l, 2), centre, neighbour), ACTIVATED(l[1]), LINEAR(l[2])};
+    Net bonds = {x.e, .skip = x.e, .groups = {g->atoms, g->centre, g->bond_in_atom}};
+    for (int k = is_first ? 2 : 0, n = 0; k < 5; k++) bonds.steps[n++] = steps[k];
+    bonds = run(tape, bonds);
+
+    l = b->atom_update;
+    Term own = {linear(tape, PART(l, 1), v)};
+    state = (Term){linear(tape, PART(l, 2), u), g->frame};
+    Net atoms = run(tape, (Net){
+        bonds.means,
+        .steps = {ACTIVATED(PART(l, 0), own, state), ACTIVATED(l[1]), LINEAR(l[2])},
+        .skip = x.v,
+        .groups = {g->frames, g->frame, g->atom_in_frame},
+    });
+
+    l = b->state_update;
+    Node bond_mean = mean(tape, bonds.means, (Groups){g->frames, g->frame, g->bonds_in_frame});
+    Term of_atoms = {linear(tape, PART(l, 1), atoms.means)};
+    state = (Term){linear(tape, PART(l, 2), u)};
+    Net frames = run(tape, (Net){
+        bond_mean,
+        .steps = {ACTIVATED(PART(l, 0), of_atoms, state), ACTIVATED(l[1]), LINEAR(l[2])},
+        .skip = x.u,
+    });
+    return (Features){atoms.result, bonds.result, frames.result};
 }
 
-/* From the gradients by the result and the means to those by the inputs. `by_x` may be null.
- * `by_ends` is (parts, atoms, 2 * width). `by_layers` has `size` numbers for each part: each
- * layer's weight and then its bias. Both start at 0. */
-void net_backward(const Net *net, float *by_result, float *by_means, float *by_x, float *by_ends,
-                  float *by_layers, Int size) {
-    static float zeros[MAX_WIDTH];
-    EACH_TILE(part, start, count) {
-        SCRATCH(scratch);
-        Rows g = {scratch[(net->depth - 1) % 2], net->layers[net->depth - 1].outputs};
-        Rows given = {by_result, g.width}, means = {by_means, g.width};
-        EACH(i, j, g, count) {
-            AT(g, i, j) = AT(given, start + i, j);
-            if (by_means)
-                AT(g, i, j) += net->shares[start + i] * AT(means, net->centre[start + i], j);
-        }
-        float *sums = by_layers + (part + 1) * size;
-        for (Int k = net->depth - 1; k >= 0; k--) {
-            const Layer *layer = net->layers + k;
-            float *spare = scratch[(k + 1) % 2];
-            Rows y = RESULT(layer, start);
-            if (layer->is_activated)
-                for (Int j = 0; j < count * g.width; j += LANES) {
-                    AT(g, 0, j) *= slope_at(AT(y, 0, j));
-                    __builtin_prefetch(from(y, TILE, j).start, 0, 2);  /* for the next tile */
-                }
-            if (layer->takes_ends) {
-                Rows ends = from((Rows){by_ends, 2 * g.width}, part * net->atoms, 0);
-                EACH(i, j, g, count) {
-                    AT(ends, net->centre[start + i], j) += AT(g, i, j);
-                    AT(ends, net->neighbour[start + i], g.width + j) += AT(g, i, j);
-                }
-            }
-            Rows x = k ? RESULT(layer - 1, start) : net_input(net, start, count, spare);
-            sums -= g.width * (x.width + 1);
-            Rows weight = {sums, x.width}, bias = from(weight, g.width, 0);
-            EACH(i, j, g, count) AT(bias, 0, j) += AT(g, i, j);
-            multiply((Product){weight, weight, {g.start, 1}, x, g.width, count}, g.width);
-            if (!k && !by_x) break;
-            Rows before = {k ? spare : by_x + start * x.width, x.width};
-            multiply((Product){before, {zeros, 0}, g, {layer->weight, x.width}, 1, g.width}, count);
-            g = before;
-        }
-    }
-}
+/* ---- Set2Set ---- */
 
-/* ---- Attention ---- */
+/* One round: from the LSTM's gates to q, and then by attention to the result, q and what it read. */
+typedef struct { Node memory, gates, result; Int *frame; float *copies, *weights; } Round;
 
-typedef struct {
-    Int rows, width;
-    Int *group;  /* ascending */
-    float *memory, *query, *copies;
-    float *weights;  /* (rows + 16,), so that the last vector fits */
-    float *result;   /* starts at 0 */
-} Attention;
+INLINE float hard_sigmoid(float x) { return x < -2.5f ? 0 : x > 2.5f ? 1 : 0.2f * x + 0.5f; }
+INLINE float hard_slope(float x) { return x > -2.5f && x < 2.5f ? 0.2f : 0; }
+enum { ENTRY, FORGET, CANDIDATE, OUTPUT };
 
-void attention_forward(const Attention *a) {
-    Rows memory = {a->memory, a->width}, query = {a->query, a->width};
-    Rows result = {a->result, a->width}, weights = {a->weights, 0};
-    for (Int start = 0, end; start < a->rows; start = end) {
-        Int group = a->group[start];
-        float peak = -__builtin_inff(), total = 0;
-        for (end = start; end < a->rows && a->group[end] == group; end++) {
-            a->weights[end] = dot(memory, end, query, group);
-            if (a->weights[end] > peak) peak = a->weights[end];
+static void attend(const Round *r) {
+    Int width = r->memory.width;
+    for (Int start = 0, end; start < r->memory.rows; start = end) {
+        float *q = value_of(r->result, r->frame[start]), *weights = r->weights;
+        float peak = -INFINITY, total = 0;
+        for (end = start; end < r->memory.rows && r->frame[end] == r->frame[start]; end++) {
+            weights[end] = dot(value_of(r->memory, end), q, width);
+            if (weights[end] > peak) peak = weights[end];
         }
-        /* This runs over into the next group, whose scores are yet to be written. */
+        /* This runs over into the next frame, whose scores are yet to be written. */
         for (Int i = start; i < end; i += LANES)
-            AT(weights, 0, i) = exponential(AT(weights, 0, i) - peak);
-        for (Int i = start; i < end; i++) a->weights[i] *= a->copies[i];
-        for (Int i = start; i < end; i++) total += a->weights[i];
-        for (Int i = start; i < end; i++) a->weights[i] /= total;
-        ACROSS(j, result) {
-            Vector sum = {0};
-            for (Int i = start; i < end; i++) sum += a->weights[i] * AT(memory, i, j);
-            AT(result, group, j) = sum;
+            VECTOR(weights + i) = exponential(VECTOR(weights + i) - peak);
+        for (Int i = start; i < end; i++) total += weights[i] *= r->copies[i];
+        for (Int i = start; i < end; i++) weights[i] /= total;
+        for (Int j = 0; j < width; j += LANES) {
+            Vector read = {0};
+            for (Int i = start; i < end; i++) read += weights[i] * VECTOR(value_of(r->memory, i) + j);
+            VECTOR(q + width + j) = read;
         }
     }
 }
 
-/* `by_query` starts at 0. */
-void attention_backward(const Attention *a, float *by_result, float *by_memory, float *by_query) {
-    Rows memory = {a->memory, a->width}, query = {a->query, a->width};
-    Rows result = {a->result, a->width}, g = {by_result, a->width};
-    Rows memories = {by_memory, a->width}, queries = {by_query, a->width};
-    for (Int i = 0; i < a->rows;) {
-        Int group = a->group[i];
-        float mean = dot(result, group, g, group);
-        for (; i < a->rows && a->group[i] == group; i++) {
-            float by_score = a->weights[i] * (dot(memory, i, g, group) - mean);
-            ACROSS(j, memory) {
-                AT(memories, i, j) = a->weights[i] * AT(g, group, j)
-                                   + by_score * AT(query, group, j);
-                AT(queries, group, j) += by_score * AT(memory, i, j);
-            }
+static void round_backward(Tape *tape, void *recorded) {
+    const Round r = *(Round *)recorded;
+    Int width = r.memory.width;
+    for (Int i = 0; i < r.memory.rows;) {
+        Int frame = r.frame[i];
+        float *q = value_of(r.result, frame), *by_q = gradient_of(r.result, frame);
+        float *by_read = by_q + width, shared = dot(q + width, by_read, width);
+        for (; i < r.memory.rows && r.frame[i] == frame; i++) {
+            float by_score = r.weights[i] * (dot(value_of(r.memory, i), by_read, width) - shared);
+            add_scaled(gradient_of(r.memory, i), r.weights[i], by_read, width);
+            add_scaled(gradient_of(r.memory, i), by_score, q, width);
+            add_scaled(by_q, by_score, value_of(r.memory, i), width);
         }
     }
+    for (Int frame = 0; frame < r.gates.rows; frame++)
+        for (Int j = 0; j < width; j++) {
+            float *x = value_of(r.gates, frame) + j, *by_x = gradient_of(r.gates, frame) + j;
+            float entry = hard_sigmoid(x[ENTRY * width]), candidate = tanhf(x[CANDIDATE * width]);
+            float cell = tanhf(entry * candidate), by_q = gradient_of(r.result, frame)[j];
+            float by_cell = by_q * hard_sigmoid(x[OUTPUT * width]) * (1 - cell * cell);
+            by_x[ENTRY * width] = by_cell * candidate * hard_slope(x[ENTRY * width]);
+            by_x[CANDIDATE * width] = by_cell * entry * (1 - candidate * candidate);
+            by_x[OUTPUT * width] = by_q * cell * hard_slope(x[OUTPUT * width]);
+        }
+}
+
+/* `frame` is that of each row, and ascends. */
+static Node set2set(Tape *tape, const Graph *g, Pool pool, Node set, Int *frame, float *copies) {
+    Node memory = linear(tape, pool.memory, set);
+    Int width = memory.width;
+    Node result = zero_node(tape, g->frames, 2 * width);
+    for (Int step = 0; step < g->set2set_steps; step++) {
+        Node gates = linear(tape, pool.gates, result);
+        result = zero_node(tape, g->frames, 2 * width);
+        for (Int i = 0; i < g->frames; i++)
+            for (Int j = 0; j < width; j++) {
+                float *x = value_of(gates, i) + j;
+                float cell = hard_sigmoid(x[ENTRY * width]) * tanhf(x[CANDIDATE * width]);
+                value_of(result, i)[j] = hard_sigmoid(x[OUTPUT * width]) * tanhf(cell);
+            }
+        Round r = {memory, gates, result, frame, copies, floats(tape, set.rows)};
+        attend(&r);
+        record(tape, round_backward, &r, sizeof r);
+    }
+    return result;
+}
+
+/* ---- The model ---- */
+
+/* A tape that knows its ends. */
+typedef struct { Tape tape; Node atoms, state, output; } Pass;
+
+static Node given(Tape *tape, float *values, Int rows, Int width) {
+    return (Node){rows, width, values, new_gradient(tape, rows * width)};
+}
+
+static void compute(Pass *pass, const Graph *g, const Layers *layers, float *atoms, float *state) {
+    Tape *tape = &pass->tape;
+    const Inputs *in = &layers->blocks[0].in;
+    tape->room = g->atoms * MAX_WIDTH;
+    tape->spare = zeros(tape, 2 * (tape->threads - 1) * tape->room);
+    pass->atoms = given(tape, atoms, g->atoms, in->atom_input[0].inputs);
+    pass->state = given(tape, state, g->frames, in->state_input[0].inputs);
+    Features x = {
+        input_net(tape, in->atom_input, pass->atoms, 0),
+        input_net(tape, in->bond_input, (Node){g->bonds, 1, g->lengths}, g->centres),
+        input_net(tape, in->state_input, pass->state, 0),
+    };
+    for (Int k = 0; k < g->depth; k++) x = message_passing(tape, g, layers->blocks + k, x, k == 0);
+    Node of_atoms = set2set(tape, g, layers->atom_pool, x.v, g->frame, g->atom_copies);
+    Node of_bonds = set2set(tape, g, layers->bond_pool, x.e, g->bond_frame, g->bond_copies);
+    const Layer *l = layers->readout;
+    Int width = of_atoms.width;
+    Term first = {linear(tape, part_of(l[0], 0, width), of_atoms)};
+    Term second = {linear(tape, part_of(l[0], width, width), of_bonds)};
+    Layer third = part_of(l[0], 2 * width, x.u.width);
+    Net readout = {x.u, .steps = {ACTIVATED(third, first, second), ACTIVATED(l[1]), LINEAR(l[2])}};
+    pass->output = run(tape, readout).result;
+}
+
+static void store(float *to, const float *values, Node n) {
+    memcpy(to, values, n.rows * n.width * sizeof(float));
+}
+
+/* Returns what `backward` and `release` take, or null if the memory ran out. */
+Pass *forward(const Graph *g, const Layers *layers, float *atoms, float *state, float *output,
+              Int threads, Int keeps, Int size) {
+    Pass *volatile pass = malloc(sizeof *pass);
+    if (!pass) return 0;
+    pass->tape = (Tape){threads, keeps, size};
+    if (setjmp(pass->tape.on_failure)) {
+        release(&pass->tape);
+        return 0;
+    }
+    compute(pass, g, layers, atoms, state);
+    store(output, pass->output.values, pass->output);
+    return pass;
+}
+
+void backward(Pass *pass, float *by_output, float *by_atoms, float *by_state, float *sums) {
+    pass->tape.sums = sums;
+    clear_gradients(&pass->tape);
+    store(pass->output.gradient, by_output, pass->output);
+    play_backward(&pass->tape);
+    store(by_atoms, pass->atoms.gradient, pass->atoms);
+    store(by_state, pass->state.gradient, pass->state);
 }

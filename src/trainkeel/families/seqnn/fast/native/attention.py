@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from trainkeel.families.seqnn.fast.native import loops
+from trainkeel.kernels.library import GROUP
 
 
 def attend(
@@ -31,7 +32,7 @@ def attend(
 
 def _padded(x: Tensor, before: int, after: int) -> Tensor:
     """Add rows of zeros to (..., rows, size), and the columns that the products need."""
-    padding = 0, -x.shape[-1] % loops.GROUP, before, after
+    padding = 0, -x.shape[-1] % GROUP, before, after
     return (F.pad(x, padding) if any(padding) else x).contiguous()
 
 
@@ -48,7 +49,7 @@ class _Call:
         samples, heads, padded, key_size = q.shape
         threads = torch.get_num_threads()
         # Rows that lie a power of two apart would compete for the same few lines of the cache.
-        self.pitch = padded + tile + loops.GROUP
+        self.pitch = padded + tile + GROUP
         self.parts = min(math.ceil(threads / (samples * heads)), padded // tile)
         sizes = samples * heads, heads, length, padded, self.pitch, key_size, v.shape[3], tile
         k_t, r_t = _transposed(k, self.pitch), None if r is None else _transposed(r, 2 * self.pitch)

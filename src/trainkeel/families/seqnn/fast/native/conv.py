@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from trainkeel.families.seqnn.fast.native import loops
+from trainkeel.kernels.library import GROUP
 
 #: For each width. Infinity is one more. Small powers of two keep the rounding errors small.
 _POINTS = {1: (), 5: (0, 1, -1, 2, -2, 0.5, -0.5)}
@@ -24,7 +25,7 @@ _TILE = 64  # groups of outputs at a time
 def can_take(x: Tensor, weight: Tensor) -> bool:
     """Tell whether the loops can apply an (outputs, inputs, width) kernel to `x`."""
     outputs, inputs, width = weight.shape
-    if width not in _POINTS or x.shape[-1] != inputs or min(outputs, inputs) < loops.GROUP:
+    if width not in _POINTS or x.shape[-1] != inputs or min(outputs, inputs) < GROUP:
         return False
     is_small = outputs * inputs * (len(_POINTS[width]) + 1) <= _LARGEST
     return is_small and loops.can_take(x) and loops.can_take(weight)
@@ -74,7 +75,7 @@ def _transforms(width: int) -> _Transforms:
 
 def _whole(channels: int) -> int:
     """Round up to whole vectors."""
-    return channels + -channels % loops.GROUP
+    return channels + -channels % GROUP
 
 
 def _struct(x: Tensor, weight: Tensor) -> tuple[Tensor | int, ...]:

@@ -3,37 +3,12 @@
  * The Python files beside this one give the shapes, and own all memory. They pad what the loops
  * step through, so that none has a remainder.
  */
-#include <string.h>
+#include "functions.h"
+#include "matrices.h"
 
-#include "vectors.h"
-
-#define AT(pointer) (*(Vector *)(pointer))
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define AHEAD 32 /* rows to prefetch by, where the CPU cannot foresee the order of the reads */
 
-typedef int32_t Mask __attribute__((vector_size(4 * LANES)));
 typedef uint8_t Bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
-
-INLINE Vector all(float x) { return x - (Vector){0}; }
-
-INLINE Vector where(Mask mask, Vector a, Vector b) {
-    return (Vector)((mask & (Mask)a) | (~mask & (Mask)b));
-}
-
-/* e^x for x up to 88. It is 0 below -80, and NaN stays NaN. */
-INLINE Vector exponential(Vector x) {
-    const float rounder = 12582912; /* adding it leaves the nearest integer in the lowest bits */
-    Vector rounded = x * 1.44269504f + rounder, n = rounded - rounder;
-    Vector r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    Vector series = all(1.0f / 720);
-    series = series * r + 1.0f / 120;
-    series = series * r + 1.0f / 24;
-    series = series * r + 1.0f / 6;
-    series = series * r + 0.5f;
-    series = series * r + 1;
-    series = series * r + 1;
-    return where(x < -80, all(0), series * (Vector)(((Bits)rounded + 127) << 23));
-}
 
 /* ---- The first convolution and its pool ---- */
 
@@ -55,15 +30,15 @@ void look_up(const Lookup *s, const float *tables, float *out, Int threads) {
                 Vector best = all(-__builtin_inff());
                 Mask place = {0};
                 for (int i = 0; i < l.pool; i++) {
-                    Vector sum = AT(own + words[i] * GROUP);
+                    Vector sum = VECTOR(own + words[i] * GROUP);
                     for (Int t = 1; t < l.n_tables; t++)
-                        sum += AT(own + (t * WORDS + words[i + t * WORD]) * GROUP);
+                        sum += VECTOR(own + (t * WORDS + words[i + t * WORD]) * GROUP);
                     Mask wins = sum > best;
                     best = where(wins, sum, best);
                     place = (wins & i) | (~wins & place);
                 }
                 Int at = (sample * l.bins + bin) * l.channels + c;
-                AT(out + at) = best;
+                VECTOR(out + at) = best;
                 if (l.argmax) *(Bytes *)(l.argmax + at) = __builtin_convertvector(place, Bytes);
             }
 }
@@ -103,10 +78,7 @@ typedef struct { Int rows, width, chunk, threads; const float *x; } Norm;
 #define LINEAR 1.5957691216f
 #define CUBIC 0.0713548163f
 
-INLINE Vector gate_of(Vector z) {
-    Vector minus = -z * (LINEAR + CUBIC * z * z);
-    return where(minus > 80, all(0), 1 / (1 + exponential(minus)));
-}
+INLINE Vector gate_of(Vector z) { return sigmoid(z * (LINEAR + CUBIC * z * z)).value; }
 
 /* The sums of x and of its square. */
 void moments(const Norm *s, double *sums) {
@@ -127,8 +99,8 @@ void norm_gelu(const Norm *s, const float *columns, float *out) {
     const float *mean = columns, *scale = mean + n.width, *bias = scale + n.width;
     EACH_ROW(n, i)
         for (Int j = 0, at = i * n.width; j < n.width; j += LANES, at += LANES) {
-            Vector z = (AT(n.x + at) - AT(mean + j)) * AT(scale + j) + AT(bias + j);
-            AT(out + at) = z * gate_of(z);
+            Vector z = (VECTOR(n.x + at) - VECTOR(mean + j)) * VECTOR(scale + j) + VECTOR(bias + j);
+            VECTOR(out + at) = z * gate_of(z);
         }
 }
 
@@ -140,13 +112,13 @@ void gelu_backward(const Norm *s, const float *columns, const float *grad, float
     EACH_ROW(n, i) {
         float *own = sums + first / n.chunk * 2 * n.width;
         for (Int j = 0, at = i * n.width; j < n.width; j += LANES, at += LANES) {
-            Vector centred = AT(n.x + at) - AT(mean + j);
-            Vector z = centred * AT(scale + j) + AT(bias + j), gate = gate_of(z);
+            Vector centred = VECTOR(n.x + at) - VECTOR(mean + j);
+            Vector z = centred * VECTOR(scale + j) + VECTOR(bias + j), gate = gate_of(z);
             Vector slope = gate + z * gate * (1 - gate) * (LINEAR + 3 * CUBIC * z * z);
-            Vector inner = AT(grad + at) * slope;
-            AT(out + at) = inner;
-            AT(own + j) += inner;
-            AT(own + n.width + j) += inner * centred;
+            Vector inner = VECTOR(grad + at) * slope;
+            VECTOR(out + at) = inner;
+            VECTOR(own + j) += inner;
+            VECTOR(own + n.width + j) += inner * centred;
         }
     }
 }
@@ -158,61 +130,8 @@ void norm_backward(const Norm *s, const float *columns, float *grad) {
     const float *offset = scale + n.width, *tilt = offset + n.width;
     EACH_ROW(n, i)
         for (Int j = 0, at = i * n.width; j < n.width; j += LANES, at += LANES) {
-            Vector shared = AT(offset + j) + (AT(n.x + at) - AT(mean + j)) * AT(tilt + j);
-            AT(grad + at) = (AT(grad + at) - shared) * AT(scale + j);
-        }
-}
-
-/* ---- Matrix products ---- */
-
-/* A block of HEIGHT x 3 vectors of sums must fit in the registers. */
-#if defined(__AVX512F__) || defined(__aarch64__)
-#define HEIGHT 8
-#else
-#define HEIGHT 4
-#endif
-#define DEPTH 128 /* so many rows of a block stay in the nearest cache */
-
-/* The steps from row to row and from column to column. Only a left factor may be transposed. */
-typedef struct { float *start; Int down, across; } Matrix;
-
-INLINE Matrix matrix(float *start, Int pitch) { return (Matrix){start, pitch, 1}; }
-INLINE Matrix transposed(Matrix m) { return (Matrix){m.start, m.across, m.down}; }
-INLINE float *cell(Matrix m, Int i, Int j) { return m.start + i * m.down + j * m.across; }
-INLINE Matrix from(Matrix m, Int i, Int j) { return (Matrix){cell(m, i, j), m.down, m.across}; }
-
-enum { SET, ADD };
-
-INLINE void block(int vectors, Matrix c, int mode, Matrix a, Matrix b, Int depth) {
-    Vector sums[HEIGHT][3] = {0};
-    for (Int k = 0; k < depth; k++)
-        for (int i = 0; i < HEIGHT; i++)
-            for (int j = 0; j < vectors; j++)
-                sums[i][j] += *cell(a, i, k) * AT(cell(b, k, 0) + j * LANES);
-    for (int i = 0; i < HEIGHT; i++)
-        for (int j = 0; j < vectors; j++) {
-            float *out = cell(c, i, 0) + j * LANES;
-            if (mode == ADD) sums[i][j] += AT(out);
-            AT(out) = sums[i][j];
-            __builtin_prefetch(out + vectors * LANES, 1);
-        }
-}
-
-/* c = a b, or c += a b, where c has room for whole blocks of rows, and whole GROUPs of columns. */
-static void multiply(Matrix c, int mode, Matrix a, Matrix b, Int rows, Int columns, Int depth) {
-    for (Int k = 0; k < depth; k += DEPTH, mode = ADD)
-        for (Int j = 0, vectors; j < columns; j += vectors * LANES) {
-            Int left = (columns - j) / LANES, deep = MIN(DEPTH, depth - k);
-            vectors = left == 4 ? 2 : MIN(left, 3);
-            for (Int row = k; row < k + deep; row++) /* the next columns of b */
-                for (Int next = vectors; next < vectors + 3; next++)
-                    __builtin_prefetch(cell(b, row, j + next * LANES), 0, 2);
-#define BLOCKS(count) \
-    for (Int i = 0; vectors == count && i < rows; i += HEIGHT) \
-        block(count, from(c, i, j), mode, from(a, i, k), from(b, k, j), deep)
-            BLOCKS(3);
-            BLOCKS(2);
-            BLOCKS(1);
+            Vector shared = VECTOR(offset + j) + (VECTOR(n.x + at) - VECTOR(mean + j)) * VECTOR(tilt + j);
+            VECTOR(grad + at) = (VECTOR(grad + at) - shared) * VECTOR(scale + j);
         }
 }
 
@@ -242,12 +161,12 @@ INLINE void to_points(const Conv *c, int points, int count, const float *transfo
                 int is_inside = first + i >= 0 && first + i < c->length;
                 const float *row = sample + (first + i) * channels + j;
                 __builtin_prefetch(row + AHEAD * channels);
-                rows[i] = is_inside ? AT(row) : all(0);
+                rows[i] = is_inside ? VECTOR(row) : all(0);
             }
             for (int point = 0; point < points; point++) {
                 Vector sum = all(0);
                 for (int i = 0; i < count; i++) sum += transform[point * count + i] * rows[i];
-                AT(cell(at_point(out, point, c->tile), group, j)) = sum;
+                VECTOR(cell(at_point(out, point, c->tile), group, j)) = sum;
             }
         }
 }
@@ -257,16 +176,16 @@ INLINE void from_points(const Conv *c, int points, int count, Matrix values, con
     for (Int group = 0; group < c->tile; group++, first += count)
         EACH_VECTOR(j, c->outputs) {
             Vector sums[4];
-            for (int i = 0; i < count; i++) sums[i] = AT(bias + j);
+            for (int i = 0; i < count; i++) sums[i] = VECTOR(bias + j);
             for (int point = 0; point < points; point++) {
-                Vector value = AT(cell(at_point(values, point, c->tile), group, j));
+                Vector value = VECTOR(cell(at_point(values, point, c->tile), group, j));
                 for (int i = 0; i < count; i++)
                     sums[i] += c->output_transform[point * count + i] * value;
             }
             for (int i = 0; i < count; i++) {
                 float *row = sample + (first + i) * c->outputs + j;
                 __builtin_prefetch(row + AHEAD * c->outputs, 1);
-                if (first + i < c->length) AT(row) = sums[i];
+                if (first + i < c->length) VECTOR(row) = sums[i];
             }
         }
 }
@@ -287,12 +206,12 @@ INLINE void conv_tiles(Conv c, int points, int count, Int thread, float *kernel,
             sample = grad + start * c.outputs;
             to_points(&c, points, count, c.output_transform, sample, c.outputs, first, y);
             for (int p = 0; p < points; p++)
-                multiply(at_point(taps, p, c.input_pitch), ADD, transposed(at_point(x, p, tile)),
-                         at_point(y, p, tile), c.inputs, wide, tile);
+                add_product(at_point(taps, p, c.input_pitch), transposed(at_point(x, p, tile)),
+                            at_point(y, p, tile), c.inputs, wide, tile);
         } else {
             for (int p = 0; p < points; p++)
-                multiply(at_point(y, p, tile), SET, at_point(x, p, tile),
-                         at_point(taps, p, c.inputs), tile, wide, c.inputs);
+                set_product(at_point(y, p, tile), at_point(x, p, tile), at_point(taps, p, c.inputs),
+                            tile, wide, c.inputs);
             from_points(&c, points, count, y, bias, out + start * c.outputs, first);
         }
     }
@@ -355,26 +274,26 @@ static void softmax(float *row, const float *added, Int length, Int padded) {
     for (Int j = length; j < padded; j++) row[j] = -__builtin_inff();
     Vector most = all(-__builtin_inff()), sums = all(0);
     for (Int j = 0; j < padded; j += LANES) {
-        if (added) AT(row + j) += AT(added + j);
-        most = where(AT(row + j) > most, AT(row + j), most);
+        if (added) VECTOR(row + j) += VECTOR(added + j);
+        most = where(VECTOR(row + j) > most, VECTOR(row + j), most);
     }
     float largest = most[0], sum = 0;
     for (int j = 1; j < LANES; j++) largest = most[j] > largest ? most[j] : largest;
     for (Int j = 0; j < padded; j += LANES) {
-        AT(row + j) = exponential(AT(row + j) - largest);
-        sums += AT(row + j);
+        VECTOR(row + j) = exponential(VECTOR(row + j) - largest);
+        sums += VECTOR(row + j);
     }
     for (int j = 0; j < LANES; j++) sum += sums[j];
-    for (Int j = 0; j < padded; j += LANES) AT(row + j) *= 1 / sum;
+    for (Int j = 0; j < padded; j += LANES) VECTOR(row + j) *= 1 / sum;
 }
 
 static void weigh(const Attention *a, Tile t) {
     Int size = a->key_size;
     Matrix k_t = matrix(a->k_t + t.head * size * a->pitch, a->pitch);
-    multiply(t.weights, SET, t.q, k_t, a->tile, a->padded, size);
+    set_product(t.weights, t.q, k_t, a->tile, a->padded, size);
     if (a->p) {
         Matrix r_t = matrix(a->r_t + t.head % a->own_heads * size * 2 * a->pitch, 2 * a->pitch);
-        multiply(t.band, SET, t.p, from(r_t, 0, t.nearest), a->tile, a->padded + a->tile, size);
+        set_product(t.band, t.p, from(r_t, 0, t.nearest), a->tile, a->padded + a->tile, size);
     }
     for (Int i = 0; i < a->tile; i++)
         softmax(cell(t.weights, i, 0), a->p ? by_key(a, t.band, i) : 0, a->length, a->padded);
@@ -398,7 +317,7 @@ void attend(const Attention *a, float *v, float *out) {
         weigh(a, t);
         drop(a, t, t.weights);
         Matrix mixed = matrix(out + at + first * size, size);
-        multiply(mixed, SET, t.weights, matrix(v + at, size), a->tile, size, a->length);
+        set_product(mixed, t.weights, matrix(v + at, size), a->tile, size, a->length);
     }
 }
 
@@ -416,7 +335,7 @@ void attend_backward(const Attention *a, const Backward *b) {
         Matrix grad_out = matrix(b->grad + query * values, values);
         weigh(a, t);
         Matrix v_t = matrix(b->v_t + t.head * values * pitch, pitch);
-        multiply(t.grad, SET, grad_out, v_t, tile, keys, values);
+        set_product(t.grad, grad_out, v_t, tile, keys, values);
         drop(a, t, t.grad);
         for (Int i = 0; i < tile; i++) { /* from the weights' gradient to the logits' */
             float *grad = cell(t.grad, i, 0), *band = by_key(a, t.band, i);
@@ -424,20 +343,20 @@ void attend_backward(const Attention *a, const Backward *b) {
             memset(cell(t.band, i, 0), 0, tile * sizeof(float));
             memset(cell(t.band, i, keys), 0, tile * sizeof(float));
             for (Int j = 0; j < keys; j += LANES)
-                AT(band + j) = AT(grad + j) = (AT(grad + j) - shared) * AT(weights + j);
+                VECTOR(band + j) = VECTOR(grad + j) = (VECTOR(grad + j) - shared) * VECTOR(weights + j);
         }
         drop(a, t, t.weights);
         Matrix grad_v_t = matrix(b->grad_v_t + task * values * pitch, pitch);
-        multiply(grad_v_t, ADD, transposed(grad_out), t.weights, values, keys, tile);
+        add_product(grad_v_t, transposed(grad_out), t.weights, values, keys, tile);
 
         Matrix k = matrix(b->k + t.head * keys * size, size);
         Matrix grad_k_t = matrix(b->grad_k_t + task * size * pitch, pitch);
-        multiply(matrix(b->grad_q + query * size, size), SET, t.grad, k, tile, size, keys);
-        multiply(grad_k_t, ADD, transposed(t.q), t.grad, size, keys, tile);
+        set_product(matrix(b->grad_q + query * size, size), t.grad, k, tile, size, keys);
+        add_product(grad_k_t, transposed(t.q), t.grad, size, keys, tile);
         if (!a->p) continue;
         Matrix r = matrix(b->r + (t.head % a->own_heads * 2 * keys + t.nearest) * size, size);
         Matrix grad_r_t = matrix(b->grad_r_t + task * size * 2 * pitch + t.nearest, 2 * pitch);
-        multiply(matrix(b->grad_p + query * size, size), SET, t.band, r, tile, size, distances);
-        multiply(grad_r_t, ADD, transposed(t.p), t.band, size, distances, tile);
+        set_product(matrix(b->grad_p + query * size, size), t.band, r, tile, size, distances);
+        add_product(grad_r_t, transposed(t.p), t.band, size, distances, tile);
     }
 }

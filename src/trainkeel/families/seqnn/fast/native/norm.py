@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from trainkeel.families.seqnn.fast.native import loops
+from trainkeel.kernels.library import GROUP
 
 _CHUNK = 256  # rows, whose sums are in float32
 
 
 def can_take(x: Tensor) -> bool:
     """Tell whether the loops can take (..., channels)."""
-    return loops.can_take(x) and x.numel() % math.lcm(x.shape[-1], loops.GROUP) == 0
+    return loops.can_take(x) and x.numel() % math.lcm(x.shape[-1], GROUP) == 0
 
 
 def statistics(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,7 +59,7 @@ class _Matrix:
 
     def __init__(self, rows: Tensor) -> None:
         self._channels = rows.shape[1]
-        self._joined = math.lcm(self._channels, loops.GROUP) // self._channels
+        self._joined = math.lcm(self._channels, GROUP) // self._channels
         self._wide = rows.contiguous().view(-1, self._joined * self._channels)
         self.struct = *self._wide.shape, _CHUNK, torch.get_num_threads(), self._wide
 

@@ -1,7 +1,5 @@
 """Matrix products for AMD's CPUs with AVX-512, where PyTorch's BLAS runs at half their speed."""
 
-import ctypes
-import struct
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,16 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainkeel.engine import compiling
+from trainkeel.kernels.library import Library, wanted_gradients
+
+_SOURCE = Path(__file__).with_suffix(".c")
+_LIBRARIES = {dtype: Library(_SOURCE, dtype) for dtype in (torch.float32, torch.float64)}
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     """Compute `a @ b`, where each is a matrix or a stack of them. It has every derivative."""
-    is_own = a.is_cpu and a.numel() and b.numel() and _is_quicker() and not compiling.is_traced()
-    if not (is_own and _library(a.dtype)):
+    library = _LIBRARIES.get(a.dtype)
+    if not (library and a.numel() and b.numel() and _is_quicker() and library.can_take(a)):
         return a @ b
-    # Autograd cannot be asked whether it wants a leaf's gradient, and a view is no leaf.
-    return _Product.apply(a.view_as(a), b.view_as(b), False)
+    return _Product.apply(a, b, False) if torch.is_grad_enabled() else multiply(a, b, False)
 
 
 class _Product(torch.autograd.Function):
@@ -32,11 +32,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         a, b = ctx.saved_tensors
-        # The pass for the forces needs no weight's gradient, which `needs_input_grad` cannot tell.
-        wants_a, wants_b = (
-            node is not None and torch._C._will_engine_execute_node(node)
-            for node, _ in ctx.next_functions
-        )
+        wants_a, wants_b = wanted_gradients(ctx)
         by_a = _laid_out_as(a, gradient, b.mT) if wants_a else None
         by_b = _laid_out_as(b, a.mT, gradient) if wants_b else None
         return by_a, by_b, None
@@ -58,9 +54,8 @@ def multiply(a: Tensor, b: Tensor, summed: bool) -> Tensor:
     fields = [torch.get_num_threads(), stack.numel(), rows, depth, columns]
     for tensor in (a, b, out):
         fields += [tensor.data_ptr(), *(0, *tensor.stride())[-3:]]
-    library = _library(a.dtype)
-    assert library and a.dtype == b.dtype and depth == b.shape[-2]
-    library.multiply(struct.pack(f"{len(fields)}q", *fields))
+    assert a.dtype == b.dtype and depth == b.shape[-2]
+    _LIBRARIES[a.dtype].run("multiply_stacks", fields)
     return out
 
 
@@ -70,8 +65,3 @@ def _is_quicker() -> bool:
     info = Path("/proc/cpuinfo")
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return has_avx512 and info.exists() and "AuthenticAMD" in info.read_text()
-
-
-@cache
-def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
-    return compiling.build_library(Path(__file__).with_suffix(".c"), BYTES=dtype.itemsize)

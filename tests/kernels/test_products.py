@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from trainkeel.families.deeppot.fast import products
+from trainkeel.kernels import products
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,1 @@
+"""What the loops in C share: their build, vectors, matrix products and dense layers."""
