@@ -15,13 +15,15 @@ from .measure import measure
 from .process import Failed
 from .results import Result, Results
 from .tables import page
-from .works import ACCURACY, BASKERVILLE, PARTS, TRIALS, WORKS, Trial
+from .works import ACCURACY, BASKERVILLE, PARTS, SEEDS, TRIALS, WORKS, Trial
 
 
 def chosen(args: argparse.Namespace, results: Results) -> Iterator[Trial]:
     for trial in TRIALS:
         work, part, side = trial.work, trial.part, trial.side
         if part.name not in args.part or work.name not in args.work or side.name not in args.side:
+            continue
+        if trial.seed not in SEEDS[: args.rounds]:
             continue
         if side is BASKERVILLE and not args.baskerville:
             print("Baskerville is left out. Give its clone with --baskerville.", file=sys.stderr)
@@ -52,6 +54,7 @@ def arguments() -> argparse.Namespace:
     ):
         add(flag, type=absolute, default=default, metavar="FOLDER", help=f"{text} ({default})")
     add("--baskerville", type=absolute, metavar="CLONE", help="a clone of calico/baskerville")
+    add("--rounds", type=int, choices=range(1, len(SEEDS) + 1), help="fewer than all")
     add("--steps", type=int, metavar="N", help="timed steps on every side, in place of the usual")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="passed to trainkeel")
     add("--tables", action="store_true", help="measure nothing, and print what is stored")

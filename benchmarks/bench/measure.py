@@ -18,7 +18,7 @@ from .environments import python_of
 from .inputs import Request
 from .process import NEVER, Failed, run
 from .results import Result, Results
-from .works import ACCURACY, BASKERVILLE, LARGER, ONE_THREAD, OURS, WARM, Size, Trial
+from .works import ACCURACY, BASKERVILLE, LARGER, ONE_THREAD, OURS, SEEDS, WARM, Size, Trial
 
 HERE = Path(__file__).resolve().parent
 
@@ -26,7 +26,8 @@ HERE = Path(__file__).resolve().parent
 def measure(trial: Trial, results: Results, args: Namespace) -> Result:
     work, part, side, size = trial.work, trial.part, trial.side, _size(trial, args)
     steps = size.warm_up + size.steps
-    profiled = work.timing.profiled_steps if side is OURS and part is ONE_THREAD else 0
+    is_profiled = side is OURS and part is ONE_THREAD and trial.seed == SEEDS[0]
+    profiled = work.timing.profiled_steps if is_profiled else 0
     python = sys.executable if side.is_ours else python_of(side.environment, args.envs)
 
     folder = results.place(trial)
@@ -55,6 +56,8 @@ def _size(trial: Trial, args: Namespace) -> Size:
         steps = accuracy.our_steps if is_ours else accuracy.steps
         return Size(accuracy.batch_size, warm_up=0, steps=steps, predictions=0)
     size = trial.work.timing.larger if trial.part.larger else trial.work.timing.usual
+    if trial.part is WARM:
+        return replace(size, steps=2, predictions=0)
     return replace(size, steps=args.steps or (is_ours and size.own_steps) or size.steps)
 
 
@@ -73,7 +76,6 @@ def _write_job(trial: Trial, size: Size, profiled: int, folder: Path, args: Name
     sampler = inputs.train and Sampler([(range(len(inputs.train)), size.batch_size)], trial.seed)
     job = vars(inputs) | {
         "model": work.model,
-        "precision": work.precision,
         "arguments": arguments,
         "seed": trial.seed,
         "steps": steps,
@@ -95,7 +97,11 @@ def _caches(trial: Trial, results: Results) -> dict[str, str]:
     first = results.place(replace(trial, part=ONE_THREAD)) / "cache"
     own = first if trial.part is WARM else results.place(trial) / "cache"
     compiled = first if trial.part is LARGER else own
-    return {"XDG_CACHE_HOME": str(own), "TORCHINDUCTOR_CACHE_DIR": str(compiled / "inductor")}
+    return {
+        "XDG_CACHE_HOME": str(own),
+        "TORCHINDUCTOR_CACHE_DIR": str(compiled / "inductor"),
+        "PYTHONDONTWRITEBYTECODE": "",  # an installed package has its bytecode
+    }
 
 
 def _machine() -> str:

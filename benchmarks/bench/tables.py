@@ -1,13 +1,28 @@
 """Whatever results there are, as Markdown."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from .results import Result, Results
-from .works import ACCURACY, ONE_THREAD, OURS, PARTS, SEEDS, TRIALS, WORKS, Part, Trial, trials
+from .works import (
+    ACCURACY,
+    LARGER,
+    ONE_THREAD,
+    OURS,
+    SEEDS,
+    TRIALS,
+    TWO_THREADS,
+    WARM,
+    WORKS,
+    Part,
+    Trial,
+    sides_of,
+)
 
 Row = dict[str, str]
+Figures = dict[str, float]
 
 #: Each is the time of the peer that is fastest at it, over ours.
 _LEADS = {
@@ -18,9 +33,9 @@ _LEADS = {
 
 
 def page(results: Results) -> str:
-    tables = {part.title: _steps(results, part) for part in PARTS if part is not ACCURACY}
+    tables = {part.title: _steps(results, part) for part in (ONE_THREAD, TWO_THREADS, LARGER)}
+    tables[WARM.title] = _starts(results)
     tables[ACCURACY.title] = _accuracy(results)
-    tables["The limit, on one thread"] = _limit(results)
     tables["Where our step's time goes"] = _profile(results)
     sections = {title: table(rows) for title, rows in tables.items()} | _notes(results)
     return "\n\n".join(f"## {title}\n\n{text}" for title, text in sections.items() if text)
@@ -42,48 +57,64 @@ def spread(seconds: list[float]) -> Row:
     }
 
 
+def _over(rounds: list[Figures]) -> Row:
+    """Each figure's median, and for a ratio of several rounds its range too."""
+    row = {"Rounds": str(len(rounds))}
+    for column in dict.fromkeys(column for figures in rounds for column in figures):
+        values = [figures[column] for figures in rounds if column in figures]
+        row[column] = f"{statistics.median(values):.4g}"
+        if column in (*_LEADS, "Times as soon"):
+            extremes = f" ({min(values):.1f} to {max(values):.1f})" if values[1:] else ""
+            row[column] = f"{statistics.median(values):.1f}{extremes}"
+    return row
+
+
 def _steps(results: Results, part: Part) -> Iterator[Row]:
     for work in WORKS:
-        found = {t.side: result for t in trials(part, work) if (result := results.sound(t))}
-        peers = [result for side, result in found.items() if not side.is_ours]
-        for side, result in found.items():
-            [trained], seconds = result.of("trained"), result.step_seconds()
-            leads = {
-                column: f"{min(map(figure, peers)) / figure(result):.1f}"
-                for column, figure in _LEADS.items()
-                if side.is_ours and peers
-            }
-            yield {
-                "Work": f"{work.name}, batch {result.batch_size}",
-                "Side": side.name,
-                **spread(seconds),
-                "Cores used": f"{sum(result.step_seconds('cpu')) / sum(seconds):.2f}",
-                "First step, s": f"{result.of('step')[0]['time']:.1f}",
-                "Predictions a second": f"{result.batch_size / result.prediction_seconds:.3g}",
-                "Peak GB": f"{trained['peak_bytes'] / 1e9:.2f}",
-                "Parameters": f"{trained['parameters']:,}",
-                **leads,
-            }
+        sides, rounds = sides_of(work, part), defaultdict(list)
+        for seed in SEEDS:
+            trials = (Trial(work, part, side, seed) for side in sides)
+            found = {trial.side: result for trial in trials if (result := results.sound(trial))}
+            peers = [result for side, result in found.items() if not side.is_ours]
+            for side, result in found.items():
+                rounds[side].append(_pace(result, peers if side.is_ours else []))
+        for side, figures in rounds.items():
+            yield {"Work": work.name, "Side": side.name, **_over(figures)}
+
+
+def _pace(result: Result, peers: list[Result]) -> Figures:
+    [trained] = result.of("trained")
+    leads = {c: min(map(of, peers)) / of(result) for c, of in _LEADS.items()} if peers else {}
+    return {
+        "Median step, ms": 1000 * result.median,
+        "Mean": 1000 * result.mean,
+        "Cores used": sum(result.step_seconds("cpu")) / sum(result.step_seconds()),
+        "First step, s": result.of("step")[0]["time"],
+        "Predictions a second": result.batch_size / result.prediction_seconds,
+        "Peak GB": trained["peak_bytes"] / 1e9,
+        "Thousands of parameters": trained["parameters"] / 1000,
+        **leads,
+    }
+
+
+def _starts(results: Results) -> Iterator[Row]:
+    for work in WORKS:
+        runs = filter(None, (results.sound(Trial(work, WARM, OURS, seed)) for seed in SEEDS))
+        if rounds := [{"First step, s": run.of("step")[0]["time"]} for run in runs]:
+            yield {"Work": work.name, **_over(rounds)}
 
 
 def _accuracy(results: Results) -> Iterator[Row]:
-    """Each figure is the median over the seeds that both sides have run."""
     for work in WORKS:
-        for side in work.accuracy.peers if work.accuracy else ():
-            both = [
-                [results.sound(Trial(work, ACCURACY, s, n)) for s in (side, OURS)] for n in SEEDS
-            ]
-            figures = [_race(peer, ours) for peer, ours in both if peer and ours]
-            if figures:
-                yield {
-                    "Work": f"{work.name}: {work.accuracy.metric}, {work.accuracy.unit}",
-                    "Peer": side.name,
-                    "Seeds": str(len(figures)),
-                    **{c: f"{statistics.median(f[c] for f in figures):.3g}" for c in figures[0]},
-                }
+        for side in sides_of(work, ACCURACY)[1:]:
+            pairs = ([Trial(work, ACCURACY, each, seed) for each in (side, OURS)] for seed in SEEDS)
+            both = (map(results.sound, pair) for pair in pairs)
+            if rounds := [_race(peer, ours) for peer, ours in both if peer and ours]:
+                name = f"{work.name}: {work.accuracy.metric}, {work.accuracy.unit}"
+                yield {"Work": name, "Peer": side.name, **_over(rounds)}
 
 
-def _race(peer: Result, ours: Result) -> dict[str, float]:
+def _race(peer: Result, ours: Result) -> Figures:
     its_time, our_time = (side.seconds_to(peer.best_error) for side in (peer, ours))
     return {
         "Its best error": peer.best_error,
@@ -95,30 +126,13 @@ def _race(peer: Result, ours: Result) -> dict[str, float]:
     }
 
 
-def _profiled(results: Results) -> Iterator[tuple[str, Result, dict]]:
-    for work in WORKS:
-        if ours := results.sound(Trial(work, ONE_THREAD, OURS)):
-            yield f"{work.name}, {work.precision}", ours, ours.of("profile")[0]
-
-
-def _limit(results: Results) -> Iterator[Row]:
-    for name, ours, profile in _profiled(results):
-        limit, mean = profile["flops"] / profile["rate"], ours.mean
-        yield {
-            "Work": name,
-            "GFLOP a step": f"{profile['flops'] / 1e9:.3g}",
-            "Machine's GFLOP/s": f"{profile['rate'] / 1e9:.0f}",
-            "Limit, s": f"{limit:.3g}",
-            "Our mean step, s": f"{mean:.3g}",
-            "Times the limit": f"{mean / limit:.1f}",
-        }
-
-
 def _profile(results: Results) -> Iterator[Row]:
-    for name, _, profile in _profiled(results):
-        total = sum(profile["seconds"].values())
-        shares = {kind: f"{seconds / total:.0%}" for kind, seconds in profile["seconds"].items()}
-        yield {"Work": name, "Profiled step, s": f"{total:.3g}", **shares}
+    for work in WORKS:
+        if ours := results.sound(Trial(work, ONE_THREAD, OURS, SEEDS[0])):
+            kinds = ours.of("profile")[0]["seconds"]
+            total = sum(kinds.values())
+            shares = {kind: f"{seconds / total:.0%}" for kind, seconds in kinds.items()}
+            yield {"Work": work.name, "Profiled step, s": f"{total:.3g}", **shares}
 
 
 def _notes(results: Results) -> dict[str, str]:

@@ -1,11 +1,11 @@
 """What is measured: the works, the sides that run each, and the parts of a whole benchmark."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from . import inputs
 
-#: Of the runs for accuracy. The defaults were tuned with others.
+#: Each measurement is a round with each of these. The defaults were tuned with others.
 SEEDS = (11, 12, 13)
 
 
@@ -67,7 +67,6 @@ class Timing:
 class Work:
     name: str
     model: str
-    precision: str
     inputs: Callable[[inputs.Request], inputs.Inputs]
     timing: Timing | None
     accuracy: Accuracy | None
@@ -77,7 +76,6 @@ WORKS = (
     Work(
         "water",
         "deeppot",
-        "float64",
         inputs.water,
         Timing(
             (DEEPMD_TF, DEEPMD_PT),
@@ -90,7 +88,6 @@ WORKS = (
     Work(
         "silicon",
         "m3gnet",
-        "float32",
         inputs.silicon,
         Timing(
             (OURS_WITH_ADAM, M3GNET, MATGL),
@@ -104,7 +101,6 @@ WORKS = (
     Work(
         "crystals",
         "megnet",
-        "float32",
         inputs.crystals,
         Timing(
             (OURS_WITH_ADAM, MEGNET, MATGL),
@@ -117,7 +113,6 @@ WORKS = (
     Work(
         "genome",
         "seqnn",
-        "float32",
         inputs.genome,
         Timing(
             (BASKERVILLE,),
@@ -130,7 +125,6 @@ WORKS = (
     Work(
         "acetylacetone",  # no default was chosen on it
         "m3gnet",
-        "float32",
         inputs.acetylacetone,
         None,
         Accuracy("force_mae", "eV/Å", (M3GNET, MATGL), 8, 2520, validate_every=315, our_steps=1000),
@@ -147,7 +141,7 @@ class Part:
 
 
 ONE_THREAD = Part("1-thread", "One thread")
-WARM = Part("warm", "One thread, on the caches of that run")
+WARM = Part("warm", "Our start on a warm cache")
 TWO_THREADS = Part("2-threads", "Two threads", threads=2)
 LARGER = Part("10x", "Ten times the atoms or sequence length, on one thread", larger=True)
 ACCURACY = Part("accuracy", "Time to a peer's best validation error, on one thread")
@@ -161,19 +155,25 @@ class Trial:
     work: Work
     part: Part
     side: Side
-    seed: int = 0
+    seed: int
 
     def __str__(self) -> str:
         return f"{self.work.name}.{self.part.name}.{self.side.name}.{self.seed}"
 
 
-def trials(part: Part, work: Work) -> Iterator[Trial]:
-    if part is ACCURACY and work.accuracy:
-        sides = OURS, *work.accuracy.peers
-        yield from (Trial(work, part, side, seed) for seed in SEEDS for side in sides)
-    elif part is not ACCURACY and work.timing:
-        sides = (OURS,) if part is WARM else (OURS, *work.timing.sides)
-        yield from (Trial(work, part, side) for side in sides)
+def sides_of(work: Work, part: Part) -> tuple[Side, ...]:
+    if part is ACCURACY:
+        return (OURS, *work.accuracy.peers) if work.accuracy else ()
+    if not work.timing:
+        return ()
+    return (OURS,) if part is WARM else (OURS, *work.timing.sides)
 
 
-TRIALS = tuple(trial for part in PARTS for work in WORKS for trial in trials(part, work))
+#: The sides of a round run one after another, as the pace of a shared machine drifts.
+TRIALS = tuple(
+    Trial(work, part, side, seed)
+    for part in PARTS
+    for work in WORKS
+    for seed in SEEDS
+    for side in sides_of(work, part)
+)

@@ -1,5 +1,6 @@
 import copy
 import io
+import shutil
 
 import pytest
 import pytorch_optimizer
@@ -159,3 +160,23 @@ def test_the_turned_axes_are_short_and_make_up_the_weight(shape):
 def test_it_has_no_keras_form():
     with pytest.raises(InputError, match="convention"):
         parse(OptimizerConfig, {"name": "soap", "convention": "keras"}, "optimizer")
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_the_loops_step_as_pytorchs_operations_do(monkeypatch):
+    shapes = [*SHAPES, (37, 50), (3, 300)]
+    in_c, in_torch = ([torch.zeros(s).double().requires_grad_() for s in shapes] for _ in range(2))
+    step_at_random([optimizer := SOAP(in_c, weight_decay=0.1)], in_c, range(33))
+    assert optimizer._stacks[0].suits_loops()
+    monkeypatch.setattr(soap, "_LOOPS", {})
+    step_at_random([SOAP(in_torch, weight_decay=0.1)], in_torch, range(33))
+    torch.testing.assert_close(in_c, in_torch, rtol=0, atol=1e-10)
+
+
+def test_autograd_knows_that_a_step_has_changed_the_weights():
+    weight = torch.ones(3, 4, requires_grad=True)
+    loss = weight.square().sum()
+    loss.backward(retain_graph=True)
+    SOAP([weight]).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -24,7 +24,6 @@ class Job:
     def __init__(self) -> None:
         job = json.loads(Path("job.json").read_text())
         self.model: str = job["model"]
-        self.precision: str = job["precision"]
         self.seed: int = job["seed"]
         self.steps: int = job["steps"]
         self.profiled_steps: int = job["profiled_steps"]  # after those, and only by us

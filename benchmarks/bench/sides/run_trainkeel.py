@@ -3,15 +3,18 @@
 import json
 from pathlib import Path
 
-import torch
-from ase import Atoms
-from job import Job, random_bases
-from limit import Profile, matrix_rate
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
-import trainkeel
 from trainkeel.base.console import console_logging
 from trainkeel.cli import app
+from trainkeel.cli.options import importing
+
+with importing():  # as the command line does
+    import torch
+    from ase import Atoms
+    from job import Job, random_bases
+    from shares import Profile
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    import trainkeel
 
 RUN = Path("run")
 
@@ -38,8 +41,7 @@ def time_steps(job: Job) -> None:
     register_optimizer_step_post_hook(end_step)
     train(job)
     if job.profiled_steps:
-        rate = matrix_rate(getattr(torch, job.precision))
-        job.report("profile", flops=profile.flops(), seconds=profile.seconds(), rate=rate)
+        job.report("profile", seconds=profile.seconds())
 
 
 def time_predictions(job: Job) -> None:

@@ -23,6 +23,7 @@ _HEADERS = Path(__file__).parent
 def build_library(source: Path, **macros: int) -> ctypes.CDLL | None:
     """Build a C file for this CPU, cache it and load it. Return None if it cannot be built."""
     command = [*shlex.split(os.environ.get("CC") or "cc"), "-O3", "-ffp-contract=fast", "-fPIC"]
+    command += ["-fno-math-errno"]  # or no square root would be vectorised
     command += ["-march=native" if platform.machine() == "x86_64" else "-mcpu=native"]
     if sys.platform == "linux":
         command.append("-fopenmp")

@@ -42,9 +42,10 @@ class Packed:
         self.weights: list[Tensor] = []
         self.size, self._count, rows = 0, len(layers), []
         for layer in layers:
-            weight, bias = layer.weight.contiguous(), layer.bias
+            weight = layer.weight.contiguous()
+            bias = None if layer.bias is None else layer.bias.contiguous()
             outputs, inputs = weight.shape
-            self.weights += [weight] if bias is None else [weight, bias := bias.contiguous()]
+            self.weights += [weight] if bias is None else [weight, bias]
             rows.append((inputs, outputs, inputs, self.size, weight, bias))
             self.size += (inputs + 1) * outputs
             self.size += -self.size % GROUP

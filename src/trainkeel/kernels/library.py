@@ -72,7 +72,7 @@ def wanted_gradients(ctx: Any) -> list[bool]:
 
 def frees_graph() -> bool:
     """Tell whether this backward pass is the last, so that an operation can drop what it kept."""
-    return not torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+    return not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def _will_run(node: Any) -> bool:

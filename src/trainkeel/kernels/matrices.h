@@ -73,12 +73,29 @@ static __attribute__((noinline)) void strip(const Strip *s, int vectors) {
     else blocks(s, 1);
 }
 
+/* One square of a transposed source, whose columns are short vectors. */
+INLINE void copy_square(Matrix to, Matrix source) {
+    Short in[SHORT_LANES];
+    for (int j = 0; j < SHORT_LANES; j++) in[j] = *(Short *)cell(source, 0, j);
+    for (int i = 0; i < SHORT_LANES; i++)
+#if BYTES == 4
+        *(Short *)cell(to, i, 0) = (Short){in[0][i], in[1][i], in[2][i], in[3][i]};
+#else
+        *(Short *)cell(to, i, 0) = (Short){in[0][i], in[1][i]};
+#endif
+}
+
+/* Only the source may be transposed. */
 static void copy(Matrix to, Matrix source, Int rows, Int columns) {
-    for (Int i = 0; i < rows; i++) {
+    for (Int i = 0, height; i < rows; i += height) {
         Int j = 0;
-        if (source.across == 1)
+        height = source.across != 1 && source.down == 1 && i + SHORT_LANES <= rows ? SHORT_LANES : 1;
+        if (height > 1)
+            for (; j + height <= columns; j += height) copy_square(from(to, i, j), from(source, i, j));
+        else if (source.across == 1)
             for (; j + LANES <= columns; j += LANES) AT(to, i, j) = AT(source, i, j);
-        for (; j < columns; j++) to.start[i * to.down + j] = *cell(source, i, j);
+        for (Int row = i; row < i + height; row++)
+            for (Int rest = j; rest < columns; rest++) *cell(to, row, rest) = *cell(source, row, rest);
     }
 }
 

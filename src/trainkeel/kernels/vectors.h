@@ -25,6 +25,8 @@ typedef double Real;
 
 typedef int64_t Int;
 typedef Real Vector __attribute__((vector_size(BYTES * LANES), aligned(BYTES), may_alias));
+typedef Real Short __attribute__((vector_size(16), aligned(BYTES), may_alias));
+enum { SHORT_LANES = 16 / BYTES };
 
 INLINE Vector all(Real x) { return x - (Vector){0}; }
 
@@ -37,12 +39,11 @@ INLINE void add_scaled(Real *to, Real share, const Real *from, Int count) {
 
 /* For a count that is a multiple of LANES. */
 INLINE Real dot(const Real *a, const Real *b, Int count) {
-    typedef Real Short __attribute__((vector_size(16), aligned(BYTES), may_alias));
     Vector terms = {0};
     for (Int j = 0; j < count; j += LANES) terms += VECTOR(a + j) * VECTOR(b + j);
     Short *shorts = (Short *)&terms, sums = shorts[0];
     for (int k = 1; k < sizeof terms / sizeof sums; k++) sums += shorts[k];
     Real sum = sums[0];
-    for (int k = 1; k < 16 / BYTES; k++) sum += sums[k];
+    for (int k = 1; k < SHORT_LANES; k++) sum += sums[k];
     return sum;
 }

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch.nn import Parameter
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import Optimizer
 from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
 from trainkeel.base.console import log
@@ -13,6 +13,7 @@ from trainkeel.base.errors import InputError
 from trainkeel.optim import schedules
 from trainkeel.optim.clipping import Clipping
 from trainkeel.optim.config import OptimizerConfig, ScheduleConfig
+from trainkeel.optim.eager import SGD, Adam, AdamW
 from trainkeel.optim.keras import KerasAdam, KerasSGD
 from trainkeel.optim.schedules import Schedule
 from trainkeel.optim.soap import SOAP

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 from torch.optim.adam import adam
 
+from trainkeel.optim.eager import EagerOptimizer
 
-class _KerasOptimizer(Optimizer):
+
+class _KerasOptimizer(EagerOptimizer):
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         with torch.enable_grad():
             loss = closure() if closure else None

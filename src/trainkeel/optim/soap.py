@@ -3,20 +3,25 @@
 The paper starts from an eigendecomposition, and sorts the vectors as it goes. Both let rounding
 errors change the updates, so here the bases start as the identity and only ever move smoothly.
 
-A model has many small weights of a few shapes, so those of one shape are updated as one stack.
+A model has many small weights of a few shapes, so those of one shape are updated as one stack. On
+a CPU the loops of soap.c take the small ones, as PyTorch's calls would outlast their work.
 """
 
 import math
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from operator import is_
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from trainkeel.base.errors import InputError
+from trainkeel.kernels.library import Field, Library, struct
+from trainkeel.kernels.products import product
+from trainkeel.optim.eager import EagerOptimizer
 
 _MAX_AXIS = 256  # the cost grows with its cube
 _MAX_FACTOR = 128
@@ -28,9 +33,15 @@ _DAMPING = 0.1
 #: The floor of Adam's denominator, as a fraction of the gradient's root mean square. Without it,
 #: rounding errors would become full-sized steps.
 _FLOOR = 1e-4
+#: The most numbers in a weight that soap.c takes. A larger one gains from being shared by threads.
+_ROOM = _MAX_AXIS**2
+_LOOPS = {
+    dtype: Library(Path(__file__).with_suffix(".c"), dtype, ROOM=_ROOM)
+    for dtype in (torch.float32, torch.float64)
+}
 
 
-class SOAP(Optimizer):
+class SOAP(EagerOptimizer):
     """Adam in the eigenbasis of each weight's gradient covariance.
 
     A vector, or a weight with a long axis that cannot be factored, is updated as by Adam.
@@ -108,6 +119,10 @@ class _Stack:
         self._views = list(zip(*(tensor.unbind() for tensor in joined), strict=True))
         for state, views in zip(states, self._views, strict=True):
             _set_tensors(state, views)
+        pairs = zip(self.covariances, self.bases, strict=True)
+        sizes = [field for pair in pairs for field in (pair[0].shape[1], *pair)]
+        #: soap.c's `Stack`.
+        self.packed = struct([weights[0].numel(), len(self.bases), self.mean, self.square, *sizes])
 
     def holds(self, states: list[dict[str, Any]]) -> bool:
         """Tell whether these states are still views of the stack. A rollback may replace them."""
@@ -119,6 +134,12 @@ class _Stack:
         for weight, state in zip(self.weights, self._states, strict=True):
             if weight.grad is None and state:
                 _set_tensors(state, [tensor.clone() for tensor in _tensors_of(state)])
+
+    def suits_loops(self) -> bool:
+        """Tell whether soap.c can update these weights."""
+        loops = _LOOPS.get(self.mean.dtype)
+        is_small = loops and 0 < self.mean.shape[1] <= _ROOM and loops.can_take(self.mean)
+        return bool(is_small) and all(weight.is_contiguous() for weight in self.weights)
 
     def gradients(self) -> Tensor:
         """Join the gradients: (n_weights, n_numbers)."""
@@ -150,29 +171,65 @@ def _halves(tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     return tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :]
 
 
+class _Settings(NamedTuple):
+    """The numbers of one update, which are also soap.c's `Settings`."""
+
+    beta1: float
+    beta2: float
+    rate: float  # with Adam's correction of the bias
+    shrink: float  # what the weight decay leaves
+    eps: float
+    floor: float
+    decay: float  # of the covariances
+    share: float  # of this gradient in them, or 0 if they are not due
+
+
 def _update(stacks: list[_Stack], step: int, group: dict[str, Any]) -> None:
     """Take a step with weights of one type that have all taken as many."""
     lr, (beta1, beta2) = float(group["lr"]), group["betas"]
+    rate = lr * math.sqrt(1 - beta2**step) / (1 - beta1**step)
     every = 1 if step < _EARLY_STEPS else _COVARIANCE_EVERY
+    decay, share = beta2**every, 0 if step % every else (1 - beta2) * every
+    shrink = 1 - lr * group["weight_decay"]
+    settings = _Settings(beta1, beta2, rate, shrink, group["eps"], _FLOOR, decay, share)
+    by_form = defaultdict(list)
+    for stack in stacks:
+        by_form[_update_in_c if stack.suits_loops() else _update_in_torch].append(stack)
+    for update, chosen in by_form.items():
+        update(chosen, settings)
+    if step % _BASES_EVERY == 0 or step in (1, 2, 3, 5, 7):
+        _turn_bases([stack for stack in stacks if stack.bases])
+
+
+def _update_in_c(stacks: list[_Stack], settings: _Settings) -> None:
+    fields: list[Field] = []
+    for stack in stacks:
+        for place, weight in enumerate(stack.weights):
+            fields += stack.packed, place, weight, weight.grad.to_dense().contiguous()  # type: ignore[union-attr]
+    weights = [weight for stack in stacks for weight in stack.weights]
+    threads = min(torch.get_num_threads(), len(weights))
+    scratch, loops = weights[0].new_empty(threads, 3, _ROOM), _LOOPS[weights[0].dtype]
+    loops.run("update_weights", fields, len(weights), array("d", settings), scratch, threads)
+    torch.autograd.graph.increment_version(weights)
+
+
+def _update_in_torch(stacks: list[_Stack], settings: _Settings) -> None:
     rotated = []
     for stack in stacks:
         gradients = stack.gradients()
-        if step % every == 0:
-            _add_to_covariances(stack, gradients, beta2**every, (1 - beta2) * every)
+        if settings.share:
+            _add_to_covariances(stack, gradients, settings.decay, settings.share)
         rotated.append(_rotate(gradients, stack.bases))
     means, squares = [stack.mean for stack in stacks], [stack.square for stack in stacks]
-    torch._foreach_lerp_(means, rotated, 1 - beta1)
-    torch._foreach_mul_(squares, beta2)
-    torch._foreach_addcmul_(squares, rotated, rotated, 1 - beta2)
+    torch._foreach_lerp_(means, rotated, 1 - settings.beta1)
+    torch._foreach_mul_(squares, settings.beta2)
+    torch._foreach_addcmul_(squares, rotated, rotated, 1 - settings.beta2)
     del rotated
 
     weights = [weight for stack in stacks for weight in stack.weights]
-    if group["weight_decay"]:
-        torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
-    rate = lr * math.sqrt(1 - beta2**step) / (1 - beta1**step)
-    torch._foreach_sub_(weights, _directions(stacks, group["eps"]), alpha=rate)
-    if step % _BASES_EVERY == 0 or step in (1, 2, 3, 5, 7):
-        _turn_bases([stack for stack in stacks if stack.bases])
+    if settings.shrink != 1:
+        torch._foreach_mul_(weights, settings.shrink)
+    torch._foreach_sub_(weights, _directions(stacks, settings.eps), alpha=settings.rate)
 
 
 def _directions(stacks: list[_Stack], eps: float) -> list[Tensor]:
@@ -208,7 +265,7 @@ def _turn_bases(stacks: list[_Stack]) -> None:
         covariances, bases = zip(*pairs, strict=True)
         old, counts = torch.cat(bases), [len(basis) for basis in bases]
         new = _power_step(torch.cat(covariances), old)
-        rotation_of.update(zip(bases, (old.mT @ new).split(counts), strict=True))
+        rotation_of.update(zip(bases, product(old.mT, new).split(counts), strict=True))
         torch._foreach_copy_(bases, new.split(counts))
     for stack in stacks:
         rotations = [rotation_of[basis] for basis in stack.bases]
@@ -220,7 +277,7 @@ def _turn_bases(stacks: list[_Stack]) -> None:
 def _power_step(covariances: Tensor, bases: Tensor) -> Tensor:
     """Take one damped step of power iteration. All are (n_matrices, size, size)."""
     scales = covariances.diagonal(dim1=1, dim2=2).mean(dim=1).clamp(torch.finfo(bases.dtype).tiny)
-    moved = torch.baddbmm(bases, covariances / scales[:, None, None], bases, beta=_DAMPING)
+    moved = product(covariances / scales[:, None, None], bases).add_(bases, alpha=_DAMPING)
     return torch.linalg.qr(moved).Q if moved.is_cpu else _cholesky_q(moved)
 
 
@@ -238,7 +295,7 @@ def _rotate(values: Tensor, bases: Sequence[Tensor]) -> Tensor:
     """Multiply each axis of a stack, (n_weights, n_numbers), by its bases."""
     # Each product moves the first axis to the end, so the axes finish in their original order.
     for basis in bases:
-        values = torch.bmm(values.reshape(*basis.shape[:2], -1).mT, basis)
+        values = product(values.reshape(*basis.shape[:2], -1).mT, basis)
     return values.flatten(1)
 
 

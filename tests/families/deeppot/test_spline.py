@@ -64,9 +64,9 @@ def assert_paths_agree(task, indices, tolerance):
 )
 def test_outputs_and_gradients_on_fresh_weights(alloy_file, settings, monkeypatch):
     task = fresh_task(alloy_file, settings)
-    assert deeppot_pairs._library() is not None
+    assert deeppot_pairs._LIBRARY.can_take(task.model.offsets)
     assert_paths_agree(task, [0, 5, 9], tolerance=1e-3)
-    monkeypatch.setattr(deeppot_pairs, "_library", lambda: None)  # as on a GPU
+    monkeypatch.setattr(deeppot_pairs._LIBRARY, "can_take", lambda _: False)  # as on a GPU
     monkeypatch.setattr(deeppot_model, "arrange", lambda *args, **_: layout.arrange(*args, True))
     assert len(task.model.graph([task.train[0], task.train[5]]).teams) == 1
     assert_paths_agree(task, [0, 5, 9], tolerance=1e-3)

@@ -89,6 +89,20 @@ def test_predict_builds_one_table_and_only_for_enough_work(alloy_run, alloy_file
     assert len(built) == 1
 
 
+def test_a_table_serves_later_calls_until_a_weight_changes(alloy_run, alloy_file, monkeypatch):
+    built, frames, model = [], read(alloy_file, ":") * 2, trainkeel.load(alloy_run)
+    monkeypatch.setattr(table, "tabulate", lambda *args: built.append(1) or tabulate(*args))
+    first, again = (trainkeel.predict(model, frames)["energy"] for _ in range(2))
+    assert (len(built), first.tolist()) == (1, again.tolist())
+    for weight in (*model.embedding[1].parameters(), *model.fitting[0].parameters()):
+        weight.data *= 1.1  # which leaves no trace but the values
+        fast, plain = (
+            trainkeel.predict(model, frames, settings={"train.fast_path": is_fast})["energy"]
+            for is_fast in (True, False)
+        )
+        assert fast == pytest.approx(plain, abs=1e-6)
+
+
 @pytest.mark.parametrize(
     ("net", "has_table", "error"),
     [({}, True, 1e-8), ({"precision": "float32"}, True, 1e-5), ({"activation": "relu"}, False, 0)],

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from trainkeel.families.seqnn import attention
 from trainkeel.families.seqnn.fast import blockwise, lookup
 from trainkeel.families.seqnn.fast.native import conv, loops
+from trainkeel.families.seqnn.fast.native.pool import MaxOfPairs
 from trainkeel.families.seqnn.layers import Mode
 from trainkeel.families.seqnn.norms import EPSILON, BatchNorm
 from trainkeel.kernels import library
@@ -53,6 +54,14 @@ def test_a_convolution(width, shape):
         return F.conv1d(x.mT, weight, bias, padding="same").mT
 
     assert_same(conv.Convolve.apply, plain, x, weight, torch.randn(outputs))
+
+
+@pytest.mark.parametrize("channels", [16, 41])
+def test_the_maximum_of_pairs(channels):
+    x = torch.randint(4, (2, 10, channels)).float()  # with many ties
+    assert_same(MaxOfPairs.apply, lambda x: F.max_pool1d(x.mT, 2).mT, x)
+    x[0, 0], x[0, 3] = math.nan, math.nan
+    assert MaxOfPairs.apply(x)[0, :2].isnan().all()
 
 
 @pytest.mark.parametrize("rate", [0, 0.2])

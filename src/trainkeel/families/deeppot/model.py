@@ -26,6 +26,11 @@ class DeepPot(DeepPotNetwork):
         6.0
     """
 
+    _table: TableOnDemand | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return super().__getstate__() | {"_table": None}  # a copy has no need of it
+
     def graph(self, frames: Sequence[Frame], neighbours: Neighbours | None = None) -> Graph:
         """Build the graph, with all that the spline would otherwise have to ask the device for."""
         graph = super().graph(frames, neighbours)
@@ -47,7 +52,8 @@ class DeepPot(DeepPotNetwork):
         return AdaptiveSpline(self, train, neighbours)
 
     def for_prediction(self) -> FastFunction:
-        return TableOnDemand(self)
+        self._table = self._table or TableOnDemand(self)
+        return self._table.restart()
 
     def for_inference(self) -> tuple[Self, FastFunction | None]:
         copy = self.with_plain_offsets()  # a copy, so that the table cannot go stale

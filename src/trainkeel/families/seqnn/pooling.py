@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from trainkeel.families.seqnn.fast.fused import MaxOfPairs
 from trainkeel.families.seqnn.fast.kernels import as_image, as_sequence
+from trainkeel.families.seqnn.fast.native import pool
 from trainkeel.families.seqnn.layers import Mode, same_padding
 
 
@@ -22,7 +23,7 @@ class MaxPool(nn.Module):
         if x.shape[1] % self.size:
             x = F.pad(x, (0, 0, *same_padding(x.shape[1], self.size, self.size)), value=-math.inf)
         if mode.fast and self.size == 2:
-            return MaxOfPairs.apply(x)
+            return (pool.MaxOfPairs if pool.can_take(x) else MaxOfPairs).apply(x)
         return as_sequence(F.max_pool2d(as_image(x), (1, self.size)))
 
 

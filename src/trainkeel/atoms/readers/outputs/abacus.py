@@ -10,7 +10,6 @@ from ase import Atoms
 from ase.geometry import find_mic
 from ase.io.espresso import label_to_symbol
 from ase.units import Bohr, GPa
-from dpdata.formats.abacus import md, stru
 
 from trainkeel.atoms.readers.log import Fault, ReadLog, or_fault
 from trainkeel.atoms.readers.outputs.steps import (
@@ -150,6 +149,8 @@ class _Run:
         return self._stru(file)
 
     def _stru(self, path: Path) -> Atoms:
+        from dpdata.formats.abacus import stru  # slow to import, and seldom needed
+
         found = stru.get_frame_from_stru(str(path))
         return Atoms(self._atoms.numbers, found["coords"][0], cell=found["cells"][0], pbc=True)
 
@@ -157,6 +158,8 @@ class _Run:
         self, block: Lines, forces: np.ndarray | None, pressure: np.ndarray | None
     ) -> tuple[Atoms, np.ndarray | None, np.ndarray | None]:
         """Read a block of MD_dump, whose labels have more digits than those from the log."""
+        from dpdata.formats.abacus import md
+
         rows = [*filter(None, block), "", ""]
         has_pressure = has(rows, "VIRIAL")
         if len(rows) < len(self._atoms) + (13 if has_pressure else 9):

@@ -9,7 +9,6 @@ import numpy as np
 from ase import Atoms
 from ase.io.espresso import label_to_symbol
 from ase.units import Bohr, GPa, Hartree
-from dpdata.formats.qe.traj import load_param_file
 
 from trainkeel.atoms.readers.log import BrokenFrame, Fault, ReadLog, or_fault, parsing
 from trainkeel.atoms.readers.outputs.steps import (
@@ -57,6 +56,8 @@ def _blocks(path: Path, kind: str) -> Iterator[tuple[str, Lines]]:
 
 def _input_atoms(path: Path, has_cells: bool) -> Atoms:
     """Read the elements, the cell and the conditions from the input."""
+    from dpdata.formats.qe.traj import load_param_file  # slow to import, and seldom needed
+
     problem = f"The input of cp.x, {path.name}, cannot be read"
     with parsing(problem, "Correct it."), warnings.catch_warnings(record=True) as doubts:
         warnings.simplefilter("always")

@@ -4,12 +4,13 @@ import math
 from copy import deepcopy
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trainkeel.atoms.checks import overlaps
 from trainkeel.atoms.graph import Graph
-from trainkeel.atoms.neighbours import NeighbourCache
+from trainkeel.atoms.neighbours import NeighbourCache, Pairs
 from trainkeel.atoms.nn.fast_path import FastPath
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.console import log
@@ -25,9 +26,10 @@ TOLERANCE = 1e-4
 _MARGIN = 10
 #: The steps at which the error is measured. The net changes fastest at the start.
 _EARLY_PROBES, _PROBE_EVERY = (10, 25, 50, 100), 200
-#: A probe takes random frames until it has this many atoms, or costs this many embedding nets.
+#: A probe takes random frames until it has this many atoms, or costs this many embedding nets. Of
+#: a larger frame it takes so many atoms' pairs.
 #: In a frame, the plain path runs a net for each of its elements with each of the model's.
-_PROBE_ATOMS, _PROBE_NETS = 150, 1000
+_PROBE_ATOMS, _PROBE_NETS = 100, 1000
 
 
 class AdaptiveSpline(FastPath):
@@ -47,7 +49,7 @@ class AdaptiveSpline(FastPath):
         if self.disabled or not is_due or not (frames := self._probe_frames(steps_done)):
             return
         device = self.model.offsets.device
-        graphs = [self.model.graph([frame], self.neighbours).to(device) for frame in frames]
+        graphs = [self.model.graph([frame], self._probed_pairs).to(device) for frame in frames]
         plain = _forces(self.model, graphs, None)
         if not plain.isfinite().all():
             return  # the guard deals with that
@@ -79,6 +81,13 @@ class AdaptiveSpline(FastPath):
                 atoms += len(frame)
                 nets += len(set(frame.symbols)) * len(self.model.elements)
         return frames
+
+    def _probed_pairs(self, frame: Frame) -> Pairs:
+        """Keep the pairs of some random atoms, and those of the closest pair's centre."""
+        pairs = self.neighbours(frame)
+        chosen = stream(0, STATISTICS, 1).permutation(len(frame)) < _PROBE_ATOMS
+        chosen[pairs.centre[np.linalg.norm(pairs.vectors(frame), axis=1).argmin()]] = True
+        return pairs.where(chosen[pairs.centre])
 
     @cached_property
     def _closest_frame(self) -> list[Frame]:

@@ -6,13 +6,13 @@ before it, and the forces stay the exact gradient of one smooth energy.
 
 import math
 from copy import deepcopy
-from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from trainkeel.atoms.graph import Graph
+from trainkeel.base import foreach
 from trainkeel.families.deeppot.fast.basis import ORDER
 from trainkeel.families.deeppot.fast.fitting import Folded, fold
 from trainkeel.families.deeppot.fast.layout import Team
@@ -80,23 +80,43 @@ class Table(Spline):
 
 
 class TableOnDemand:
-    """A fast function that builds a table once it has been given enough work to repay that."""
+    """A fast function that turns to a table once a call has given it enough work to repay one."""
 
     def __init__(self, model: DeepPotNetwork) -> None:
         self.model, self._pairs_so_far = model, 0
+        self._table: Table | None = None
+        #: Copies of what went into the table. Empty if none has been tried.
+        self._made_from: list[Tensor] = []
+
+    def restart(self) -> Self:
+        """Count anew, so that equal calls get equal results, but keep a table that still holds."""
+        self._pairs_so_far = 0
+        if not all(map(_is_same, _tabulated(self.model), self._made_from)):
+            self._table, self._made_from = None, []
+        return self
 
     def __call__(self, graph: Graph) -> tuple[Tensor, Tensor] | None:
         pairs, count = len(graph.centre), len(self.model.elements)
         if pairs < _PAIRS_FOR_AN_ELEMENT * count * len(graph.types):
             return None
         self._pairs_so_far += pairs
-        if self._pairs_so_far < _PAIRS_FOR_A_NET * count**2 or self._table is None:
+        if self._pairs_so_far < _PAIRS_FOR_A_NET * count**2:
             return None
-        return self._table(graph)
+        if not self._made_from:
+            self._table = tabulate(self.model, FOR_FILES)
+            self._made_from = foreach.clones(_tabulated(self.model))
+        return self._table(graph) if self._table else None
 
-    @cached_property
-    def _table(self) -> Table | None:
-        return tabulate(self.model, FOR_FILES)
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    return (a.dtype, a.device) == (b.dtype, b.device) and torch.equal(a, b)
+
+
+def _tabulated(model: DeepPotNetwork) -> list[Tensor]:
+    """List what goes into a table and its folds. The other weights are read at each use."""
+    first_layers = [net.layers[0].weight for net in model.fitting]
+    embeddings = [weight for net in model.embedding for weight in net.parameters()]
+    return [*embeddings, *first_layers, model.mean, model.deviation, model.closest]
 
 
 @torch.no_grad()

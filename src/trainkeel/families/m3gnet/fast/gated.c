@@ -68,12 +68,12 @@ INLINE void next(Tile *t, float *start, Int planes) {
     expect(&t->ahead, matrix(start, planes * WIDTH), t->start + TILE, TILE);
 }
 
-/* The short bonds among a tile's. SHORT gives the row that one has in the whole tile. */
+/* The short bonds among a tile's. PLACE gives the row that one has in the whole tile. */
 INLINE Tile short_ones(const Block *b, const Tile *t) {
     Int start = b->shorts_before[t->start];
     return (Tile){t->part, start, b->shorts_before[t->start + t->count] - start, t->sums};
 }
-#define SHORT(i) (b->shorts[s.start + (i)] - t->start)
+#define PLACE(i) (b->shorts[s.start + (i)] - t->start)
 
 /* The row to which a net's output is added: that of the tile's bond, or of its centre. */
 #define TARGET(i) (k == MESSAGES ? b->centre[t->start + (i)] : t->start + (i))
@@ -217,7 +217,7 @@ void forward(const Block *b, float *ends) {
         SCRATCH(both, 2);
         Tile s = short_ones(b, t);
         angle_layer(b, &s, both, x.t);
-        EACH(i, j, &s) AT(e, SHORT(i), j) += product_of(angle_factors(both, i, j));
+        EACH(i, j, &s) AT(e, PLACE(i), j) += product_of(angle_factors(both, i, j));
         net_forward(b, t, BONDS, ends, e, matrix(x.new_e, WIDTH));
         net_forward(b, t, MESSAGES, ends, rows(t, x.new_e, WIDTH), matrix(x.new_v, WIDTH));
     }
@@ -281,7 +281,7 @@ void backward(const Block *b, const Flow *by, const Trail *trail, float *sums) {
         SCRATCH(both, 2);
         Tile s = short_ones(b, t);
         angle_layer(b, &s, both, x.t);
-        EACH(i, j, &s) put(both, i, j, slopes(angle_factors(both, i, j), AT(by_e, SHORT(i), j)));
+        EACH(i, j, &s) put(both, i, j, slopes(angle_factors(both, i, j), AT(by_e, PLACE(i), j)));
         angle_layer_backward(b, &s, both, x.t, by->t);
         if (x.e) continue;
         radial_layer(t, b->layers->embedding, both, x.h);
@@ -363,8 +363,8 @@ INLINE void angles_tangent(const Block *b, Tile *t, const Tangent *g, Matrix e) 
     EACH(i, j, &s) {
         Factors f = angle_factors(both, i, j);
         Triple d = {AT(plane(moved, MAIN), i, j), AT(plane(moved, GATE), i, j), all(0)};
-        Vector y = AT(rows(t, g->by->e, WIDTH), SHORT(i), j);
-        AT(e, SHORT(i), j) += move_of(f, d);
+        Vector y = AT(rows(t, g->by->e, WIDTH), PLACE(i), j);
+        AT(e, PLACE(i), j) += move_of(f, d);
         put(both, i, j, slopes(f, y)), put(moved, i, j, bends(f, y, d));
     }
     angle_layer_backward(b, &s, both, g->moves->t, 0);

@@ -53,9 +53,8 @@ class _Sum(torch.autograd.Function):
     def backward(ctx: Any, y: Tensor) -> tuple[Tensor | None, ...]:
         (p, q, x), same, other = ctx.saved_tensors, ctx.by_order, not ctx.by_order
         sums = (other, y, x, q), (other, x, y, p), (same, q, p, y)
-        pairs = zip(wanted_gradients(ctx), sums, strict=True)
-        return (
-            None,
-            None,
-            *(_Sum.apply(ctx.triplets, *s) if wanted else None for wanted, s in pairs),
+        by_factors = (
+            _Sum.apply(ctx.triplets, *arguments) if is_wanted else None
+            for is_wanted, arguments in zip(wanted_gradients(ctx), sums, strict=True)
         )
+        return None, None, *by_factors

@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from trainkeel.families.seqnn.fast.native import loops
+from trainkeel.kernels.layers import total
 from trainkeel.kernels.library import GROUP
 
 #: For each width. Infinity is one more. Small powers of two keep the rounding errors small.
@@ -45,11 +46,11 @@ class Convolve(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), grad = ctx.saved_tensors, grad.contiguous()
         of_x, of_weight, of_bias = ctx.needs_input_grad
-        return (
-            _convolve(grad, weight.transpose(0, 1).flip(2), None) if of_x else None,
-            _kernel_gradient(x, weight, grad) if of_weight else None,
-            grad.sum((0, 1)) if of_bias else None,
-        )
+        by_x = _convolve(grad, weight.transpose(0, 1).flip(2), None) if of_x else None
+        if not (of_weight or of_bias):
+            return by_x, None, None
+        by_weight, by_bias = _weight_gradients(x, weight, grad)
+        return by_x, by_weight, by_bias if of_bias else None
 
 
 class _Transforms(NamedTuple):
@@ -91,17 +92,19 @@ def _struct(x: Tensor, weight: Tensor) -> tuple[Tensor | int, ...]:
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     outputs, _, width = weight.shape
     with torch.autocast("cpu", enabled=False):  # The loops would read halves as float32.
-        kernel = torch.tensordot(_transforms(width).taps, weight.permute(2, 1, 0), dims=1)
-    kernel = F.pad(kernel, (0, _whole(outputs) - outputs)).contiguous()
+        kernel = _transforms(width).taps @ weight.permute(2, 1, 0).flatten(1)
+    kernel = F.pad(kernel.view(-1, outputs), (0, _whole(outputs) - outputs)).contiguous()
     bias = x.new_zeros(outputs) if bias is None else bias.contiguous()
     out = x.new_empty(*x.shape[:2], outputs)
     loops.run("convolve", _struct(x, weight), kernel, bias, out)
     return out
 
 
-def _kernel_gradient(x: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
+def _weight_gradients(x: Tensor, weight: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
     outputs, inputs, width = weight.shape
-    taps = _transforms(width).taps
-    sums = x.new_zeros(torch.get_num_threads(), len(taps), _whole(inputs), _whole(outputs))
-    loops.run("kernel_gradient", _struct(x, weight), grad, sums)
-    return torch.tensordot(sums.sum(0)[:, :inputs, :outputs].permute(2, 1, 0), taps, dims=1)
+    taps, threads = _transforms(width).taps, torch.get_num_threads()
+    by_kernel = x.new_zeros(threads, len(taps), _whole(inputs), _whole(outputs))
+    by_bias = x.new_zeros(threads, _whole(outputs))
+    loops.run("weight_gradients", _struct(x, weight), grad, by_kernel, by_bias)
+    by_weight = total(by_kernel)[:, :inputs, :outputs].permute(2, 1, 0).contiguous() @ taps
+    return by_weight, total(by_bias)[:outputs]

@@ -10,6 +10,10 @@
 
 typedef uint8_t Bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
 
+/* The last vector of a row overlaps the one before it. */
+#define EACH_VECTOR(j, channels) \
+    for (Int next = 0, j; j = MIN(next, (channels) - LANES), next < (channels); next += LANES)
+
 /* ---- The first convolution and its pool ---- */
 
 typedef struct {
@@ -61,6 +65,32 @@ void look_up_backward(const Lookup *s, const float *grad, float *tables, Int thr
                         own[(t * WORDS + word) * GROUP + c] += grad[at + c];
                     }
             }
+        }
+}
+
+/* ---- The pool of pairs ---- */
+
+/* `x` is (pairs, 2, width). A NaN wins. `second_won` may be null. */
+void pool_pairs(const float *x, Int pairs, Int width, float *out, uint8_t *second_won, Int threads) {
+#pragma omp parallel for num_threads(threads)
+    for (Int i = 0; i < pairs; i++)
+        EACH_VECTOR(j, width) {
+            Vector first = VECTOR(x + 2 * i * width + j), second = VECTOR(x + (2 * i + 1) * width + j);
+            Mask wins = (second > first) | (second != second);
+            VECTOR(out + i * width + j) = where(wins, second, first);
+            if (second_won) *(Bytes *)(second_won + i * width + j) = __builtin_convertvector(wins, Bytes);
+        }
+}
+
+void pool_pairs_backward(const float *grad, Int pairs, Int width, float *out,
+                         const uint8_t *second_won, Int threads) {
+#pragma omp parallel for num_threads(threads)
+    for (Int i = 0; i < pairs; i++)
+        EACH_VECTOR(j, width) {
+            Vector given = VECTOR(grad + i * width + j);
+            Mask wins = __builtin_convertvector(*(Bytes *)(second_won + i * width + j), Mask) != 0;
+            VECTOR(out + 2 * i * width + j) = where(wins, all(0), given);
+            VECTOR(out + (2 * i + 1) * width + j) = where(wins, given, all(0));
         }
 }
 
@@ -147,10 +177,6 @@ typedef struct {
 /* The values at each point, as one matrix of tile x channels after another. */
 INLINE Matrix at_point(Matrix m, Int point, Int rows) { return from(m, point * rows, 0); }
 
-/* The last vector of a row overlaps the one before it. */
-#define EACH_VECTOR(j, channels) \
-    for (Int next = 0, j; j = MIN(next, (channels) - LANES), next < (channels); next += LANES)
-
 /* Transform `count` rows for each group of a tile. Those beyond the sample's ends are zeros. */
 INLINE void to_points(const Conv *c, int points, int count, const float *transform,
                       const float *sample, Int channels, Int first, Matrix out) {
@@ -190,8 +216,9 @@ INLINE void from_points(const Conv *c, int points, int count, Matrix values, con
         }
 }
 
-/* One thread's tiles. With `grad` it adds to the gradient of the kernel, and else fills `out`. */
-INLINE void conv_tiles(Conv c, int points, int count, Int thread, float *kernel, const float *bias,
+/* One thread's tiles. With `grad` it adds to the gradients of the kernel and of the bias, of which
+ * each thread has its own, and else it fills `out`. */
+INLINE void conv_tiles(Conv c, int points, int count, Int thread, float *kernel, float *bias,
                        const float *grad, float *out) {
     Int tile = c.tile, wide = c.output_pitch, tiles = (c.length - 1) / (tile * count) + 1;
     float *own = c.scratch + thread * points * tile * (c.input_pitch + wide);
@@ -205,6 +232,8 @@ INLINE void conv_tiles(Conv c, int points, int count, Int thread, float *kernel,
         if (grad) {
             sample = grad + start * c.outputs;
             to_points(&c, points, count, c.output_transform, sample, c.outputs, first, y);
+            for (Int group = 0; group < tile; group++) /* at the point 1, a group's value is its sum */
+                add_scaled(bias + thread * wide, 1, cell(at_point(y, points > 1, tile), group, 0), wide);
             for (int p = 0; p < points; p++)
                 add_product(at_point(taps, p, c.input_pitch), transposed(at_point(x, p, tile)),
                             at_point(y, p, tile), c.inputs, wide, tile);
@@ -217,18 +246,20 @@ INLINE void conv_tiles(Conv c, int points, int count, Int thread, float *kernel,
     }
 }
 
-static void conv(const Conv *c, float *kernel, const float *bias, const float *grad, float *out) {
+static void conv(const Conv *c, float *kernel, float *bias, const float *grad, float *out) {
 #pragma omp parallel for num_threads(c->threads)
     for (Int thread = 0; thread < c->threads; thread++)
         if (c->width == 5) conv_tiles(*c, 8, 4, thread, kernel, bias, grad, out);
         else conv_tiles(*c, 1, 1, thread, kernel, bias, grad, out);
 }
 
-void convolve(const Conv *c, float *kernel, const float *bias, float *out) {
+void convolve(const Conv *c, float *kernel, float *bias, float *out) {
     conv(c, kernel, bias, 0, out);
 }
 
-void kernel_gradient(const Conv *c, const float *grad, float *sums) { conv(c, sums, 0, grad, 0); }
+void weight_gradients(const Conv *c, const float *grad, float *by_kernel, float *by_bias) {
+    conv(c, by_kernel, by_bias, grad, 0);
+}
 
 /* ---- Attention ---- */
 
@@ -274,8 +305,9 @@ static void softmax(float *row, const float *added, Int length, Int padded) {
     for (Int j = length; j < padded; j++) row[j] = -__builtin_inff();
     Vector most = all(-__builtin_inff()), sums = all(0);
     for (Int j = 0; j < padded; j += LANES) {
-        if (added) VECTOR(row + j) += VECTOR(added + j);
-        most = where(VECTOR(row + j) > most, VECTOR(row + j), most);
+        Vector logit = VECTOR(row + j) + (added ? VECTOR(added + j) : all(0));
+        VECTOR(row + j) = logit;
+        most = where(logit > most, logit, most);
     }
     float largest = most[0], sum = 0;
     for (int j = 1; j < LANES; j++) largest = most[j] > largest ? most[j] : largest;
