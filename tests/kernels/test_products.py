@@ -6,7 +6,7 @@ from trainkeel.kernels import products
 
 @pytest.fixture(autouse=True)
 def on_any_cpu(monkeypatch):
-    monkeypatch.setattr(products, "_is_quicker", lambda: True)
+    monkeypatch.setattr(products, "_is_quicker", lambda *_: True)
     torch.manual_seed(0)
 
 

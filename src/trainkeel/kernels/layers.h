@@ -39,7 +39,15 @@ INLINE void apply(Tile *t, Layer l, Matrix y, Matrix base, Matrix x) {
 /* by_x = base + by_y W, if `by_x` is wanted. */
 INLINE void pull(Tile *t, Layer l, Matrix by_x, Matrix base, Matrix by_y) {
     if (!by_x.start) return;
-    multiply(by_x, base, by_y, matrix(l.weight, l.pitch), t->count, l.inputs, l.outputs, &t->ahead);
+    if (l.inputs >= LANES || l.outputs % LANES) {
+        Matrix weight = matrix(l.weight, l.pitch);
+        multiply(by_x, base, by_y, weight, t->count, l.inputs, l.outputs, &t->ahead);
+        return;
+    }
+    for (Int i = 0; i < t->count; i++) /* so few inputs would leave most of a vector idle */
+        for (Int k = 0; k < l.inputs; k++)
+            *cell(by_x, i, k) = dot(cell(by_y, i, 0), l.kernel + k * l.outputs, l.outputs)
+                + (base.start ? *cell(base, i, k) : 0);
 }
 
 /* Add to the gradient by the weight, if that is wanted. */

@@ -87,15 +87,18 @@ INLINE void copy_square(Matrix to, Matrix source) {
 
 /* Only the source may be transposed. */
 static void copy(Matrix to, Matrix source, Int rows, Int columns) {
+    int is_transposed = source.across != 1 && source.down == 1;
     for (Int i = 0, height; i < rows; i += height) {
         Int j = 0;
-        height = source.across != 1 && source.down == 1 && i + SHORT_LANES <= rows ? SHORT_LANES : 1;
+        height = is_transposed && i + SHORT_LANES <= rows ? SHORT_LANES : 1;
         if (height > 1)
-            for (; j + height <= columns; j += height) copy_square(from(to, i, j), from(source, i, j));
+            for (; j + height <= columns; j += height)
+                copy_square(from(to, i, j), from(source, i, j));
         else if (source.across == 1)
             for (; j + LANES <= columns; j += LANES) AT(to, i, j) = AT(source, i, j);
         for (Int row = i; row < i + height; row++)
-            for (Int rest = j; rest < columns; rest++) *cell(to, row, rest) = *cell(source, row, rest);
+            for (Int rest = j; rest < columns; rest++)
+                *cell(to, row, rest) = *cell(source, row, rest);
     }
 }
 

@@ -1,5 +1,10 @@
-"""Matrix products for AMD's CPUs with AVX-512, where PyTorch's BLAS runs at half their speed."""
+"""Matrix products on a CPU, for two cases in which PyTorch's take twice as long as they need.
 
+Its BLAS leaves AVX-512 unused on AMD's CPUs. And on any CPU, it multiplies one matrix into a stack
+by way of transposed copies of the stack and of its gradient.
+"""
+
+import sys
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,7 +21,7 @@ _LIBRARIES = {dtype: Library(_SOURCE, dtype) for dtype in (torch.float32, torch.
 def product(a: Tensor, b: Tensor) -> Tensor:
     """Compute `a @ b`, where each is a matrix or a stack of them. It has every derivative."""
     library = _LIBRARIES.get(a.dtype)
-    if not (library and a.numel() and b.numel() and _is_quicker() and library.can_take(a)):
+    if not (library and a.numel() and b.numel() and _is_quicker(a, b) and library.can_take(a)):
         return a @ b
     return _Product.apply(a, b, False) if torch.is_grad_enabled() else multiply(a, b, False)
 
@@ -59,9 +64,12 @@ def multiply(a: Tensor, b: Tensor, summed: bool) -> Tensor:
     return out
 
 
+def _is_quicker(a: Tensor, b: Tensor) -> bool:
+    # Elsewhere the loops would have one thread.
+    return sys.platform == "linux" and (a.ndim < b.ndim or _is_amd_with_avx512())
+
+
 @cache
-def _is_quicker() -> bool:
-    """Tell whether this is such a CPU, under Linux. Elsewhere the loops would have one thread."""
-    info = Path("/proc/cpuinfo")
+def _is_amd_with_avx512() -> bool:
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return has_avx512 and info.exists() and "AuthenticAMD" in info.read_text()
+    return has_avx512 and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()

@@ -24,7 +24,7 @@ typedef double Real;
 #define VECTOR(pointer) (*(Vector *)(pointer))
 
 typedef int64_t Int;
-typedef Real Vector __attribute__((vector_size(BYTES * LANES), aligned(BYTES), may_alias));
+typedef Real Vector __attribute__((vector_size(BYTES * LANES), aligned(BYTES)));
 typedef Real Short __attribute__((vector_size(16), aligned(BYTES), may_alias));
 enum { SHORT_LANES = 16 / BYTES };
 

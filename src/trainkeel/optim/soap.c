@@ -41,7 +41,8 @@ static Real *rotate(Weight w, Real *values, int is_back, Real *scratch) {
         Int size = axis->size, rest = w.stack->numbers / size;
         Matrix basis = own(axis, axis->bases, w.place), rows = transposed(matrix(values, rest));
         values = other_half(scratch, values);
-        set_product(matrix(values, size), rows, is_back ? transposed(basis) : basis, rest, size, size);
+        if (is_back) basis = transposed(basis);
+        set_product(matrix(values, size), rows, basis, rest, size, size);
     }
     return values;
 }
@@ -65,8 +66,10 @@ static void update(Weight w, const Settings *s, Real *scratch) {
 }
 
 /* `scratch` is (threads, 3, ROOM). Neither a weight nor a covariance is larger than ROOM. */
-void update_weights(const Weight *weights, Int count, const Settings *s, Real *scratch, Int threads) {
+void update_weights(const Weight *weights, Int count, const Settings *s, Real *scratch,
+                    Int threads) {
 #pragma omp parallel for num_threads(threads)
     for (Int thread = 0; thread < threads; thread++)
-        for (Int i = thread; i < count; i += threads) update(weights[i], s, scratch + thread * 3 * ROOM);
+        for (Int i = thread; i < count; i += threads)
+            update(weights[i], s, scratch + thread * 3 * ROOM);
 }

@@ -44,7 +44,7 @@ class M3GNet(Potential):
 
     config: M3GNetConfig
     scale: Tensor  # of the atomic energies, in eV
-    pairs_in_cache = 8000
+    batch_atoms = 512
 
     def __init__(self, config: M3GNetConfig | Tree) -> None:
         config = parse(M3GNetConfig, config, "model")
@@ -58,6 +58,11 @@ class M3GNet(Potential):
     def hops(self) -> int:  # type: ignore[override]
         """Each block passes the atoms' features on by one bond."""
         return self.config.blocks
+
+    @property
+    def pairs_in_cache(self) -> int:  # type: ignore[override]
+        """The loops in C keep their own tiles in the cache, so for them this only saves memory."""
+        return 16000 if self.shortcuts and self.trunk.is_fused() else 8000
 
     def graph(self, frames: Sequence[Frame], neighbours: Neighbours | None = None) -> Graph:
         graph, cutoff = super().graph(frames, neighbours), self.config.threebody_cutoff

@@ -63,7 +63,8 @@ void add_sums(const Pairs *all, double *sums) {
     for (Int i = 0; i < all->count; i++) {
         Pair p = pair(all, i);
         for (int c = 0; c < 4; c++)
-            for (int k = 0; k < ORDER; k++) sums[p.start + c * p.stride + k] += p.row[c] * p.basis[k];
+            for (int k = 0; k < ORDER; k++)
+                sums[p.start + c * p.stride + k] += p.row[c] * p.basis[k];
     }
 }
 
@@ -89,7 +90,8 @@ void push(const Pairs *all, const double *moves, double *moved) {
         Pair p = pair(all, i);
         const double *move = moves + 3 * i;
         double along = dot(move, p.unit, 3), row_move[4] = {along * p.radial_slope};
-        for (int c = 0; c < 3; c++) row_move[c + 1] = move[c] * p.h + along * p.h_slope * p.vector[c];
+        for (int c = 0; c < 3; c++)
+            row_move[c + 1] = move[c] * p.h + along * p.h_slope * p.vector[c];
         for (int c = 0; c < 4; c++)
             for (int k = 0; k < ORDER; k++)
                 moved[p.start + c * p.stride + k] +=

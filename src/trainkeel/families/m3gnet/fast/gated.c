@@ -35,7 +35,8 @@ typedef struct { float *ends, *new_e, *actives[2]; } Trail;
 
 /* ---- Tiles ---- */
 
-#define EACH(i, j, t) for (Int i = 0; i < (t)->count; i++) for (Int j = 0; j < WIDTH; j += LANES)
+#define EACH(i, j, t) \
+    for (Int i = 0; i < (t)->count; i++) PRAGMA(GCC unroll 4) for (Int j = 0; j < WIDTH; j += LANES)
 #define EACH_HALF(half) for (Int half = 0; half < 2; half++)
 #define SCRATCH(name, planes) \
     _Alignas(64) float name##_[TILE * (planes) * WIDTH]; \
@@ -154,7 +155,8 @@ INLINE void first_layer(const Block *b, Tile *t, Int k, Int half, Matrix out, Ma
     Matrix centres = ends_of(ends, CENTRE, k, half), neighbours = ends_of(ends, NEIGHBOUR, k, half);
     EACH(i, j, t)
         AT(out, i, j) = AT(centres, b->centre[t->start + i], j)
-            + AT(neighbours, b->neighbour[t->start + i], j) + (bias.start ? AT(bias, 0, j) : all(0));
+            + AT(neighbours, b->neighbour[t->start + i], j)
+            + (bias.start ? AT(bias, 0, j) : all(0));
     apply(t, first(b->layers->nets + k, half, BOND), out, out, e);
 }
 
@@ -270,7 +272,8 @@ void backward(const Block *b, const Flow *by, const Trail *trail, float *sums) {
     const Flow x = b->values;
     EACH_BONDS(t, sums) {
         for (Int k = 1; k >= 0; k--)
-            next(t, x.states[k], PLANES), next(t, by->states[k], PLANES), next(t, trail->actives[k], 2);
+            next(t, x.states[k], PLANES), next(t, by->states[k], PLANES),
+                next(t, trail->actives[k], 2);
         next(t, by->new_e, 1), next(t, trail->new_e, 1), next(t, by->e, 1);
         if (sums) next(t, x.new_e, 1), next(t, b->angled, 1);
         Matrix by_new_e = rows(t, trail->new_e, WIDTH), by_e = rows(t, by->e, WIDTH);

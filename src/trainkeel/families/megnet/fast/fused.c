@@ -75,7 +75,7 @@ static Features message_passing(Tape *tape, const Graph *g, const Block *b, Feat
 
 /* ---- Set2Set ---- */
 
-/* One round: from the LSTM's gates to q, and then by attention to the result, q and what it read. */
+/* One round, from the LSTM's gates to q, then attention. The result is q and what it read. */
 typedef struct { Node memory, gates, result; Int *frame; float *copies, *weights; } Round;
 
 INLINE float hard_sigmoid(float x) { return x < -2.5f ? 0 : x > 2.5f ? 1 : 0.2f * x + 0.5f; }
@@ -98,7 +98,8 @@ static void attend(const Round *r) {
         for (Int i = start; i < end; i++) weights[i] /= total;
         for (Int j = 0; j < width; j += LANES) {
             Vector read = {0};
-            for (Int i = start; i < end; i++) read += weights[i] * VECTOR(value_of(r->memory, i) + j);
+            for (Int i = start; i < end; i++)
+                read += weights[i] * VECTOR(value_of(r->memory, i) + j);
             VECTOR(q + width + j) = read;
         }
     }

@@ -23,7 +23,7 @@ typedef struct Memory { struct Memory *earlier; Int to_clear; } Memory;
 struct Tape {
     Int threads, keeps, size; /* `keeps` what the gradient needs; `size` is that of the kernels */
     float *sums;              /* (threads, size), in the backward pass */
-    float *spare;             /* (threads - 1, 2, room): what the other threads add to shared rows */
+    float *spare;             /* (threads - 1, 2, room): what other threads add to shared rows */
     Int room;
     Record *last;
     Memory *memory;
@@ -175,7 +175,8 @@ static void net_forward(const Tape *tape, const Net *net) {
             EACH_TERM(step, n)
                 for (Int i = 0; i < t->count; i++) {
                     Term term = step->terms[n];
-                    add_scaled(cell(y, i, 0), 1, value_of(term.node, row_in(term, t->start + i)), outputs);
+                    const float *added = value_of(term.node, row_in(term, t->start + i));
+                    add_scaled(cell(y, i, 0), 1, added, outputs);
                 }
             if (step->is_activated)
                 for (Int j = 0; j < t->count * outputs; j += LANES)
@@ -199,7 +200,7 @@ static void net_backward(Tape *tape, void *recorded) {
             expect(&t->ahead, matrix(net->steps[k].kept, net->steps[k].layer.outputs),
                    t->start + TILE, TILE);
         Matrix by_y = matrix(scratch[(net->depth - 1) % 2], net->result.width);
-        memcpy(by_y.start, gradient_of(net->result, t->start), t->count * by_y.down * sizeof(float));
+        copy(by_y, rows(t, net->result.gradient, by_y.down), t->count, by_y.down);
         for (Int i = 0; net->groups.of_row && i < t->count; i++)
             add_scaled(cell(by_y, i, 0), net->groups.shares[t->start + i],
                        gradient_of(net->means, net->groups.of_row[t->start + i]), by_y.down);
@@ -218,9 +219,11 @@ static void net_backward(Tape *tape, void *recorded) {
                                cell(by_y, i, 0), layer.outputs);
             }
             float *spare = scratch[(k + 1) % 2];
-            learn(t, layer, k ? rows(t, step[-1].kept, layer.inputs) : net_input(net, t, spare), by_y);
+            Matrix x = k ? rows(t, step[-1].kept, layer.inputs) : net_input(net, t, spare);
+            learn(t, layer, x, by_y);
             learn_bias(t, layer, by_y);
-            Matrix by_x = k ? matrix(spare, layer.inputs) : rows(t, net->input.gradient, layer.inputs);
+            Matrix by_x =
+                k ? matrix(spare, layer.inputs) : rows(t, net->input.gradient, layer.inputs);
             pull(t, layer, by_x, k ? NONE : by_x, by_y);
             by_y = by_x;
         }

@@ -71,26 +71,29 @@ void look_up_backward(const Lookup *s, const float *grad, float *tables, Int thr
 /* ---- The pool of pairs ---- */
 
 /* `x` is (pairs, 2, width). A NaN wins. `second_won` may be null. */
-void pool_pairs(const float *x, Int pairs, Int width, float *out, uint8_t *second_won, Int threads) {
+void pool_pairs(const float *x, Int pairs, Int width, float *out, uint8_t *second_won,
+                Int threads) {
 #pragma omp parallel for num_threads(threads)
     for (Int i = 0; i < pairs; i++)
         EACH_VECTOR(j, width) {
-            Vector first = VECTOR(x + 2 * i * width + j), second = VECTOR(x + (2 * i + 1) * width + j);
+            const float *both = x + 2 * i * width + j;
+            Vector first = VECTOR(both), second = VECTOR(both + width);
             Mask wins = (second > first) | (second != second);
             VECTOR(out + i * width + j) = where(wins, second, first);
-            if (second_won) *(Bytes *)(second_won + i * width + j) = __builtin_convertvector(wins, Bytes);
+            if (second_won)
+                *(Bytes *)(second_won + i * width + j) = __builtin_convertvector(wins, Bytes);
         }
 }
 
-void pool_pairs_backward(const float *grad, Int pairs, Int width, float *out,
-                         const uint8_t *second_won, Int threads) {
+void pool_pairs_backward(const float *restrict grad, Int pairs, Int width, float *restrict out,
+                         const uint8_t *restrict second_won, Int threads) {
 #pragma omp parallel for num_threads(threads)
     for (Int i = 0; i < pairs; i++)
-        EACH_VECTOR(j, width) {
-            Vector given = VECTOR(grad + i * width + j);
-            Mask wins = __builtin_convertvector(*(Bytes *)(second_won + i * width + j), Mask) != 0;
-            VECTOR(out + 2 * i * width + j) = where(wins, all(0), given);
-            VECTOR(out + (2 * i + 1) * width + j) = where(wins, given, all(0));
+#pragma omp simd
+        for (Int j = 0; j < width; j++) {
+            float given = grad[i * width + j];
+            out[2 * i * width + j] = second_won[i * width + j] ? 0 : given;
+            out[(2 * i + 1) * width + j] = second_won[i * width + j] ? given : 0;
         }
 }
 
@@ -160,7 +163,8 @@ void norm_backward(const Norm *s, const float *columns, float *grad) {
     const float *offset = scale + n.width, *tilt = offset + n.width;
     EACH_ROW(n, i)
         for (Int j = 0, at = i * n.width; j < n.width; j += LANES, at += LANES) {
-            Vector shared = VECTOR(offset + j) + (VECTOR(n.x + at) - VECTOR(mean + j)) * VECTOR(tilt + j);
+            Vector centred = VECTOR(n.x + at) - VECTOR(mean + j);
+            Vector shared = VECTOR(offset + j) + centred * VECTOR(tilt + j);
             VECTOR(grad + at) = (VECTOR(grad + at) - shared) * VECTOR(scale + j);
         }
 }
@@ -232,8 +236,9 @@ INLINE void conv_tiles(Conv c, int points, int count, Int thread, float *kernel,
         if (grad) {
             sample = grad + start * c.outputs;
             to_points(&c, points, count, c.output_transform, sample, c.outputs, first, y);
-            for (Int group = 0; group < tile; group++) /* at the point 1, a group's value is its sum */
-                add_scaled(bias + thread * wide, 1, cell(at_point(y, points > 1, tile), group, 0), wide);
+            Matrix sums = at_point(y, points > 1, tile); /* at the point 1, a value is the sum */
+            for (Int group = 0; group < tile; group++)
+                add_scaled(bias + thread * wide, 1, cell(sums, group, 0), wide);
             for (int p = 0; p < points; p++)
                 add_product(at_point(taps, p, c.input_pitch), transposed(at_point(x, p, tile)),
                             at_point(y, p, tile), c.inputs, wide, tile);
@@ -375,7 +380,8 @@ void attend_backward(const Attention *a, const Backward *b) {
             memset(cell(t.band, i, 0), 0, tile * sizeof(float));
             memset(cell(t.band, i, keys), 0, tile * sizeof(float));
             for (Int j = 0; j < keys; j += LANES)
-                VECTOR(band + j) = VECTOR(grad + j) = (VECTOR(grad + j) - shared) * VECTOR(weights + j);
+                VECTOR(band + j) = VECTOR(grad + j) =
+                    (VECTOR(grad + j) - shared) * VECTOR(weights + j);
         }
         drop(a, t, t.weights);
         Matrix grad_v_t = matrix(b->grad_v_t + task * values * pitch, pitch);
