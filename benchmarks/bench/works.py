@@ -83,7 +83,7 @@ WORKS = (
             larger=Size(batch_size=1, warm_up=2, steps=4, predictions=2, own_steps=20),
             profiled_steps=20,
         ),
-        Accuracy("force_rmse", "eV/Å", (DEEPMD_TF,), 1, 2000, validate_every=250, our_steps=300),
+        Accuracy("force_rmse", "eV/Å", (DEEPMD_TF,), 1, 1000, validate_every=125, our_steps=300),
     ),
     Work(
         "silicon",
@@ -96,7 +96,7 @@ WORKS = (
             larger=Size(batch_size=1, warm_up=4, steps=8, predictions=3),
             profiled_steps=27,
         ),
-        Accuracy("force_mae", "eV/Å", (M3GNET, MATGL), 8, 324, validate_every=54, our_steps=300),
+        Accuracy("force_mae", "eV/Å", (M3GNET, MATGL), 8, 162, validate_every=27, our_steps=300),
     ),
     Work(
         "crystals",
@@ -108,7 +108,7 @@ WORKS = (
             larger=Size(batch_size=32, warm_up=4, steps=12, predictions=3),
             profiled_steps=11,
         ),
-        Accuracy("mae", "eV", (MEGNET, MATGL), 32, 2700, validate_every=54, our_steps=1000),
+        Accuracy("mae", "eV", (MEGNET, MATGL), 32, 1350, validate_every=54, our_steps=1000),
     ),
     Work(
         "genome",
@@ -127,7 +127,7 @@ WORKS = (
         "m3gnet",
         inputs.acetylacetone,
         None,
-        Accuracy("force_mae", "eV/Å", (M3GNET, MATGL), 8, 2520, validate_every=315, our_steps=1000),
+        Accuracy("force_mae", "eV/Å", (M3GNET, MATGL), 8, 945, validate_every=105, our_steps=1000),
     ),
 )
 
