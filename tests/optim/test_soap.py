@@ -180,3 +180,14 @@ def test_autograd_knows_that_a_step_has_changed_the_weights():
     SOAP([weight]).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_the_state_of_a_model_of_other_sizes_is_an_error():
+    small, large = (torch.nn.Linear(n, n) for n in (4, 64))
+    optimizers = [SOAP(model.parameters()) for model in (small, large)]
+    for model in (small, large):
+        model(torch.ones(model.in_features)).sum().backward()
+    optimizers[0].step()
+    optimizers[1].load_state_dict(optimizers[0].state_dict())
+    with pytest.raises(RuntimeError, match="invalid for input of size"):
+        optimizers[1].step()

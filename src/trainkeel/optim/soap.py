@@ -11,6 +11,7 @@ import math
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from operator import is_
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -119,10 +120,13 @@ class _Stack:
         self._views = list(zip(*(tensor.unbind() for tensor in joined), strict=True))
         for state, views in zip(states, self._views, strict=True):
             _set_tensors(state, views)
+
+    @cached_property
+    def packed(self) -> array:
+        """The stack as soap.c's `Stack`."""
         pairs = zip(self.covariances, self.bases, strict=True)
-        sizes = [field for pair in pairs for field in (pair[0].shape[1], *pair)]
-        #: soap.c's `Stack`.
-        self.packed = struct([weights[0].numel(), len(self.bases), self.mean, self.square, *sizes])
+        axes = [field for pair in pairs for field in (pair[0].shape[1], *pair)]
+        return struct([self.mean.shape[1], len(self.bases), self.mean, self.square, *axes])
 
     def holds(self, states: list[dict[str, Any]]) -> bool:
         """Tell whether these states are still views of the stack. A rollback may replace them."""
@@ -137,9 +141,11 @@ class _Stack:
 
     def suits_loops(self) -> bool:
         """Tell whether soap.c can update these weights."""
-        loops = _LOOPS.get(self.mean.dtype)
-        is_small = loops and 0 < self.mean.shape[1] <= _ROOM and loops.can_take(self.mean)
-        return bool(is_small) and all(weight.is_contiguous() for weight in self.weights)
+        loops, size = _LOOPS.get(self.mean.dtype), self.mean.shape[1]
+        if not (loops and 0 < size <= _ROOM and loops.can_take(self.mean)):
+            return False
+        # The state of another model can be loaded, and C would not notice its other sizes.
+        return size == self.weights[0].numel() and all(map(Tensor.is_contiguous, self.weights))
 
     def gradients(self) -> Tensor:
         """Join the gradients: (n_weights, n_numbers)."""
@@ -205,7 +211,8 @@ def _update_in_c(stacks: list[_Stack], settings: _Settings) -> None:
     fields: list[Field] = []
     for stack in stacks:
         for place, weight in enumerate(stack.weights):
-            fields += stack.packed, place, weight, weight.grad.to_dense().contiguous()  # type: ignore[union-attr]
+            gradient = weight.grad.to_dense()  # type: ignore[union-attr]
+            fields += stack.packed, place, weight, gradient.to(weight.dtype).contiguous()
     weights = [weight for stack in stacks for weight in stack.weights]
     threads = min(torch.get_num_threads(), len(weights))
     scratch, loops = weights[0].new_empty(threads, 3, _ROOM), _LOOPS[weights[0].dtype]
