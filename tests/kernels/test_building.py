@@ -10,12 +10,14 @@ from trainkeel.kernels.building import build_library
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
 
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
-def test_without_a_compiler_it_says_so(compiler, monkeypatch, caplog):
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", 'cc "'])
+def test_without_a_compiler_it_says_so_once(compiler, monkeypatch, caplog):
     monkeypatch.setenv("CC", compiler)
+    building._say_once.cache_clear()
     with caplog.at_level(logging.INFO, "trainkeel"):
-        assert build_library(Path(building.__file__).with_name("layers.c")) is None
-    assert "Install a C compiler" in caplog.text
+        for name in ("layers.c", "products.c"):
+            assert build_library(Path(building.__file__).with_name(name)) is None
+    assert caplog.text.count("Install a C compiler") == 1
 
 
 def test_the_cache_follows_the_source_and_is_never_needed(tmp_path, monkeypatch):

@@ -191,3 +191,19 @@ def test_the_state_of_a_model_of_other_sizes_is_an_error():
     optimizers[1].load_state_dict(optimizers[0].state_dict())
     with pytest.raises(RuntimeError, match="invalid for input of size"):
         optimizers[1].step()
+
+
+@pytest.mark.parametrize("before", [torch.float32, torch.float64])
+@pytest.mark.parametrize("after", [torch.float32, torch.float64])
+def test_the_state_follows_a_model_to_another_type(before, after):
+    def train(*dtypes):
+        torch.manual_seed(0)
+        model, inputs = torch.nn.Linear(8, 8), torch.randn(32, 8)
+        optimizer = SOAP(model.parameters())
+        for dtype in dtypes * 4:
+            optimizer.zero_grad()
+            model.to(dtype)(inputs.to(dtype)).square().mean().backward()
+            optimizer.step()
+        return model.weight.double()
+
+    assert (train(before, after) - train(torch.float64, torch.float64)).abs().max() < 1e-4

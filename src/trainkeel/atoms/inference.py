@@ -15,9 +15,11 @@ class Evaluator:
     Unless `exact` is set, it uses the model's fast form for inference, such as a table.
     """
 
+    @torch.inference_mode(False)
     def __init__(self, model: Potential, exact: bool = False) -> None:
         self.model, self.fast_function = (model, None) if exact else model.for_inference()
 
+    @torch.inference_mode(False)  # forces need autograd
     @torch.no_grad()
     def __call__(self, frame: Frame, neighbours: Neighbours) -> dict[str, np.ndarray]:
         """Return what `Potential.predict` does, for one structure."""

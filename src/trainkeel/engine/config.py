@@ -99,7 +99,7 @@ class TrainConfig(Section):
     mixed_precision: Literal["bfloat16", "float16"] | None = None
     """Run the model's matrix products in half precision. `float16` also scales the loss."""
     fast_path: bool = True
-    """Use the model's fast path, which checks itself against the plain one."""
+    """Use the model's fast path. The plain one is slower, and is its reference."""
     compile: bool | None = None
     """Compile the model, if it supports that. By default this is done if the run is long enough
     to gain from it."""

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import uuid
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from trainkeel.base.caching import cache_folder
@@ -22,14 +23,15 @@ _HEADERS = Path(__file__).parent
 
 def build_library(source: Path, **macros: int) -> ctypes.CDLL | None:
     """Build a C file for this CPU, cache it and load it. Return None if it cannot be built."""
-    command = [*shlex.split(os.environ.get("CC") or "cc"), "-O3", "-ffp-contract=fast", "-fPIC"]
-    command += ["-fno-math-errno"]  # or no square root would be vectorised
-    command += ["-march=native" if platform.machine() == "x86_64" else "-mcpu=native"]
+    flags = ["-O3", "-ffp-contract=fast", "-fPIC"]
+    flags += ["-fno-math-errno"]  # or no square root would be vectorised
+    flags += ["-march=native" if platform.machine() == "x86_64" else "-mcpu=native"]
     if sys.platform == "linux":
-        command.append("-fopenmp")
-    command += [f"-D{name}={value}" for name, value in macros.items()]
+        flags.append("-fopenmp")
+    flags += [f"-D{name}={value}" for name, value in macros.items()]
     headers = sorted({*_HEADERS.glob("*.h"), *source.parent.glob("*.h")})
     try:
+        command = [*shlex.split(os.environ.get("CC") or "cc"), *flags]
         # The compiler's own macros name its version and the CPU, which differ across a cluster.
         target = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
         key = hashlib.sha256(repr((command, sorted(target.splitlines()))).encode())
@@ -50,13 +52,18 @@ def build_library(source: Path, **macros: int) -> ctypes.CDLL | None:
                 _store(checksum, hashlib.sha256(content).digest())
                 return ctypes.CDLL(str(cached))
             return ctypes.CDLL(str(built))
-    except OSError as error:
-        log.info(
-            "The fused CPU kernel could not be built (%s), so PyTorch's slower operations are "
-            "used. Install a C compiler, or name one in CC.",
-            error,
-        )
+    except (OSError, ValueError) as error:
+        _say_once(str(error))
         return None
+
+
+@cache
+def _say_once(cause: str) -> None:
+    log.info(
+        "The fused CPU kernels could not be built (%s), so PyTorch's slower operations are used. "
+        "Install a C compiler, or name one in CC.",
+        cause,
+    )
 
 
 def _store(path: Path, content: bytes) -> None:

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
-from trainkeel.kernels.library import GROUP, Library, struct
+from trainkeel.kernels.library import GROUP, Library, last_derivative, struct
 
 _LIBRARY = Library(Path(__file__).with_suffix(".c"))
 ROWS_PER_THREAD = 192
@@ -71,7 +70,7 @@ class _Kernels(torch.autograd.Function):
         return packed._kernels.detach()
 
     @staticmethod
-    @once_differentiable
+    @last_derivative
     def backward(ctx: Any, sums: Tensor) -> tuple[Tensor | None, ...]:
         packed, flat = ctx.packed, sums.new_empty(sums.shape)
         _LIBRARY.run("transpose_gradients", packed.table, packed._count, sums.contiguous(), flat)

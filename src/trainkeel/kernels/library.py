@@ -2,10 +2,10 @@
 
 import ctypes
 from array import array
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,9 +14,13 @@ from trainkeel.kernels.building import build_library
 
 #: The floats in the widest vector that a kernel may use.
 GROUP = 16
+NO_DERIVATIVE = (
+    "the fast path has no such derivative. Set the model's `shortcuts`, or SeqNN's `fast`, to False"
+)
 
 #: In C each is a pointer or a 64-bit integer. None is a null pointer.
 Field = Tensor | array | int | None
+T = TypeVar("T")
 
 
 def is_traced() -> bool:
@@ -60,6 +64,21 @@ class Library:
     @cached_property
     def _built(self) -> ctypes.CDLL | None:
         return build_library(self._source, BYTES=self._dtype.itemsize, **self._macros)
+
+
+def last_derivative(backward: Callable[..., T]) -> Callable[..., T]:
+    """Mark a `backward` that has no derivative of its own, and refuse a pass that wants one.
+
+    With PyTorch's `once_differentiable`, `autograd.grad` leaves such terms out in silence.
+    """
+
+    @wraps(backward)
+    def checked(*arguments: Any) -> T:
+        if torch.is_grad_enabled():
+            raise NotImplementedError(NO_DERIVATIVE)
+        return backward(*arguments)
+
+    return checked
 
 
 def wanted_gradients(ctx: Any) -> list[bool]:

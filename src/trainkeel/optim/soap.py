@@ -130,6 +130,8 @@ class _Stack:
 
     def holds(self, states: list[dict[str, Any]]) -> bool:
         """Tell whether these states are still views of the stack. A rollback may replace them."""
+        if (self.mean.dtype, self.mean.device) != (self.weights[0].dtype, self.weights[0].device):
+            return False
         pairs = zip(states, self._views, strict=True)
         return all(all(map(is_, _tensors_of(state), views)) for state, views in pairs)
 

@@ -25,6 +25,11 @@ class Model(nn.Module):
         self.config = config
         self.record = Record()
 
+    def has_hooks(self) -> bool:
+        """Tell whether a part has a forward hook, as pruning adds. Fast paths would pass it by."""
+        parts = (part for part in self.modules() if part is not self)
+        return any(part._forward_pre_hooks or part._forward_hooks for part in parts)
+
 
 M = TypeVar("M", bound=Model, covariant=True)
 

@@ -42,6 +42,7 @@ def load(model: ModelPath, *, params: ModelPath | None = None) -> Model:
     return open_model(model, params).model
 
 
+@torch.inference_mode(False)  # or no derivative could be taken through the weights
 def open_model(
     model: ModelPath,
     params: ModelPath | None = None,

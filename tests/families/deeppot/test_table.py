@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import torch
@@ -101,6 +103,8 @@ def test_a_table_serves_later_calls_until_a_weight_changes(alloy_run, alloy_file
             for is_fast in (True, False)
         )
         assert fast == pytest.approx(plain, abs=1e-6)
+        model.fitting[0] = deepcopy(model.fitting[0])
+        model.fitting[0].layers[-1].weight.data *= 1.1
 
 
 @pytest.mark.parametrize(

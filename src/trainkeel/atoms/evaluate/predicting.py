@@ -82,7 +82,7 @@ def _predictions(
         undetermined += partial
         left_out, no_energy = ({Origin(f.file, f.index) for f in fs} for fs in (errors, partial))
         usable = [sample for sample in batch if sample.frame.origin not in left_out]
-        with model.using(fast, model.shortcuts):
+        with model.using(fast, model.shortcuts and config.train.fast_path):
             predicted = model.predict([sample.frame for sample in usable]) if usable else []
         for sample, outputs in zip(usable, predicted, strict=True):
             frame = sample.frame

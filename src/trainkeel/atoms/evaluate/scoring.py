@@ -35,7 +35,8 @@ def score(
     columns = _output_columns(model.config.target_names, sources, config)
     frames, left_out = _testable(_read(sources, config, model), loaded, config, request.split)
 
-    with model.using(model.for_prediction() if config.train.fast_path else None, model.shortcuts):
+    fast = model.for_prediction() if config.train.fast_path else None
+    with model.using(fast, model.shortcuts and config.train.fast_path):
         errors = compute_errors(model, frames, config.loss, columns, config.data.keys.targets)
     everything = np.arange(len(frames))
     was_trained = np.isin(everything, matching.parts_in(model.record, frames).get("train", ()))

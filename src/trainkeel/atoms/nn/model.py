@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from threading import RLock
 from typing import Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -22,6 +24,8 @@ from trainkeel.registry.models import build
 
 #: Finds the pairs of a frame.
 Neighbours = Callable[[Frame], Pairs]
+#: Threads that share a model take turns. As an attribute, a lock would stop it from being copied.
+_LOCKS: "WeakKeyDictionary[AtomicModel, RLock]" = WeakKeyDictionary()
 
 
 @contextmanager
@@ -67,12 +71,17 @@ class AtomicModel(Model):
     @contextmanager
     def using(self, fast_path: FastFunction | None, shortcuts: bool = True) -> Iterator[None]:
         """Use a fast function within this context. Outside it, nothing is approximated."""
-        before = self._fast_path, self.shortcuts
-        self._fast_path, self.shortcuts = fast_path, shortcuts
-        try:
-            yield
-        finally:
-            self._fast_path, self.shortcuts = before
+        with _LOCKS.setdefault(self, RLock()):
+            before = self._fast_path, self.shortcuts
+            self._fast_path, self.shortcuts = fast_path, shortcuts
+            try:
+                yield
+            finally:
+                self._fast_path, self.shortcuts = before
+
+    def takes_shortcuts(self) -> bool:
+        """Tell whether this pass may use forms that read a layer's weights without calling it."""
+        return self.shortcuts and not self.has_hooks()
 
     def graph(self, frames: Sequence[Frame], neighbours: Neighbours | None = None) -> Graph:
         """Build the model's input for a batch, on the CPU. By default the pairs are found anew."""
@@ -135,6 +144,7 @@ class AtomicModel(Model):
         """Build the graph of a batch, and return the outputs of `forward` on the model's device."""
         return self(self.graph(frames, neighbours).to(self.offsets.device))
 
+    @torch.inference_mode(False)  # forces need autograd
     @torch.no_grad()
     def predict(self, frames: Sequence[Frame]) -> list[dict[str, np.ndarray]]:
         """Run the model on a batch, and return the outputs of `forward` for each frame."""

@@ -183,7 +183,7 @@ class Potential(AtomicModel):
                 lambda vectors: self.atomic_energies(replace(graph, vectors=vectors)) * counted,
                 graph.vectors,
             )
-        fast = self._fast_path(graph) if self._fast_path else None
+        fast = self._fast_path(graph) if self._fast_path and not self.has_hooks() else None
         return fast or self.energies_and_gradient(graph)
 
     def initialise(self, train: Structures, neighbours: NeighbourCache, seed: int) -> None:

@@ -18,6 +18,7 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import silu
 
 from trainkeel.atoms.nn.layers import Activation, Stack, dense, full_precision
 from trainkeel.atoms.nn.periodic_table import element_table
@@ -36,10 +37,10 @@ _RADIAL_GAIN = 5
 class Gated(nn.Module):
     """The gated net φ(x) = main(x) gate(x). Both have the same `widths`; the gate ends in 0..1."""
 
-    def __init__(self, widths: Sequence[int], last: Activation = swish, bias: bool = True) -> None:
+    def __init__(self, widths: Sequence[int], last: Activation = silu, bias: bool = True) -> None:
         super().__init__()
-        self.main = Stack(widths, swish, last, bias)
-        self.gate = Stack(widths, swish, torch.sigmoid, bias)
+        self.main = Stack(widths, silu, last, bias)
+        self.gate = Stack(widths, silu, torch.sigmoid, bias)
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Map (..., widths[0]) to (..., widths[-1])."""
@@ -63,7 +64,7 @@ class Gated(nn.Module):
             weights = torch.stack([layer.weight for layer in self.layers(depth)])
             biases = torch.stack([layer.bias for layer in self.layers(depth)])
             branches = torch.baddbmm(biases[:, None], swish(branches), weights.mT)
-        if self.main.last is swish:
+        if self.main.last is silu:
             return gate(branches)
         values, gates = branches.unbind()
         return self.main.last(values) * gates.sigmoid()
@@ -93,7 +94,7 @@ class Block(nn.Module):
         ends = links.centres.spread(v), links.neighbours.spread(v)
         e = e + links.short.sum(self.angle_update(t))
         e = e + self.bond_update(torch.cat([*ends, e], dim=1)) * self.bond_weight(h)
-        messages = self.atom_update(torch.cat([*ends, e], dim=1)) * swish(self.atom_weight(h))
+        messages = self.atom_update(torch.cat([*ends, e], dim=1)) * silu(self.atom_weight(h))
         return v + links.centres.sum(messages.to(v)), e
 
     def joined(
@@ -160,7 +161,7 @@ class Trunk(nn.Module):
         if shortcuts and self.is_fused():
             return self._fused(v, h, links, angles)
         with full_precision(v):
-            e = swish(self.bonds(h))
+            e = (swish if shortcuts else silu)(self.bonds(h))
         if shortcuts:
             for block, *scales in zip(self.blocks, *self._scales(h), strict=True):
                 v, e = block.joined(v, e, scales, links, angles)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import silu
 
 from trainkeel.atoms.folding import translation_classes
 from trainkeel.atoms.graph import Graph
@@ -21,7 +22,6 @@ from trainkeel.atoms.segments import Segments
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.settings import Tree, parse
 from trainkeel.families.m3gnet.config import M3GNetConfig
-from trainkeel.families.m3gnet.fast.activations import swish
 from trainkeel.families.m3gnet.graph import AngleGraph, FoldedGraph, fold, mark_short_bonds
 from trainkeel.families.m3gnet.layers import Gated, Trunk
 
@@ -71,13 +71,15 @@ class M3GNet(Potential):
         return folded or mark_short_bonds(graph, cutoff)
 
     def atomic_energies(self, graph: Graph) -> Tensor:
-        atoms = self.trunk(graph, self.shortcuts)
+        shortcuts = self.takes_shortcuts()
+        atoms = self.trunk(graph, shortcuts)
         with full_precision(atoms):
-            energies = self.readout.joined(atoms) if self.shortcuts else self.readout(atoms)
+            energies = self.readout.joined(atoms) if shortcuts else self.readout(atoms)
         return energies.squeeze(1).double() * self.scale
 
     def bytes_per_pair(self) -> int:
-        kept = _KEPT_BY_KERNEL if self.shortcuts and self.trunk.is_fused() else _KEPT_BY_AUTOGRAD
+        is_fused = self.takes_shortcuts() and self.trunk.is_fused()
+        kept = _KEPT_BY_KERNEL if is_fused else _KEPT_BY_AUTOGRAD
         return kept * self.config.blocks * self.config.width * self.trunk.bonds.weight.itemsize
 
     def initialise(self, train: Structures, neighbours: NeighbourCache, seed: int) -> None:
@@ -119,7 +121,7 @@ class M3GNetProperty(PropertyModel[AngleGraph]):
         return mark_short_bonds(super().graph(frames, neighbours), self.config.threebody_cutoff)
 
     def outputs(self, graph: AngleGraph) -> Tensor:
-        atoms = self.trunk(graph, self.shortcuts)
+        atoms = self.trunk(graph, self.takes_shortcuts())
         with full_precision(atoms):
             if not self.config.extensive:
                 return self.readout(atoms, graph)
@@ -137,9 +139,9 @@ class Pooling(nn.Module):
         super().__init__()
         width, self.weighted = config.width, config.readout == "weighted"
         if self.weighted:
-            self.values = Stack([width] * 3, swish)
-            self.weights = Stack([width, width, 1], swish, torch.sigmoid)
-        self.head = Stack([width] * 3 + [len(config.targets)], swish, linear)
+            self.values = Stack([width] * 3, silu)
+            self.weights = Stack([width, width, 1], silu, torch.sigmoid)
+        self.head = Stack([width] * 3 + [len(config.targets)], silu, linear)
 
     def forward(self, atoms: Tensor, graph: Graph) -> Tensor:
         """Map the atoms' features, (n_atoms, width), to (n_frames, n_targets)."""

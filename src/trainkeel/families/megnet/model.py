@@ -106,14 +106,14 @@ class MEGNet(PropertyModel[BondGraph]):
 
     def outputs(self, graph: BondGraph) -> Tensor:
         dtype = self.element_table.weight.dtype
-        links, atoms = Links(graph, dtype, self.shortcuts), self.element_table(graph.types)
+        links, atoms = Links(graph, dtype, self.takes_shortcuts()), self.element_table(graph.types)
         if self.fidelity_table is None:
             state = ((graph.state - self.state_mean) / self.state_scale).to(dtype)
         else:
             state = self.fidelity_table(graph.state[:, 0].long())
         width = self.config.gaussian_width
         lengths, centres = (graph.lengths / width).to(dtype), (self.centres / width).to(dtype)
-        if self._is_fused(graph):
+        if links.shortcuts and self._is_fused(graph):
             packed = fused.pack_graph(self.config, graph, links, lengths, centres)
             return fused.outputs(packed, self._dense_layers(), atoms, state)
 
@@ -131,7 +131,7 @@ class MEGNet(PropertyModel[BondGraph]):
         """Tell whether the C loops can serve. They have no dropout, nor a gradient by lengths."""
         if graph.lengths.requires_grad or (self.training and self.config.dropout):
             return False
-        return self.shortcuts and fused.applies(self.config, self.element_table.weight)
+        return fused.applies(self.config, self.element_table.weight)
 
     def _dense_layers(self) -> list[nn.Linear]:
         """List the layers in the order that the C loops take them."""

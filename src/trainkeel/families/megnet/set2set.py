@@ -66,4 +66,5 @@ def _attend(memory: Tensor, query: Tensor, copies: Tensor, groups: Segments) -> 
 
 
 def _hard_sigmoid(x: Tensor) -> Tensor:
-    return nn.functional.hardsigmoid(1.2 * x)  # Keras 2's slope is 1/5, and PyTorch's 1/6
+    """Compute Keras 2's. PyTorch's has another slope, and no second derivative."""
+    return 0.2 * nn.functional.hardtanh(x, -2.5, 2.5) + 0.5

@@ -46,10 +46,13 @@ class SeqNN(TrackModel):
             builder.add(self.config.resolved(block), f"model.{where}.{number}")
         return builder
 
+    def _mode(self) -> Mode:
+        return Mode(self.fast and not self.has_hooks())
+
     def forward(self, bases: Tensor, head: int = 0, *, logits: bool = False) -> Tensor:
         stages = self._head(head)
-        x = at_least_float32(stages(self.embed(bases), Mode(self.fast), self.checkpointing))
-        return x if logits else activate(stages.last_activation, x, Mode(self.fast))
+        x = at_least_float32(stages(self.embed(bases), self._mode(), self.checkpointing))
+        return x if logits else activate(stages.last_activation, x, self._mode())
 
     def embed(self, bases: Tensor) -> Tensor:
         """Compute the trunk's output, (batch, bins, channels), which every head starts from."""
@@ -59,8 +62,8 @@ class SeqNN(TrackModel):
                 f"the model takes (batch, {length}) base codes or (batch, {length}, 4) one-hot "
                 f"floats, but was given {tuple(bases.shape)} of {bases.dtype}."
             )
-        x = self.trunk(bases, Mode(self.fast), self.checkpointing)
-        return activate(self.trunk.last_activation, x, Mode(self.fast))
+        x = self.trunk(bases, self._mode(), self.checkpointing)
+        return activate(self.trunk.last_activation, x, self._mode())
 
     def output_shape(self, head: int = 0) -> tuple[int, int]:
         self._head(head)
@@ -75,7 +78,7 @@ class SeqNN(TrackModel):
 
     def penalty(self, head: int = 0) -> Tensor:
         modules = [*self.trunk.modules(), *self._head(head).modules()]
-        total = penalty_of([m for m in modules if isinstance(m, Kernel)], Mode(self.fast))
+        total = penalty_of([m for m in modules if isinstance(m, Kernel)], self._mode())
         return next(self.parameters()).new_zeros(()) if total is None else total
 
     def config_with_heads(self, plans: Mapping[str, HeadPlan]) -> SeqNNConfig:

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from trainkeel.base.ranks import present
@@ -116,6 +115,5 @@ class _SumOverRanks(torch.autograd.Function):
         return present().pooled(values.detach())
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return present().pooled(grad)
+        return _SumOverRanks.apply(grad)

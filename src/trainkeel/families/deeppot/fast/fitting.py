@@ -54,9 +54,8 @@ class Folded:
     def __init__(
         self, model: DeepPotNetwork, element: int, table: Tensor, directions: Tensor
     ) -> None:
-        self.directions = directions
-        self.net = model.fitting[element]
-        weight, axis = self.net.layers[0].weight, model.config.axis
+        self.model, self.element, self.directions = model, element, directions
+        weight, axis = model.fitting[element].layers[0].weight, model.config.axis
         reduced = (directions.T @ table).flatten(0, 1).to(weight.dtype)
         self.narrow = reduced[:, :axis]
         self.weight = product(reduced, weight.unflatten(1, (-1, axis))).flatten(1)
@@ -64,7 +63,8 @@ class Folded:
     def __call__(self, sums: Tensor) -> Tensor:
         """Compute the energies, (n_atoms,) in eV, from T, (n_atoms, 4, n_elements, basis.size)."""
         reduced = (sums @ self.directions).flatten(2).to(self.weight.dtype)
-        return _run(self.net, self.weight, (reduced.mT @ (reduced @ self.narrow)).flatten(1))
+        descriptors = (reduced.mT @ (reduced @ self.narrow)).flatten(1)
+        return _run(self.model.fitting[self.element], self.weight, descriptors)
 
 
 def fold(

@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from trainkeel.atoms.segments import Segments
 from trainkeel.families.deeppot.fast.basis import KNEE, ORDER, Basis
 from trainkeel.families.deeppot.fast.layout import ArrangedGraph
 from trainkeel.families.deeppot.network import DeepPotNetwork
-from trainkeel.kernels.library import Library, struct
+from trainkeel.kernels.library import Library, last_derivative, struct
 
 _LIBRARY = Library(Path(__file__).with_suffix(".c"), torch.float64, ORDER=ORDER)
 
@@ -103,7 +102,7 @@ class _ByVectors(torch.autograd.Function):
         return pairs.run("pull", by_sums.contiguous(), by_sums.new_empty(pairs.count, 3))
 
     @staticmethod
-    @once_differentiable
+    @last_derivative
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
         moved = gradient.new_zeros(ctx.pairs.shape)
         return None, ctx.pairs.run("push", gradient.contiguous(), moved)

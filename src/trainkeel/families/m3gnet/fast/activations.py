@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
-from trainkeel.kernels.library import is_traced
+from trainkeel.kernels.library import is_traced, last_derivative
 
 
 def swish(x: Tensor) -> Tensor:
@@ -59,7 +58,7 @@ class _SwishGradient(torch.autograd.Function):
         return gradient * slope
 
     @staticmethod
-    @once_differentiable
+    @last_derivative
     def backward(ctx: Any, move: Tensor) -> tuple[Tensor | None, ...]:
         gradient, s, y, slope = ctx.saved_tensors
         bend = y.sub(slope, alpha=2).mul_(s - 1)
@@ -93,7 +92,7 @@ class _GateGradient(torch.autograd.Function):
         return slopes * gradient
 
     @staticmethod
-    @once_differentiable
+    @last_derivative
     def backward(ctx: Any, move: Tensor) -> tuple[Tensor, Tensor, None, None]:
         gradient, s, y, slopes = ctx.saved_tensors
         moved_y = (slopes[0] * move[0]).addcmul_(slopes[1], move[1])

@@ -18,12 +18,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from trainkeel.families.m3gnet.config import M3GNetConfig
 from trainkeel.families.m3gnet.graph import Links
 from trainkeel.kernels import layers
-from trainkeel.kernels.library import GROUP, Library, frees_graph, wanted_gradients
+from trainkeel.kernels.library import (
+    GROUP,
+    NO_DERIVATIVE,
+    Library,
+    frees_graph,
+    last_derivative,
+    wanted_gradients,
+)
 
 #: The limit comes from the scratch space of a tile, which is on the stack.
 _MAX_WIDTH = 256
@@ -149,9 +155,7 @@ class _Block(torch.autograd.Function):
         by_v = torch.zeros_like(block.values.v) if by_v is None else by_v
         if torch.is_grad_enabled():
             if of_weights or any(gradient is not None for gradient in by_states):
-                raise NotImplementedError(
-                    "for this derivative, set the model's `shortcuts` to False"
-                )
+                raise NotImplementedError(NO_DERIVATIVE)
             return None, None, None, *_Gradient.apply(block, *saved, by_v, by_e)
         given = _Flow.of(None, None, None, None, by_v, by_e, *by_states)
         by, _, by_kernels = block.backward(given, of_h, of_weights)
@@ -172,7 +176,7 @@ class _Gradient(torch.autograd.Function):
         return _by_inputs(block, by)
 
     @staticmethod
-    @once_differentiable
+    @last_derivative
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         (by_e, by_new_v, *trail), (h, t, v, e) = ctx.saved_tensors, gradients
         by, of_h = _Flow(e=by_e, new_v=by_new_v), wanted_gradients(ctx)[1]

@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from trainkeel.families.megnet.block import Links
 from trainkeel.families.megnet.config import MEGNetConfig
 from trainkeel.families.megnet.graph import BondGraph
 from trainkeel.kernels import layers
-from trainkeel.kernels.library import GROUP, Field, Library, frees_graph
+from trainkeel.kernels.library import GROUP, Field, Library, frees_graph, last_derivative
 
 #: The limit comes from the scratch space of a tile, which is on the stack.
 _MAX_WIDTH = 256
@@ -94,7 +93,7 @@ class _Model(torch.autograd.Function):
         return ctx.model.output.detach()
 
     @staticmethod
-    @once_differentiable
+    @last_derivative
     def backward(ctx: Any, by_output: Tensor) -> tuple[Tensor | None, ...]:
         ctx.saved_tensors  # noqa: B018 (this refuses inputs that have changed, and a freed graph)
         gradients = ctx.model.backward(by_output)

@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from trainkeel.families.seqnn.fast.kernels import at_least_float32, suits_onednn
 from trainkeel.families.seqnn.fast.native import attention as native
 from trainkeel.families.seqnn.fast.native import loops
+from trainkeel.kernels.library import last_derivative
 
 _CPU_QUERIES, _DEVICE_QUERIES = 64, 256
 
@@ -108,7 +108,7 @@ class _Attend(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @last_derivative
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         out, q, k, v, p, r, *rest = ctx.saved_tensors
         softmaxes, dropped = rest[: ctx.blocks], rest[ctx.blocks :]

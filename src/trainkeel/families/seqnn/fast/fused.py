@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from trainkeel.base import foreach
+from trainkeel.kernels.library import last_derivative
 
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
@@ -30,7 +30,7 @@ class Gelu(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @last_derivative
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (slope,) = ctx.saved_tensors
         return grad * slope
@@ -47,7 +47,7 @@ class MaxOfPairs(torch.autograd.Function):
         return torch.maximum(first, second)
 
     @staticmethod
-    @once_differentiable
+    @last_derivative
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (first_won,) = ctx.saved_tensors
         pairs = grad.new_empty(*grad.shape[:2], 2, grad.shape[2])
@@ -66,7 +66,7 @@ class SumOfSquares(torch.autograd.Function):
         return foreach.norms(tensors).square().sum()
 
     @staticmethod
-    @once_differentiable
+    @last_derivative
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         return tuple(torch._foreach_mul(ctx.saved_tensors, 2 * grad))
 
@@ -83,7 +83,7 @@ class Normalise(torch.autograd.Function):
         return F.batch_norm(rows, mean, var, weight, bias, eps=eps)
 
     @staticmethod
-    @once_differentiable
+    @last_derivative
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight, mean, inverse = ctx.saved_tensors
         grad_rows, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(

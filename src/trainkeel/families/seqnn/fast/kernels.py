@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
+
+from trainkeel.kernels.library import last_derivative
 
 _SEGMENT = 2048  # positions
 
@@ -74,7 +75,7 @@ class LongConv(torch.autograd.Function):
         return as_sequence(F.conv2d(as_image(x), weight.unsqueeze(2), bias, padding=(0, padding)))
 
     @staticmethod
-    @once_differentiable
+    @last_derivative
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, kernel = ctx.saved_tensors
         grad, padding = grad.contiguous(), ctx.padding

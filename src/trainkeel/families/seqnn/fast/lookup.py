@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 from torch.nn.grad import conv2d_weight
 
@@ -19,6 +18,7 @@ from trainkeel.families.seqnn.fast.native import lookup as native
 from trainkeel.families.seqnn.fast.native.loops import WORD, WORDS
 from trainkeel.families.seqnn.layers import same_padding
 from trainkeel.genome.window_stats import N
+from trainkeel.kernels.library import last_derivative
 
 #: The position of the maximum in its window is kept in a byte.
 LARGEST_POOL = 256
@@ -109,7 +109,7 @@ class _LookUp(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @last_derivative
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         padded, weight, argmax = ctx.saved_tensors
         width = weight.shape[2]

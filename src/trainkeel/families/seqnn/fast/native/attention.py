@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from trainkeel.families.seqnn.fast.native import loops
-from trainkeel.kernels.library import GROUP
+from trainkeel.kernels.library import GROUP, last_derivative
 
 
 def attend(
@@ -72,7 +71,7 @@ class _Attend(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @last_derivative
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         out, q, k, v, p, r, *dropped = ctx.saved_tensors
         call = _Call((q, k, v, p, r), dropped, *ctx.sizes)

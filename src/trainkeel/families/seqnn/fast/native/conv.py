@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from trainkeel.families.seqnn.fast.native import loops
 from trainkeel.kernels.layers import total
-from trainkeel.kernels.library import GROUP
+from trainkeel.kernels.library import GROUP, last_derivative
 
 #: For each width. Infinity is one more. Small powers of two keep the rounding errors small.
 _POINTS = {1: (), 5: (0, 1, -1, 2, -2, 0.5, -0.5)}
@@ -42,7 +41,7 @@ class Convolve(torch.autograd.Function):
         return _convolve(x, weight, bias)
 
     @staticmethod
-    @once_differentiable
+    @last_derivative
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), grad = ctx.saved_tensors, grad.contiguous()
         of_x, of_weight, of_bias = ctx.needs_input_grad

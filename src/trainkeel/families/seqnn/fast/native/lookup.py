@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from trainkeel.families.seqnn.fast.native import loops
 from trainkeel.genome.window_stats import N
-from trainkeel.kernels.library import GROUP
+from trainkeel.kernels.library import GROUP, last_derivative
 
 
 def can_take(bases: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -38,7 +37,7 @@ class _LookUp(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @last_derivative
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         lookup, sums = (*ctx.sizes, *ctx.saved_tensors), grad.new_zeros(len(grad), *ctx.shape)
         loops.run("look_up_backward", lookup, grad.contiguous(), sums, torch.get_num_threads())

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from trainkeel.families.seqnn.fast.native import loops
-from trainkeel.kernels.library import GROUP
+from trainkeel.kernels.library import GROUP, last_derivative
 
 _CHUNK = 256  # rows, whose sums are in float32
 
@@ -40,7 +39,7 @@ class NormGelu(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @last_derivative
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, columns, inverse = ctx.saved_tensors
         matrix, grad_rows = _Matrix(rows), rows.new_empty(rows.shape)

@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from trainkeel.families.seqnn.fast.native import loops
-from trainkeel.kernels.library import GROUP
+from trainkeel.kernels.library import GROUP, last_derivative
 
 
 def can_take(x: Tensor) -> bool:
@@ -28,7 +27,7 @@ class MaxOfPairs(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @last_derivative
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (batch, length, channels), (winners,) = grad.shape, ctx.saved_tensors
         out, threads = grad.new_empty(batch, 2 * length, channels), torch.get_num_threads()
