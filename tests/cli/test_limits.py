@@ -174,11 +174,10 @@ def test_advice_can_be_pasted_into_a_shell(run):
 
 
 def test_with_no_room_even_for_a_temporary_file_a_run_is_refused(alloy_file, tmp_path):
-    """PyTorch's optimizers ask for a temporary folder."""
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
     environment.pop("TORCHINDUCTOR_CACHE_DIR", None)
     words = "train", "--data", alloy_file, "--steps", 1, "--out", tmp_path / "run", *flags(TINY)
     with file_size_limit(0):
         result = cli(*words, env=environment)
     assert result.returncode == 2
-    assert result.stderr.splitlines()[-1].startswith("error: No usable temporary directory")
+    assert result.stderr.splitlines()[-1].startswith(f"error: cannot write to {tmp_path}")

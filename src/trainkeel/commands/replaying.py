@@ -42,10 +42,14 @@ def replay(folder: Path, incident: Incident, device: Device = "auto") -> Tree:
     autocast = getattr(torch, precision) if precision else None
     task.compute_mode = ComputeMode(bundle["task"]["fast"], autocast)
     batch = TaskBatch.standalone(task, range(len(task.train)), bundle["rate"])
-    set_random_state(model, bundle["random"])
-    with computing_on(device, bundle["config"]["train"].get("tf32", False)), Trace(model) as trace:
-        runner = StepRunner(model, [torch.optim.SGD(model.parameters())])
-        stats = runner.run(batch, trace=trace).stats
+    runner = StepRunner(model, [torch.optim.SGD(model.parameters())])
+    with computing_on(device, bundle["config"]["train"].get("tf32", False)):
+        set_random_state(model, bundle["random"])
+        stats = runner.run(batch).stats
+        # A trace takes PyTorch's twins of the loops in C, which round otherwise than the run did.
+        set_random_state(model, bundle["random"])
+        with Trace(model) as trace:
+            runner.run(batch, trace=trace)
 
     if incident.alarm == "nonfinite":
         reproduced = not stats.is_finite

@@ -14,9 +14,7 @@ from trainkeel.kernels.building import build_library
 
 #: The floats in the widest vector that a kernel may use.
 GROUP = 16
-NO_DERIVATIVE = (
-    "the fast path has no such derivative. Set the model's `shortcuts`, or SeqNN's `fast`, to False"
-)
+NO_DERIVATIVE = "the fast path has no such derivative. Turn off the model's `shortcuts` or `fast`"
 
 #: In C each is a pointer or a 64-bit integer. None is a null pointer.
 Field = Tensor | array | int | None

@@ -61,6 +61,8 @@ class UnitConverter:
             tiny = fault.code == "tiny-cell" and declared.length == "Angstrom" and frame.pbc.all()
             self._log.in_nm += bool(tiny and 1000 * frame.volume / len(frame) > _DENSEST)
             raise fault
+        if not labels:
+            return frame
         if declared.energies == "ignore":
             labels = {label: values for label, values in labels.items() if label != "energy"}
         if declared.stress_kind and len(named := labels.keys() & {"stress", "virial"}) == 1:

@@ -18,6 +18,7 @@ from trainkeel.atoms.readers.tables.array_columns import NUMBERS, position_keys
 from trainkeel.atoms.readers.texts.structure_text import text_format
 
 _MAX_DEPTH = 16
+_PLAIN = (str, float, int, list, np.ndarray, np.generic, Atoms)
 STRUCTURE_NAMES = ("structure", "structures", "molecule", "molecules", "atoms")
 FILE_COLUMNS = ("file", "filename", "file_name", "path")
 _STRUCTURE_FILE = re.compile(
@@ -62,7 +63,7 @@ def plain(value: Any) -> Any:
     """Convert pymatgen's, pandas' and torch's objects to dictionaries, lists and None."""
     if isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1:
         return [plain(item) for item in value]  # pandas' form of a nested list from Parquet
-    if value is None or isinstance(value, str | float | int | list | np.ndarray | np.generic):
+    if value is None or isinstance(value, _PLAIN):
         return value
     if isinstance(value, dict) and not hasattr(value, "as_dict"):
         return unwrap_array(value)
