@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from ase.io.extxyz import key_val_dict_to_str, key_val_str_to_dict
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from trainkeel.atoms.readers.texts.xyz_comment import for_ase_writer, parse_value, split_comment
@@ -20,10 +20,11 @@ def test_what_ase_writes_is_read_as_ase_reads_it(info):
 
 
 @given(TEXTS)
+@example("YQ==")
 def test_any_text_comes_back_and_swallows_no_key(text):
     line = key_val_dict_to_str({"before": 1, "note": for_ase_writer(text), "after": 2})
     assert split_comment(line) == {"before": "1", "note": text, "after": "2"}
-    assert key_val_str_to_dict(line)["after"] == 2 or "=" in text
+    assert key_val_str_to_dict(line)["after"] == 2
 
 
 @pytest.mark.parametrize(

@@ -80,12 +80,12 @@ def parse_value(text: str) -> Any:
 
 
 def for_ase_writer(text: str) -> str:
-    """Escape a text's backslashes, which ASE's reader expects and its writer does not do."""
+    """Escape what ASE's writer leaves for its reader to misread: backslashes, and a final `=`."""
     text = re.sub(r"[^\S ]", " ", text)  # a line break would end the comment
-    return text.replace("\\", "\\\\")
+    return re.sub(r"\\|=$", r"\\\g<0>", text)
 
 
 def _unquoted(text: str) -> str:
     if not text.startswith("[") and _IS_ENCLOSED(text):
         text = text[1:-1]
-    return re.sub(r'\\(["\\])', r"\1", text) if "\\" in text else text
+    return re.sub(r'\\(["\\]|=$)', r"\1", text) if "\\" in text else text
