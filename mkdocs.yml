@@ -23,12 +23,14 @@ nav:
       - file-formats.md
       - genomes.md
       - runs.md
+      - fine-tuning.md
       - guard.md
       - cluster.md
       - deployment.md
       - troubleshooting.md
   - Switching:
       - deepmd.md
+      - mace.md
       - matgl.md
       - baskerville.md
   - Reference:

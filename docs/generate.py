@@ -26,8 +26,15 @@ from trainkeel.registry.schema import config_class
 MARKER = "<!-- `python docs/generate.py` writes the rest of this page from the code. -->\n"
 
 #: The built-in models, with their names in the manual.
-TITLES = {"deeppot": "DeepPot-SE", "m3gnet": "M3GNet", "megnet": "MEGNet", "seqnn": "SeqNN"}
-_STRUCTURES = ("deeppot", "m3gnet", "megnet")
+TITLES = {
+    "deeppot": "DeepPot-SE",
+    "m3gnet": "M3GNet",
+    "megnet": "MEGNet",
+    "mace": "MACE",
+    "deepmd": "DPA",
+    "seqnn": "SeqNN",
+}
+_STRUCTURES = ("deeppot", "m3gnet", "megnet", "mace", "deepmd")
 #: Each table's heading, which starts with its section, and the models that it is for.
 SECTIONS = {
     "train": TITLES,

@@ -115,6 +115,12 @@ def cells(count, seed=0, guest="Pd", guests=(1, 2, 3), size=3.65, **info):
     return frames
 
 
+def sorted_cells(count, number):
+    """Such cells with the same atoms in the same order, as a system has them."""
+    frames = cells(count, seed=number, guests=(number + 1,))
+    return [labelled(atoms[atoms.numbers.argsort(kind="stable")]) for atoms in frames]
+
+
 def written(path, frames):
     ase.io.write(path, frames)
     return str(path)

@@ -10,8 +10,11 @@ import trainkeel
 from trainkeel import registry
 
 SOURCE = Path(trainkeel.__file__).parent
-#: The registry's table, and the two packages that export a model's class lazily.
-MAY_NAME_MODELS = ("families/", "registry/catalog.py", "atoms/__init__.py")
+#: The registry's table, the packages that export a model's class lazily, and the stand-in for `dp`.
+MAY_NAME_MODELS = ("families/", "registry/catalog.py", "atoms/__init__.py", "commands/dp/")
+#: The hosted models share their names with their programs' formats and commands.
+PROGRAMS = {"deepmd", "mace"}
+MAY_NAME_PROGRAMS = ("atoms/deepmd/", "atoms/readers/", "atoms/prepare/record.py", "base/", "cli/")
 
 
 def test_no_two_files_import_each_other():
@@ -22,9 +25,13 @@ def test_no_two_files_import_each_other():
 
 
 def test_only_the_families_and_the_registry_hold_a_models_name():
-    pattern, found = re.compile("|".join(registry.names()), re.IGNORECASE), []
+    found = []
     for path in SOURCE.rglob("*.py"):
         if not (name := path.relative_to(SOURCE).as_posix()).startswith(MAY_NAME_MODELS):
+            banned = set(registry.names()) - (
+                PROGRAMS if name.startswith(MAY_NAME_PROGRAMS) else set()
+            )
+            pattern = re.compile(rf"(?:{'|'.join(banned)})(?!-kit)", re.IGNORECASE)
             found += [f"{name}: {line}" for line in code_of(path) if pattern.search(line)]
     assert not found
 

@@ -13,7 +13,10 @@ def test_help_shows_the_options(run):
     assert "--max-time" in run("train", "--help")[1]
 
 
-DEEPMD = {"model": {"descriptor": {"type": "se_atten"}}, "training": {"numb_steps": 1}}
+DEEPMD = {
+    "model": {"descriptor": {"type": "se_e2_a"}, "fitting_net": {"type": "dipole"}},
+    "training": {"numb_steps": 1},
+}
 
 
 @pytest.mark.parametrize(
@@ -22,7 +25,7 @@ DEEPMD = {"model": {"descriptor": {"type": "se_atten"}}, "training": {"numb_step
         ("train missing.json", "missing.json cannot be read"),
         ("train --data missing.xyz", "missing.xyz"),
         ("train typo.yaml", "unknown key 'train.stepz'. Did you mean 'steps'?"),
-        ("train atten.json", "se_atten"),
+        ("train tensor.json", "dipole"),
         ("train", "no training data"),
         ("train --model depot --data DATA", "Did you mean 'deeppot'?"),
         ("train --data DATA --steps 5 --epochs 2", "both set"),
@@ -46,7 +49,7 @@ DEEPMD = {"model": {"descriptor": {"type": "se_atten"}}, "training": {"numb_step
 )
 def test_a_refusal_is_one_short_message(run, tmp_path, alloy_file, alloy_run, arguments, message):
     (tmp_path / "typo.yaml").write_text("train:\n  stepz: 3\n")
-    (tmp_path / "atten.json").write_text(json.dumps(DEEPMD))
+    (tmp_path / "tensor.json").write_text(json.dumps(DEEPMD))
     words = [{"DATA": alloy_file, "RUN": alloy_run}.get(word, word) for word in arguments.split()]
     status, out, err = run(*words)
     assert (status, out) == (2, "")

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainkeel.engine.sampler import PackedSampler, Sampler, spread
+from trainkeel.engine.sampler import MixedSampler, PackedSampler, Sampler, spread
 
 
 @given(st.integers(1, 60), st.integers(1, 9), st.integers(0, 2**70))
@@ -59,3 +59,11 @@ def test_repeats_come_in_different_batches_and_lengthen_no_epoch(is_packed):
         batches = [sampler[step] for step in range(12 * lap, 12 * (lap + 1))]
         assert np.bincount(np.concatenate(batches)).tolist() == repeats.tolist()
         assert all(len(set(batch)) == 4 for batch in batches)
+
+
+def test_mixed_batches_add_each_other_sample_in_turn():
+    main = Sampler([(range(10), 2)], seed=3)
+    mixed = MixedSampler(main, range(10, 16), per_step=1.5, seed=3)
+    assert mixed.epoch == main.epoch
+    assert [mixed[step][:2] for step in range(4)] == [main[step] for step in range(4)]
+    assert sorted(i for step in range(4) for i in mixed[step][2:]) == list(range(10, 16))

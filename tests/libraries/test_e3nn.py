@@ -1,14 +1,10 @@
 """The guard with e3nn, whose layers hold TorchScript modules, as those of MACE do."""
 
-import e3nn
 import pytest
 import torch
 from any_loop import PROMISES, SPOILT, Loop
 from e3nn import o3
 from torch import nn
-
-# Whether this is the default depends on the versions of e3nn and PyTorch.
-e3nn.set_optimization_defaults(jit_mode="script")
 
 
 class InvariantNet(nn.Module):

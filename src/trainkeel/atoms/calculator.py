@@ -11,11 +11,14 @@ from ase.calculators import calculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from trainkeel.atoms.checks.codes import CODES
+from trainkeel.atoms.config import LabelKeys
 from trainkeel.atoms.inference import Evaluator
 from trainkeel.atoms.matching import UNDETERMINED, require_learnt
 from trainkeel.atoms.neighbours.skin import SkinList
 from trainkeel.atoms.nn.potential import Potential
+from trainkeel.atoms.readers.log import Fault
 from trainkeel.atoms.readers.rows.geometry import geometry_fault
+from trainkeel.atoms.readers.rows.samples import SampleFinder
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.devices import Device, choose_device
 from trainkeel.base.errors import InputError
@@ -63,15 +66,29 @@ class Calculator(calculator.Calculator):
         if not isinstance(loaded, Potential):
             name = type(model).__name__ if loaded is model else model
             raise InputError(f"{name} is no potential, so it has no forces. Use trainkeel.predict.")
+        loaded.require_one_head("the model" if loaded is model else str(model))
         if device or loaded is not model:
             loaded.to(choose_device(device or "auto"))
         self.model = loaded
         self._evaluate = Evaluator(self.model, exact)
         self._neighbours = SkinList(self.model.config.reach)
+        self._inputs = SampleFinder(LabelKeys(**loaded.record.data.get("keys", {})), False, [])
         # These hold while the atoms are of the same elements, and are slow to compute.
         self._symbols = np.array([], dtype=str)
         self._origin = Origin(None, "")
         self._undetermined: list[Finding] = []
+
+    def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
+        """List what has changed since the last call. ASE itself would not notice another state."""
+        changes = super().check_state(atoms, tol)
+        if self.atoms is not None:
+            before, now = (self._stated(each) for each in (self.atoms, atoms))
+            changes += [key for key in now if not np.array_equal(before[key], now[key])]
+        return changes
+
+    def _stated(self, atoms: Atoms) -> dict[str, Any]:
+        """Find the values of the model's other inputs, such as `fparam`, in `info` or `arrays`."""
+        return {key: atoms.info.get(key, atoms.arrays.get(key)) for key in self._inputs.input_keys}
 
     def calculate(
         self,
@@ -87,6 +104,13 @@ class Calculator(calculator.Calculator):
             frame = replace(frame, origin=Origin(None, self.atoms.get_chemical_formula()))
         if fault := geometry_fault(frame):
             raise InputError(f"{frame.origin}: {fault}")
+        if stated := self._stated(self.atoms):
+            try:
+                frame = replace(frame, **self._inputs.inputs(stated, len(frame)))
+            except Fault as missing:
+                raise InputError(
+                    f"{frame.origin}, in atoms.info or atoms.arrays: {missing}"
+                ) from None
         if is_new:
             alone = Structures([replace(frame, origin=Origin(None, 0))])
             self._undetermined = require_learnt(self.model, alone, self._allow)

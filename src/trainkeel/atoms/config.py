@@ -1,6 +1,7 @@
 """The settings of the data and the loss, for structures."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -22,6 +23,13 @@ def _as_range(value: object) -> object:
     return value if value is None or isinstance(value, list | tuple) else (value, value)
 
 
+def _as_number(value: object) -> object:
+    """Read a fidelity that the command line gives as text."""
+    number = fidelity_number(value, []) if isinstance(value, str) else None
+    return value if number is None else number
+
+
+Fidelity = Annotated[NonNegativeInt | str, BeforeValidator(_as_number)]
 Weight = Annotated[tuple[NonNegativeFloat, NonNegativeFloat], BeforeValidator(_as_range)]
 
 
@@ -42,8 +50,12 @@ class LabelKeys(Section):
     """The key of each sample's weight in the loss. By default it is [found](data.md#weights)."""
     state: Names = Field([])
     """The keys of numbers such as a temperature, for a model that takes a state."""
+    atom_state: str | None = None
+    """The key of such numbers for each atom, as DeePMD-kit's `aparam`."""
     fidelity: str | None = None
-    """The key of each sample's fidelity, a whole number from 0, for a model that takes a state."""
+    """The key of each sample's level of theory: a whole number from 0, or a name."""
+    fidelity_names: Names = Field([])
+    """The names of the fidelities 0, 1 and so on, such as `[pbe, r2scan]`."""
     structure: str | None = None
     """The column of a table that holds structures or file names. By default it is found."""
     id: str | None = None
@@ -58,6 +70,23 @@ class LabelKeys(Section):
         if len(set(self.targets)) < len(self.targets):
             raise ValueError(f"targets is {self.targets}. Name each once")
         return self
+
+    def of_inputs(self) -> Self:
+        """Keep only the keys of what a model sees, and of the samples' names."""
+        kept = {"state", "atom_state", "fidelity", "fidelity_names", "id"}
+        return type(self)(**self.model_dump(include=kept))
+
+
+def fidelity_number(fidelity: int | str, names: Sequence[str]) -> int | None:
+    """Give the number of a fidelity, or None if it is an unknown name. Letter case does not count.
+
+    Example:
+        >>> [fidelity_number(given, ["pbe", "scan"]) for given in (1, "1", "SCAN", "lda")]
+        [1, 1, 1, None]
+    """
+    if isinstance(fidelity, int) or re.fullmatch(r"[0-9]{1,9}", fidelity):
+        return int(fidelity)
+    return {name.lower(): k for k, name in enumerate(names)}.get(fidelity.strip().lower())
 
 
 EnergyUnit = Literal["eV", "meV", "Hartree", "Ry", "kcal/mol", "kJ/mol"]
@@ -162,6 +191,21 @@ class SplitConfig(Section):
         return self
 
 
+class ReplayConfig(Section):
+    """Older data that a potential goes on training on while it is fine-tuned."""
+
+    files: Names = Field([])
+    """The older data (`--replay`). The starting model labels the frames that have no labels."""
+    share: float = Field(0.5, ge=0, lt=1)
+    """Its share of each batch, beside `train.batch_size` new frames. With 0 it is only scored."""
+    frames: PositiveInt = 2000
+    """At most this many of its frames are drawn, and kept in the run folder."""
+    relabel: bool = False
+    """Let the starting model label all of its frames, as for data from another method."""
+    fidelity: NonNegativeInt | None = None
+    """Its fidelity, if the starting model has several and the data has no key for it."""
+
+
 class DataConfig(Section):
     """The `data` section of a model of structures."""
 
@@ -181,7 +225,8 @@ class DataConfig(Section):
     """Keep only the frames that have no other elements than these."""
     keys: LabelKeys = LabelKeys()
     units: Units = Units()
-    fidelity: NonNegativeInt | None = None
+    replay: ReplayConfig = ReplayConfig()
+    fidelity: Fidelity | None = None
     """The fidelity of every sample (`--fidelity`), for data that has no key for it."""
     trust_pickle: bool = False
     """Open pickles, which can run any code. It counts only as `--trust-pickle` or in `settings`."""
@@ -195,6 +240,24 @@ class DataConfig(Section):
     """Draw a [rare kind of structure](algorithms.md#rare-structures) up to N times as often."""
     valid_batch_size: BatchSize | None = None
     """The batch size for validation. By default it is `train.batch_size`."""
+
+    @model_validator(mode="after")
+    def _check_fidelity(self) -> Self:
+        if self.fidelity is not None and self.common_fidelity is None:
+            names = ", ".join(self.keys.fidelity_names) or "data.keys.fidelity_names"
+            raise ValueError(f"fidelity is {self.fidelity!r}. Give a number, or one of {names}")
+        return self
+
+    @property
+    def common_fidelity(self) -> int | None:
+        """The number of `fidelity`."""
+        given = self.fidelity
+        return None if given is None else fidelity_number(given, self.keys.fidelity_names)
+
+    @property
+    def has_fidelities(self) -> bool:
+        """Whether the samples are given a fidelity, in either way."""
+        return bool(self.keys.fidelity) or self.fidelity is not None
 
     def keeps(self, symbols: Iterable[str]) -> bool:
         """Tell whether a frame with these atoms is within `elements`."""
@@ -211,7 +274,9 @@ class LossConfig(Section):
     virial: Weight | None = None
     """The weight of the virial per atom, as in DeePMD-kit. It takes stress or virial labels."""
     stress: Weight | None = None
-    """The weight of the stress in GPa. It takes stress or virial labels."""
+    """The weight of the stress. It takes stress or virial labels."""
+    stress_unit: Literal["GPa", "eV/Angstrom^3"] = "GPa"
+    """The unit in which the stress enters the loss."""
     kind: Literal["mse", "mae", "huber"] = "mse"
     """The function that is applied to each error. A classifier always has the cross-entropy."""
     huber_delta: PositiveFloat = 0.01

@@ -1,6 +1,7 @@
 """What the commands do for models of structures."""
 
 from collections.abc import Callable
+from typing import cast
 
 from trainkeel.atoms import targets
 from trainkeel.atoms.checks.codes import CODES
@@ -8,7 +9,10 @@ from trainkeel.atoms.demo import demo
 from trainkeel.atoms.evaluate.describing import describe
 from trainkeel.atoms.evaluate.predicting import predict, write_predictions
 from trainkeel.atoms.evaluate.scoring import score
+from trainkeel.atoms.nn.config import PotentialConfig
+from trainkeel.atoms.nn.fidelities import MultiFidelity
 from trainkeel.atoms.nn.model import AtomicModel
+from trainkeel.atoms.nn.potential import Potential
 from trainkeel.atoms.prepare.data import follow
 from trainkeel.atoms.prepare.pipeline import prepare
 from trainkeel.atoms.prepare.tasks import task_from_bundle
@@ -17,9 +21,13 @@ from trainkeel.base.settings import Layer, Tree, lookup
 from trainkeel.registry import catalog
 from trainkeel.registry.domain import Domain, StartLoader
 from trainkeel.registry.layers import as_layer
+from trainkeel.registry.model import Model
+from trainkeel.registry.sections import ModelSection
+from trainkeel.registry.spec import ModelSpec
 
 #: The labels of a potential, which a property model does not inherit.
 _LABEL_KEYS = [f"data.keys.{label}" for label in ("energy", "forces", "stress", "virial")]
+_REPLAY_KEYS = [f"data.replay.{key}" for key in ("share", "frames", "relabel", "fidelity")]
 
 
 class AtomsDomain(Domain[AtomsConfig, AtomicModel]):
@@ -37,6 +45,12 @@ class AtomsDomain(Domain[AtomsConfig, AtomicModel]):
     predict = staticmethod(predict)
     write_predictions = staticmethod(write_predictions)
     describe = staticmethod(describe)
+
+    def build(self, spec: ModelSpec, section: ModelSection) -> Model:
+        if not (isinstance(section, PotentialConfig) and section.fidelities):
+            return spec.build(section)
+        levels = [spec.build(section.at_fidelity(k)) for k in range(section.fidelities)]
+        return MultiFidelity(section, cast(list[Potential], levels))
 
     def settle_outputs(self, tree: Tree, resumed: Tree | None, start: StartLoader) -> None:
         kinds = catalog.lookup(tree["model"]["name"]).kinds
@@ -66,6 +80,8 @@ class AtomsDomain(Domain[AtomsConfig, AtomicModel]):
         conditions = {
             "loss.huber_delta": (loss != "huber", f"with the loss '{loss}'"),
             "loss.relative_forces": (value("model.targets"), "on a property"),
+            "loss.stress_unit": (value("model.targets"), "on a property"),
+            **dict.fromkeys(_REPLAY_KEYS, (not value("data.replay.files"), "without --replay")),
             "loss.kind": (value("model.classify"), "on a classifier, which has the cross-entropy"),
             "model.readout": (not is_intensive, "on a model that adds up its atoms"),
             "data.system_weights": (not value("data.by_system"), "without data.by_system: true"),

@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from trainkeel.atoms.checks.codes import CODES, finding
-from trainkeel.atoms.config import LabelKeys
+from trainkeel.atoms.config import LabelKeys, fidelity_number
 from trainkeel.atoms.neighbours import find_pairs
-from trainkeel.atoms.nn.config import ModelConfig
+from trainkeel.atoms.nn.config import ModelConfig, PotentialConfig
 from trainkeel.atoms.nn.model import AtomicModel
 from trainkeel.atoms.offsets.compositions import Composition, as_counts, undetermined
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.atoms.structures.frame import as_formula
 from trainkeel.base.errors import InputError
-from trainkeel.base.findings import Finding, allowing, refuse
+from trainkeel.base.findings import Finding, Origin, allowing, refuse
 from trainkeel.base.record import PARTS, Record, fingerprints_of
 from trainkeel.base.words import listing
 
@@ -28,13 +28,27 @@ def match(config: ModelConfig, record: Record, data: Structures) -> list[Finding
     the record does not know is taken to be fine.
     """
     elements = config.elements or []
+    found: dict[int, Finding] = {}
     # A frame gets one finding. The later kinds win, as they are the cause of the earlier ones.
-    found = _undetermined(data, elements, record.compositions)
-    if record.trained_fidelities is not None and data.state.size:
+    if record.levels is not None and data.state.size:
+        assert isinstance(config, PotentialConfig)
+        for k in range(len(record.levels)):
+            rows = np.flatnonzero(data.state[:, 0] == k)
+            own = _beyond_training(config.at_fidelity(k), record.at_fidelity(k), data.subset(rows))
+            found |= {int(rows[i]): each for i, each in own.items()}
+    else:
+        found |= _beyond_training(config, record, data)
+    if record.trained_fidelities is not None and config.has_fidelities and data.state.size:
         found |= _untrained_fidelities(data, record.trained_fidelities)
-    if record.trained_elements is not None:
-        found |= _untrained_elements(data, record.trained_elements, config)
     return list((found | unknown_elements(data, elements)).values())
+
+
+def _beyond_training(config: ModelConfig, record: Record, data: Structures) -> dict[int, Finding]:
+    """Report, by index, the frames with a composition or an element that was never learnt."""
+    found = _undetermined(data, config.elements or [], record.compositions) if data else {}
+    if data and record.trained_elements is not None:
+        found |= _untrained_elements(data, record.trained_elements, config)
+    return found
 
 
 def unlearnt(
@@ -55,6 +69,21 @@ def require_learnt(model: AtomicModel, data: Structures, allow: Collection[str])
     return partial
 
 
+def require_exportable(model: AtomicModel, source: str, allow: Collection[str]) -> list[str]:
+    """Refuse an element that was never learnt, as another program may ask about any of them.
+
+    Returns:
+        A warning if the model's total energies hold only for some compositions.
+    """
+    geometry = 2 * np.eye(2, 3), np.zeros((3, 3)), np.zeros(3, dtype=bool)
+    symbols = enumerate(np.array([name, name]) for name in model.elements)
+    dimers = Structures(Frame(Origin(source, i), pair, *geometry) for i, pair in symbols)
+    if not require_learnt(model, dimers, allow):
+        return []
+    formulas = listing(map(as_formula, model.record.compositions or ())) or "no composition"
+    return [f"Its total energies hold only for {formulas}. Its forces hold for any."]
+
+
 def parts_in(record: Record, data: Structures, by_group: bool = False) -> dict[str, np.ndarray]:
     """Give the indices of the frames that a model has seen, by part. Training comes first.
 
@@ -62,7 +91,7 @@ def parts_in(record: Record, data: Structures, by_group: bool = False) -> dict[s
     """
     if not record.samples:
         return {}
-    prints = data.fingerprints()
+    prints = data.fingerprints(with_state=record.levels is None)
     claims = [(part, prints.among(record.samples[part])) for part in PARTS]
     if by_group and record.groups and any(data.groups):
         names = fingerprints_of(group or "" for group in data.groups)
@@ -81,7 +110,18 @@ def type_names(model: AtomicModel) -> list[str] | None:
 
 
 def in_learnt_order(keys: LabelKeys, record: Record) -> LabelKeys:
-    """Put the keys of the state into the order in which the model learnt them."""
+    """Put the keys of the state into the order in which the model learnt them.
+
+    Raises:
+        InputError: A key or a fidelity would take the place of another that the model knows.
+    """
+    names, given = record.data.get("keys", {}).get("fidelity_names", []), keys.fidelity_names
+    if given and any(fidelity_number(name, given) != k for k, name in enumerate(names)):
+        whole = [*names, *(name for name in given if fidelity_number(name, names) is None)]
+        raise InputError(
+            f"data.keys.fidelity_names is {given}, but the model's fidelities are {names}. "
+            f"Keep those first, as in [{','.join(whole)}]."
+        )
     learnt = record.data.get("keys", {}).get("state", [])
     if sorted(keys.state) == sorted(learnt):
         return keys.model_copy(update={"state": learnt})

@@ -55,7 +55,7 @@ def read_json(kind: str, path: Path) -> Tree:
 
     Args:
         kind: `run` for the fields of an `Outcome` in `status.json`, `incident` for those of an
-            `Incident`, or else `findings`, `review` or `versions`, for the file of that name.
+            `Incident`, or else `findings`, `replay`, `review` or `versions`, for that file.
 
     Raises:
         ValueError: The file is damaged. This is no `InputError`, as a caller may pass over it.

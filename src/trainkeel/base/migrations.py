@@ -36,7 +36,7 @@ def _checkpoint_2(checkpoint: Tree) -> Tree:
 def _bundle_2(bundle: Tree) -> Tree:
     """A structure in its batch has a `config_type`, weights by label, and perhaps masked forces."""
     if "model" in bundle and "tracks" not in bundle:
-        new = dict.fromkeys(("kind", "fixed", "masked_forces", "label_weights"))
+        new = dict.fromkeys(("kind", "fixed", "masked_forces", "label_weights", "atom_state"))
         bundle["batch"] = [frame | new for frame in bundle["batch"]]
     return bundle
 
@@ -100,6 +100,7 @@ STEPS: dict[str, list[Callable[[Tree], Tree]]] = {
     "guard": [_guard_2],
     "incident": [_incident_2],
     "model": [_model_2],
+    "replay": [],
     "review": [_review_2],
     "run": [_run_2],
     "settings": [],

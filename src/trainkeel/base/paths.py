@@ -25,6 +25,12 @@ def destination(path: str | os.PathLike[str]) -> Path:
     return expanded(path)
 
 
+def beside(source: str | os.PathLike[str], name: str) -> Path:
+    """Find a file that another one names: in that one's folder, or else in the working one."""
+    candidates = Path(source).parent / expanded(name), expanded(name)
+    return next(filter(Path.exists, candidates), candidates[0])
+
+
 def split_group(name: str, folders: Sequence[Path] = (Path(),)) -> tuple[str, str]:
     """Split `FILE#/GROUP` or `FILE#` in two, unless a file in `folders` really has that `#`."""
     marks = [at for at in range(len(name)) if name[at : at + 2] in ("#/", "#")]
@@ -32,6 +38,18 @@ def split_group(name: str, folders: Sequence[Path] = (Path(),)) -> tuple[str, st
         if not any((folder / expanded(name[: at + 1])).exists() for folder in folders):
             return name[:at], name[at + 1 :]
     return name, ""
+
+
+def split_head(model: str | os.PathLike[str]) -> tuple[str, str | None]:
+    """Split `MODEL#HEAD` in two, unless a file really has that name.
+
+    Example:
+        >>> split_head("foundation.model#pbe")
+        ('foundation.model', 'pbe')
+    """
+    path, _, head = (name := os.fspath(model)).rpartition("#")
+    is_split = path and head and "/" not in head and not os.path.lexists(expanded(name))
+    return (path, head) if is_split else (name, None)
 
 
 @contextmanager

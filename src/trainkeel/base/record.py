@@ -2,13 +2,15 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
 import numpy as np
 
 #: The parts of a split. A model was fitted to the first, and chosen on the second.
 PARTS = ("train", "valid", "test")
+#: The fields that each of a potential's levels of theory has for itself.
+PER_LEVEL = ("trained_elements", "compositions", "profiles")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,9 @@ class Record:
     groups: Mapping[str, np.ndarray] = field(default_factory=dict)
     #: Of some of a potential's training frames, to tell whether new ones are like them.
     profiles: np.ndarray | None = None
+    #: For each fidelity of a potential, its own values of `PER_LEVEL`. `samples` then names the
+    #: structures, whatever their fidelity.
+    levels: list[dict[str, Any]] | None = None
 
     # Genome models.
     #: For each head, the fields of its `Tracks`.
@@ -55,6 +60,14 @@ class Record:
     def to_dict(self) -> dict[str, Any]:
         """Give the fields by name, without copying their arrays."""
         return {item.name: getattr(self, item.name) for item in fields(self)}
+
+    def at_fidelity(self, fidelity: int) -> Self:
+        """Give the record of the plain potential for one level of theory."""
+        if self.levels is None:
+            return self
+        keys = {k: v for k, v in self.data.get("keys", {}).items() if not k.startswith("fidelity")}
+        own, data = self.levels[fidelity], self.data | {"keys": keys}
+        return replace(self, **own, data=data, levels=None, trained_fidelities=None)
 
     def holds(self, part: str, fingerprints: np.ndarray) -> np.ndarray:
         """Tell for each fingerprint whether its sample was in that part of the split."""

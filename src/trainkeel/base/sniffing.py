@@ -39,9 +39,10 @@ _ASE_JSON = re.compile(
 )
 #: What a table has and a config has not: sites, pandas' columns, or a line of coordinates.
 _TABLE = re.compile(r'"sites"\s*:|"columns"\s*:\s*\[|\.\d+ +-?\d+\.\d+ *(\\r)?\\n|_cell_length_a')
-#: The sections of our configs, and two of DeePMD-kit's.
+#: The sections of our configs. `_SECTION` adds those that mark an upstream program's.
 _SECTIONS = "model|data|loss|check|train|optimizer|schedule|guard|checkpoint|log"
-_SECTION = re.compile(rf"""^\s*["']?({_SECTIONS}|training|learning_rate)["']?\s*:""", re.MULTILINE)
+_UPSTREAM = "training|learning_rate|train_file"
+_SECTION = re.compile(rf"""^\s*["']?({_SECTIONS}|{_UPSTREAM})["']?\s*:""", re.MULTILINE)
 #: The header of a targets table has to be among this many first lines.
 _HEADER_WITHIN = 20
 

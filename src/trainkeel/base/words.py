@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 #: Of our own models' metrics, by the first word of their name.
 UNITS = {"energy": "eV/atom", "force": "eV/Å", "virial": "eV/atom", "stress": "eV/Å³"}
+#: A fine-tune's metrics on the data that it replays have this before their names.
+OLD = "old_"
 _CONTROL_CODES = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 

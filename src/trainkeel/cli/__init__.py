@@ -16,7 +16,7 @@ from trainkeel.base.errors import GaveUp, InputError, RankLost, is_out_of_memory
 from trainkeel.base.eviction import release
 from trainkeel.base.paths import expanded
 from trainkeel.base.redaction import redacted
-from trainkeel.cli import check, demo, deviation, explain, export, info, report, scoring, train
+from trainkeel.cli import check, demo, deviation, dp, explain, export, info, report, scoring, train
 from trainkeel.cli.options import GAVE_UP, REFUSED, answer, complain
 
 
@@ -48,6 +48,7 @@ app.command()(report.report)
 app.command()(info.info)
 app.command()(export.export)
 app.command()(deviation.deviation)
+app.command(context_settings=dp.CONTEXT)(dp.dp)
 
 
 def _show_version(wanted: bool) -> None:

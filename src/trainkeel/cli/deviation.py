@@ -32,6 +32,7 @@ def deviation(
     overwrite: options.Overwrite = False,
     allow: options.Allow = None,
     device: options.Device = None,
+    trust_pickle: options.TrustPickle = False,
 ) -> None:
     """Measure how much potentials disagree, and pick frames to label."""
     from trainkeel.commands.deviation import write_deviation
@@ -50,6 +51,7 @@ def deviation(
         allow=allow or (),
         overwrite=overwrite,
         device=device or "auto",
+        trust_pickle=trust_pickle,
     )
     options.say(f"Wrote {counts.total():,} frames to {out}.")
     if bounds:

@@ -9,13 +9,16 @@ _MOST_ITEMS = 120  # room for every element
 
 
 def info(
-    model: options.Model, params: options.Params = None, as_json: options.Json = False
+    model: options.Model,
+    params: options.Params = None,
+    trust_pickle: options.TrustPickle = False,
+    as_json: options.Json = False,
 ) -> None:
     """Print what a model knows: its elements or tracks, its data and its parent."""
     with options.importing():
         from trainkeel.commands.describing import describe
 
-    facts = describe(model, params)
+    facts = describe(model, params, trust_pickle)
     if as_json:
         options.print_json(facts)
         return

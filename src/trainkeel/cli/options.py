@@ -13,7 +13,7 @@ from trainkeel import registry
 from trainkeel.base import group_errors
 from trainkeel.base.errors import InputError
 from trainkeel.base.redaction import redacted
-from trainkeel.base.words import UNITS
+from trainkeel.base.words import OLD, UNITS
 
 REFUSED, GAVE_UP, STOPPED = 2, 3, 75
 _MOST_GROUPS = 24
@@ -36,11 +36,12 @@ Target = Annotated[
     typer.Option(metavar="KEY", help="The key of a property (may be repeated), or of the energy."),
 ]
 TrustPickle = Annotated[
-    bool, typer.Option("--trust-pickle", help="Open a pickled DataFrame, which can run any code.")
+    bool,
+    typer.Option("--trust-pickle", help="Open pickled data or models, which can run any code."),
 ]
 Fidelity = Annotated[
-    int | None,
-    typer.Option(metavar="N", help="Every sample's fidelity, for a model that takes one."),
+    str | None,
+    typer.Option(metavar="N", help="Every sample's fidelity, by its number or its name."),
 ]
 Split = Annotated[
     str | None, typer.Option(metavar="NAME", help="Only this part, such as valid or test.")
@@ -83,6 +84,7 @@ _KEYS = {
     "target": "data.keys.targets",
     "trust_pickle": "data.trust_pickle",
     "fidelity": "data.fidelity",
+    "replay": "data.replay.files",
 }
 
 
@@ -134,8 +136,9 @@ def print_json(value: Mapping[str, object]) -> None:
 def metric_lines(metrics: Mapping[str, float]) -> str:
     """Format metrics with their units, one on each line."""
     width = max(map(len, ["x" * 12, *metrics]))
+    units = {name: UNITS.get(name.removeprefix(OLD).partition("_")[0], "") for name in metrics}
     return "\n".join(
-        f"  {name:<{width}} {value:.6g} {UNITS.get(name.partition('_')[0], '')}".rstrip()
+        f"  {name:<{width}} {value:.6g} {units[name]}".rstrip()
         for name, value in metrics.items()
         if name != "objective"
     )

@@ -38,6 +38,10 @@ def train(
         str | None, typer.Option(metavar="N,N", help="An ensemble: one run in RUN/seed-N for each.")
     ] = None,
     init: Annotated[str | None, typer.Option(metavar="MODEL", help="Fine-tune this model.")] = None,
+    replay: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Older data that a fine-tune is not to forget."),
+    ] = None,
     params: options.Params = None,
     fidelity: options.Fidelity = None,
     trust_pickle: options.TrustPickle = False,
@@ -70,10 +74,10 @@ def train(
         "train.max_time": max_time,
     }
     flags = {"model": model, "target": target, "params": params, "fidelity": fidelity}
-    flags |= {"device": device}
+    flags |= {"device": device, "replay": replay or None}
     settings = options.settings_from(pairs, **flags, trust_pickle=trust_pickle, allow=allow)
     settings |= {key: value for key, value in switches.items() if value is not None}
-    with handled_by(_stop, stop_signals()):
+    with handled_by(exit_on_signal, stop_signals()):
         with options.importing():
             from trainkeel.commands.ensembles import train_members
             from trainkeel.commands.training import train
@@ -98,7 +102,7 @@ def _seeds(text: str, seed: int | None) -> list[int]:
     return seeds
 
 
-def _stop(number: int, _: object) -> None:
+def exit_on_signal(number: int, _: object) -> None:
     """Exit with 75 on a signal that comes before training, when there is nothing to save."""
     name = signal.Signals(number).name
     options.complain(f"Stopped by {name} outside of training. Nothing is lost.")

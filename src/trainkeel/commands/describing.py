@@ -5,9 +5,9 @@ from trainkeel.registry.catalog import domain_of
 from trainkeel.registry.models import ModelPath, open_model
 
 
-def describe(path: ModelPath, params: ModelPath | None = None) -> Tree:
+def describe(path: ModelPath, params: ModelPath | None = None, trust_pickle: bool = False) -> Tree:
     """Give what `trainkeel info --json` prints. None stands for what the model does not know."""
-    loaded = open_model(path, params)
+    loaded = open_model(path, params, trust_pickle=trust_pickle)
     model = loaded.model
     record = model.record
     samples = {part: len(own) for part, own in (record.samples or {}).items()} or None

@@ -13,25 +13,27 @@ from ase import Atoms
 
 from trainkeel.atoms import matching
 from trainkeel.atoms.checks.codes import CODES
+from trainkeel.atoms.config import DataConfig, LabelKeys
 from trainkeel.atoms.inference import Evaluator
 from trainkeel.atoms.neighbours import find_pairs
 from trainkeel.atoms.neighbours.limit import refuse_crowded
 from trainkeel.atoms.nn.potential import Potential
 from trainkeel.atoms.readers import read_atoms
 from trainkeel.atoms.readers.texts.lammps_dump import is_dump, read_dump
-from trainkeel.atoms.structures import Frame, Structures
+from trainkeel.atoms.structures import LABELS, Frame, Structures
 from trainkeel.base import inputs
 from trainkeel.base.console import log
 from trainkeel.base.devices import Device, choose_device
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import require_allowable
-from trainkeel.base.paths import expanded
+from trainkeel.base.paths import expanded, split_head
 from trainkeel.commands.ensembles import members
 from trainkeel.engine.outputs import writing_outputs
 from trainkeel.registry.models import open_model
 from trainkeel.registry.paths import local
 
 COLUMNS = [*(f"{a}_devi_{b}" for b in "vf" for a in ("max", "min", "avg")), "devi_e"]
+HEADER = f"#{'step':>11}" + "".join(f"{name:>19}" for name in COLUMNS) + "\n"
 
 
 def write_deviation(
@@ -45,6 +47,7 @@ def write_deviation(
     allow: Sequence[str] = (),
     overwrite: bool = False,
     device: Device = "auto",
+    trust_pickle: bool = False,
 ) -> Counter[str]:
     """Write a row of deviations for each frame, and save the frames that are worth labelling.
 
@@ -67,16 +70,17 @@ def write_deviation(
     sources = [local(source) for source in sources]
     with writing_outputs(overwrite) as outputs, ExitStack() as files:
         inputs.note(*filter(Path.is_file, map(expanded, sources)))
-        committee = _committee([member for model in models for member in members(model)], device)
+        paths = [member for model in models for member in members(model)]
+        committee = open_committee(paths, device, trust_pickle)
         table = files.enter_context(_stream(outputs.claim(out)))
         chosen = files.enter_context(_stream(outputs.claim(picked))) if picked else None
-        table.write(f"#{'step':>11}" + "".join(f"{name:>19}" for name in COLUMNS) + "\n")
+        table.write(HEADER)
         file = None
         for step, frame in _learnt(committee, _frames(sources, types, committee[0].model), allow):
             if counts and frame.origin.file != file:
                 table.write(f"# {' '.join(str(frame.origin.file).splitlines())}\n")
             file, row = frame.origin.file, deviations(committee, frame)
-            table.write(f"{step:12d}" + "".join(f"{value:19.6e}" for value in row) + "\n")
+            table.write(as_line(step, row))
             force = row[COLUMNS.index("max_devi_f")]
             counts[side := "below" if force < low else "between" if force < high else "above"] += 1
             if chosen and side == "between":
@@ -89,19 +93,32 @@ def write_deviation(
     return counts
 
 
-def deviations(committee: Sequence[Evaluator], frame: Frame) -> list[float]:
-    """Compute `COLUMNS`: standard deviations over the models, with energy and virial per atom."""
+def as_line(step: int, row: Sequence[float]) -> str:
+    """Write one row of the table."""
+    return f"{step:12d}" + "".join(f"{value:19.6e}" for value in row) + "\n"
+
+
+def deviations(
+    committee: Sequence[Evaluator], frame: Frame, from_labels: bool = False
+) -> list[float]:
+    """Compute `COLUMNS`: standard deviations over the models, with energy and virial per atom.
+
+    With `from_labels` they are root mean square errors, and NaN where the frame has no label.
+    """
     refuse_crowded(Structures([frame]), max(member.model.config.reach for member in committee))
     search = cache(find_pairs)
     results = [
         evaluate(frame, partial(search, cutoff=evaluate.model.config.reach))
         for evaluate in committee
     ]
+
+    def deviation(name: str) -> np.ndarray:
+        values, label = np.array([result[name] for result in results]), getattr(frame, name)
+        centre = (np.nan if label is None else label) if from_labels else values.mean(axis=0)
+        return np.sqrt(np.mean((values - centre) ** 2, axis=0))
+
     with np.errstate(invalid="ignore"):
-        energy, forces, virial = (
-            np.std([result[name] for result in results], axis=0)
-            for name in ("energy", "forces", "virial")
-        )
+        energy, forces, virial = map(deviation, LABELS)
     forces, virial = np.linalg.norm(forces, axis=1), virial / len(frame)
     return [
         *(virial.max(), virial.min(), np.sqrt(np.mean(virial**2))),
@@ -110,19 +127,27 @@ def deviations(committee: Sequence[Evaluator], frame: Frame) -> list[float]:
     ]
 
 
-def _committee(paths: Sequence[str], device: Device) -> list[Evaluator]:
-    loaded = [open_model(path) for path in paths]
+def open_committee(
+    paths: Sequence[str], device: Device, trust_pickle: bool = False
+) -> list[Evaluator]:
+    """Load two or more different potentials."""
+    loaded = [open_model(path, trust_pickle=trust_pickle) for path in paths]
     committee = []
     for path, member in zip(paths, loaded, strict=True):
         if not isinstance(member.model, Potential):
             raise InputError(f"{path} is no potential, so it has no forces to compare.")
+        member.model.require_one_head(path)
         committee.append(Evaluator(member.model.to(choose_device(device))))
     if len(loaded) < 2:
         raise InputError(
             f"{paths[0]} is one model, and a deviation takes two or more. Name others, or train "
             "an ensemble with --seeds 1,2,3,4."
         )
-    files = [member.path.resolve() for member in loaded]
+    heads = (split_head(path)[1] for path in paths)
+    files = [
+        f"{m.path.resolve()}#{head or ''}".rstrip("#")
+        for m, head in zip(loaded, heads, strict=True)
+    ]
     if twice := [file for file in files if files.count(file) > 1]:
         raise InputError(f"{twice[0]} is named twice, which would understate the deviation.")
     return committee
@@ -137,7 +162,8 @@ def _frames(
             only_element = model.elements if len(model.elements) == 1 else None
             yield from read_dump(path, types or only_element)
         else:
-            for frame, _ in read_atoms(source, type_names=types or matching.type_names(model)):
+            config = DataConfig(keys=LabelKeys(**model.record.data.get("keys", {})).of_inputs())
+            for frame, _ in read_atoms(source, config, types or matching.type_names(model)):
                 yield frame.origin.index, frame
 
 

@@ -110,7 +110,8 @@ def _on_device(request: Request) -> AbstractContextManager[None]:
 
 def _opened(model: ModelPath | nn.Module, request: Request) -> Loaded[Model]:
     if not isinstance(model, nn.Module):
-        return open_model(model, request.params, request.head)
+        is_trusted = as_layer(request.settings).get("data.trust_pickle") is True
+        return open_model(model, request.params, request.head, trust_pickle=is_trusted)
     if not isinstance(model, Model):
         raise InputError(f"a {type(model).__name__} is none of our models. Call it yourself.")
     return Loaded(model)

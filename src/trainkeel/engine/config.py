@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from trainkeel.base.redaction import redacted_tree
-from trainkeel.base.settings import Section, Tree
+from trainkeel.base.settings import Names, Section, Tree
 from trainkeel.guard.config import GuardConfig
 from trainkeel.optim.config import OptimizerConfig, ScheduleConfig
 from trainkeel.tracking.config import LogConfig
@@ -68,6 +68,8 @@ class TrainConfig(Section):
     """The seed of the initial weights, the order of the data and dropout."""
     init: str | None = None
     """A model to start from, for fine-tuning."""
+    freeze: Names = Field([])
+    """The parts of the model that are not trained, by name, such as `embedding` or `blocks.0`."""
     ema: float | None = Field(None, gt=0, lt=1)
     """The decay of a moving average of the weights. The average is what is validated and saved."""
     validate_every: PositiveInt | Literal["epoch"] | None = None

@@ -26,12 +26,13 @@ from trainkeel.tracking.steps import STEPS
 BEST, LAST = "best.safetensors", "last.safetensors"
 PARTS = "split-used.json"
 GIVEN = "given.json"
+REPLAY = "replay.json"
 REPORT = "report.html"
 CONFIG, STATUS, LOCK = "config.yaml", "status.json", "lock"
 #: Patterns for all that a run may write, replace or remove in its folder, beside its `log.lcurve`.
 _RUN_FILES = (
     BEST, LAST, "best-*.safetensors", "finished-[0-9]*", "checkpoints", "incidents",
-    CONFIG, GIVEN, PARTS, STATUS, LOCK, "STOP",
+    CONFIG, GIVEN, PARTS, REPLAY, STATUS, LOCK, "STOP",
     "metrics.jsonl", STEPS, "tensorboard", REPORT, FINDINGS, REVIEW, VERSIONS,
 )  # fmt: skip
 _LOCK_TEXT = re.compile(rb"(process \d+ on .*\n)?")

@@ -22,7 +22,7 @@ def stream(seed: int, *position: int) -> np.random.Generator:
 
 
 # The first part of a position says what the numbers are for.
-GROUPS, ORDER, STEP, WEIGHTS, SPLIT, STATISTICS, _, AUGMENT = range(8)
+GROUPS, ORDER, STEP, WEIGHTS, SPLIT, STATISTICS, _, AUGMENT, OTHERS = range(9)
 
 
 def torch_seed(seed: int, *position: int) -> int:
@@ -135,6 +135,24 @@ class JoinedSampler(Sampler):
 
     def __getitem__(self, step: int) -> list[int]:
         return [i for k in range(self._count) for i in self._single[step * self._count + k]]
+
+
+class MixedSampler(Sampler):
+    """Adds other samples to a sampler's batches. An epoch is still one of its own.
+
+    Args:
+        others: The samples to add, which are drawn in shuffled epochs of their own.
+        per_step: How many are added to a batch on average.
+    """
+
+    def __init__(self, main: Sampler, others: Sequence[int], per_step: float, seed: int) -> None:
+        self._main, self._per_step = main, per_step
+        self._others = Sampler([(others, 1)], torch_seed(seed, OTHERS))
+        self.epoch = main.epoch
+
+    def __getitem__(self, step: int) -> list[int]:
+        turns = range(int(step * self._per_step), int((step + 1) * self._per_step))
+        return self._main[step] + list(dict.fromkeys(self._others[turn][0] for turn in turns))
 
 
 def balance_batch(

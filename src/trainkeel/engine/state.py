@@ -26,6 +26,7 @@ from trainkeel.guard.state import GuardState
 from trainkeel.guard.supervisor import StepResult, Supervisor
 from trainkeel.optim.build import build_clipping, build_optimizer
 from trainkeel.optim.scheduler import Scheduler
+from trainkeel.optim.schedules import TwoStages
 
 
 class State:
@@ -84,7 +85,9 @@ class State:
 
     @property
     def rate(self) -> float:
-        """`lr` as a fraction of the base rate, which the weights of the loss follow."""
+        """What the loss's weights follow, from 1 to 0: `lr` over the base rate, or the stage."""
+        if isinstance(schedule := self.plan.schedule, TwoStages):
+            return float(self.step < schedule.steps)
         return min(self.lr / self.plan.config.optimizer.lr, 1.0)
 
     @property

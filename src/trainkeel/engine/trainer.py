@@ -14,6 +14,7 @@ from trainkeel.base.ranks import joined
 from trainkeel.base.settings import parse
 from trainkeel.engine import process, shutdown
 from trainkeel.engine.config import EngineConfig
+from trainkeel.engine.freezing import freeze
 from trainkeel.engine.loader import Loader
 from trainkeel.engine.objective import Totals, evaluate
 from trainkeel.engine.run_writer import Outcome, RunWriter
@@ -62,6 +63,7 @@ class Trainer:
             raise InputError("the task has no training samples.")
         self._device = choose_device(config.train.device)
         task.model.to(self._device)
+        freeze(task.model, config.train.freeze)
         self._plan = task.plan(config)
         self._loader = Loader(task.train, self._local_ids, self._plan.steps, config.train.workers)
         self._valid_loss: float | None = None

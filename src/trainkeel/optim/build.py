@@ -45,7 +45,7 @@ def build_optimizer(parameters: Iterable[Parameter], config: OptimizerConfig) ->
                 _init_momentum(optimizer, weights)
         case _:
             kind = AdamW if config.name == "adamw" else Adam
-            optimizer = kind(weights, lr, betas, eps, decay, **kernels)
+            optimizer = kind(weights, lr, betas, eps, decay, config.amsgrad, **kernels)
     if fused:
         optimizer.register_step_pre_hook(_make_gradients_contiguous)
     return optimizer
@@ -68,13 +68,19 @@ def build_schedule(
             f"learning rate never reaches {lr:g}. Lower warmup_steps, unless this run is a trial."
         )
     schedule = _after_warmup(config, lr, max(1, total_steps - warmup), epoch)
-    return schedules.Warmup(schedule, warmup, config.warmup_from) if warmup else schedule
+    if warmup:
+        schedule = schedules.Warmup(schedule, warmup, config.warmup_from)
+    if config.stage_two:
+        return schedules.TwoStages(
+            schedule, round(config.stage_two * total_steps), config.stage_two_lr
+        )
+    return schedule
 
 
 def depends_on_length(config: ScheduleConfig) -> bool:
     """Tell whether a longer run would have other rates at the same steps."""
     fitted = config.name == "exponential" and config.decay_rate is None
-    return fitted or config.name == "cosine" or bool(config.warmup_ratio)
+    return fitted or config.name == "cosine" or bool(config.warmup_ratio or config.stage_two)
 
 
 def _can_fuse(weight: Parameter) -> bool:

@@ -18,8 +18,8 @@ from trainkeel.base.settings import Section
 _IGNORES = {
     "adam": ("momentum",),
     "adamw": ("momentum",),
-    "sgd": ("beta1", "beta2", "epsilon"),
-    "soap": ("momentum", "convention"),
+    "sgd": ("beta1", "beta2", "epsilon", "amsgrad"),
+    "soap": ("momentum", "convention", "amsgrad"),
 }
 _ENDS = ("final_lr", "final_ratio")
 _CYCLE = ("max_lr", "half_period", "half_period_epochs")
@@ -51,6 +51,8 @@ class OptimizerConfig(Section):
     """The decay of Adam's second moment."""
     epsilon: PositiveFloat = 1e-8
     """The small number that is added to Adam's denominator."""
+    amsgrad: bool = False
+    """Let Adam divide by the largest second moment so far (AMSGrad)."""
     momentum: float = Field(0.9, ge=0, lt=1)
     """The momentum of SGD."""
     weight_decay: NonNegativeFloat = 0.0
@@ -69,6 +71,8 @@ class OptimizerConfig(Section):
         """Give the keys that these values leave without effect, each with the reason."""
         name = str(values["name"])
         unread = dict.fromkeys(_IGNORES.get(name, ()), f"with the optimizer '{name}'")
+        if values["convention"] == "keras":
+            unread["amsgrad"] = "with the convention 'keras'"
         if values["clip_adaptive"] is None:
             unread["clip_units"] = "without clip_adaptive"
         return unread
@@ -103,6 +107,11 @@ class ScheduleConfig(Section):
     """`warmup_steps` as a fraction of the run."""
     warmup_from: NonNegativeFloat = 0.0
     """The first rate of the warm-up, as a fraction of the base rate."""
+    stage_two: float | None = Field(None, gt=0, lt=1)
+    """After this fraction of the run, switch to `stage_two_lr`, and from the first weights of the
+    loss to its last. They then do not follow the rate."""
+    stage_two_lr: PositiveFloat = 1e-3
+    """The constant rate of the second stage."""
     factor: float = Field(0.5, gt=0, lt=1)
     """For `plateau`, the factor by which the rate is cut."""
     patience: NonNegativeInt = 5
@@ -135,6 +144,8 @@ class ScheduleConfig(Section):
                 unread[key] = f"with the schedule '{name}' (it is for {readers})"
         if not values["warmup_steps"] and not values["warmup_ratio"]:
             unread["warmup_from"] = "without warmup_steps or warmup_ratio"
+        if not values["stage_two"]:
+            unread["stage_two_lr"] = "without stage_two"
         return unread
 
     @model_validator(mode="after")

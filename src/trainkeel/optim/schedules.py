@@ -171,6 +171,24 @@ class Warmup(Validated):
             plateau.observe(score)
 
 
+@dataclass(frozen=True)
+class TwoStages(Validated):
+    """Follows `schedule` for `steps`, and then gives `lr`.
+
+    Example:
+        >>> [TwoStages(Constant(1.0), steps=10, lr=0.1)(step) for step in (9, 10)]
+        [1.0, 0.1]
+    """
+
+    schedule: Schedule
+    steps: NonNegativeInt
+    lr: Rate
+
+    def __call__(self, step: SupportsIndex) -> float:
+        t = as_step(step)
+        return float(self.schedule(t)) if t < self.steps else self.lr
+
+
 @dataclass
 class ReduceOnPlateau(Validated):
     """Multiplies the rate by `factor` when more than `patience` scores in a row bring no gain.
@@ -220,8 +238,8 @@ class ReduceOnPlateau(Validated):
 
 
 def find_plateau(schedule: Schedule) -> ReduceOnPlateau | None:
-    """Find the `ReduceOnPlateau` that a schedule is, or has under its warm-ups."""
-    while isinstance(schedule, Warmup):
+    """Find the `ReduceOnPlateau` that a schedule is, or has inside."""
+    while isinstance(schedule, Warmup | TwoStages):
         schedule = schedule.schedule
     return schedule if isinstance(schedule, ReduceOnPlateau) else None
 

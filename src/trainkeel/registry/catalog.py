@@ -19,6 +19,8 @@ _BUILT_IN = {
     "seqnn": "trainkeel.families.seqnn:SPEC",
     "m3gnet": "trainkeel.families.m3gnet:SPEC",
     "megnet": "trainkeel.families.megnet:SPEC",
+    "mace": "trainkeel.families.mace:SPEC",
+    "deepmd": "trainkeel.families.deepmd:SPEC",
     "deeppot": "trainkeel.families.deeppot:SPEC",
 }
 #: The model for each kind of task, where the user names none.

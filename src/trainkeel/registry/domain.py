@@ -12,8 +12,8 @@ from trainkeel.base.settings import Layer, Tree
 from trainkeel.engine.outputs import Outputs
 from trainkeel.engine.task import Task
 from trainkeel.registry.model import Loaded, Model
-from trainkeel.registry.sections import Config
-from trainkeel.registry.spec import Kind
+from trainkeel.registry.sections import Config, ModelSection
+from trainkeel.registry.spec import Kind, ModelSpec
 
 C = TypeVar("C", bound=Config)
 M = TypeVar("M", bound=Model)
@@ -106,6 +106,10 @@ class Domain(ABC, Generic[C, M]):
     config: type[C]
     #: The codes of its findings.
     codes: Codes
+
+    def build(self, spec: ModelSpec, section: ModelSection) -> Model:
+        """Build a model of this domain with random weights."""
+        return spec.build(section)
 
     # Assembling the config.
 

@@ -171,7 +171,7 @@ def _starting_model(tree: Tree) -> Model | None:
     """Open the model of `train.init`. If that fails or it is another model, that is said later."""
     if isinstance(init := lookup(tree, "train.init"), str):
         with suppress(InputError):
-            model = open_model(init).model
+            model = open_model(init, trust_pickle=lookup(tree, _TRUST) is True).model
             return model if model.config.name == tree["model"]["name"] else None
     return None
 

@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 from torch import nn
 
+from trainkeel.base.errors import InputError
 from trainkeel.base.record import Record
 from trainkeel.base.settings import Tree
 from trainkeel.registry.sections import ModelSection
@@ -24,6 +25,13 @@ class Model(nn.Module):
         super().__init__()
         self.config = config
         self.record = Record()
+
+    def select(self, head: str) -> "Model":
+        """Return the model that `MODEL#HEAD` names: this one, with only that head."""
+        raise InputError(f"this {self.config.name} model has no heads to choose. Remove #{head}.")
+
+    def require_one_head(self, source: str) -> None:
+        """Refuse a model of which `select` has to choose a head, for a use that takes only one."""
 
     def has_hooks(self) -> bool:
         """Tell whether a part has a forward hook, as pruning adds. Fast paths would pass it by."""

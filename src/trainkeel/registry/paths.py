@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 
-from trainkeel.base.paths import split_group
+from trainkeel.base.paths import split_group, split_head
 from trainkeel.base.remote import is_url
 from trainkeel.base.settings import Tree, assign, lookup
 from trainkeel.base.storage import fetch
@@ -18,10 +18,13 @@ _KEYS = (
     "data.train",
     "data.valid",
     "data.split.file",
+    "data.replay.files",
     "train.init",
     "transfer.params",
     *(f"data.{key}" for key in PATH_KEYS[1:]),
 )
+#: What only the start of a run reads.
+_START_KEYS = ("train.init", "data.replay.files")
 #: What is read from beside a model file in a run folder.
 _RUN_SIDECARS = {"*.safetensors": ("split-used.json", "best-*.safetensors")}
 
@@ -41,7 +44,7 @@ def local(path: str | os.PathLike[str]) -> str:
 def fetched(config: Config, with_start: bool = True) -> Config:
     """Replace each URL by its local copy. A resumed run does not need its starting model."""
     tree = config.model_dump(exclude_unset=True)
-    _map_paths(tree, local, [key for key in _KEYS if with_start or key != "train.init"])
+    _map_paths(tree, local, [key for key in _KEYS if with_start or key not in _START_KEYS])
     return type(config).model_validate(tree)
 
 
@@ -66,7 +69,10 @@ def _map_paths(tree: Tree, function: Callable[[str], str], keys: Sequence[str] =
         return function(os.fspath(node)) if isinstance(node, str | os.PathLike) else node
 
     for key in keys:
-        if paths := lookup(tree, key):
+        paths = lookup(tree, key)
+        if key == "train.init" and isinstance(paths, str) and (parts := split_head(paths))[1]:
+            assign(tree, key, f"{function(parts[0])}#{parts[1]}")
+        elif paths:
             assign(tree, key, mapped(paths))
 
 

@@ -14,6 +14,7 @@ from trainkeel.registry.layers import as_layer, rivals
 #: Settings that are worked out from the data where the user leaves them open.
 FROM_DATA = (
     *("model.elements", "model.sel", "model.extensive", "model.fidelities", "model.state_features"),
+    *("model.fidelity_isolated_atoms", "model.network"),
     *("loss.energy", "loss.forces", "loss.virial", "loss.stress"),
 )
 _RATES = ("optimizer.lr", "schedule.final_lr", "schedule.max_lr")
@@ -77,7 +78,8 @@ class Earlier:
 
 
 def _is_open(value: object) -> bool:
-    return value is None or str(value).startswith("auto")
+    """Tell whether a value leaves anything to the data. A hosted model's section may, anywhere."""
+    return value is None or isinstance(value, dict) or str(value).startswith("auto")
 
 
 def given_text(written: Layer) -> str:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel
 
+from trainkeel.base.errors import InputError
 from trainkeel.base.settings import Layer, Tree
 from trainkeel.base.storage import Sidecars
 from trainkeel.registry.model import Loaded, Model
@@ -63,6 +64,8 @@ class Upstream:
     export_formats: ClassVar[Sequence[str]] = ()
     #: Whether its weights need a config of their own, which `--params` names.
     takes_params: ClassVar[bool] = False
+    #: Whether its weights come as a pickle, which only `--trust-pickle` opens.
+    is_pickle: ClassVar[bool] = False
     #: The files to download along with one at a URL, such as `{"*.h5": ["{name}.json"]}`.
     sidecars: ClassVar[Sidecars] = {}
 
@@ -83,6 +86,10 @@ class Upstream:
     def load(self, path: Path, params: Path | None, head: int | None) -> Loaded[Model]:
         """Load the weights at a path that it `owns`."""
         raise NotImplementedError
+
+    def load_head(self, path: Path, head: str) -> Loaded[Model]:
+        """Load the one of their heads that `MODEL#HEAD` names."""
+        raise InputError(f"{path} has no heads to choose by name. Remove #{head}.")
 
     def load_for_finetune(
         self, path: Path, params: Path | None, config: ModelSection

@@ -18,6 +18,7 @@ _MOST_NOTES = 12
 _SECTIONS: dict[str, Callable[[Run], Sequence[Node]]] = {
     "Learning curves": curves.learning,
     "Optimizer": curves.optimizer,
+    "Gained and forgotten": predictions.changes,
     "Errors by group": predictions.groups,
     "Predictions": predictions.predictions,
     "Worst samples": predictions.worst,

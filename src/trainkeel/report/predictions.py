@@ -4,12 +4,20 @@ import numpy as np
 
 from trainkeel.base import group_errors
 from trainkeel.base.settings import Tree
-from trainkeel.base.words import counted
+from trainkeel.base.words import OLD, counted
 from trainkeel.report.axes import SQUARE, WIDE, Axes, Scale, figure, legend, path, svg, titled
 from trainkeel.report.markup import Markup, Node, number, shortened, table, tag
 from trainkeel.report.run import Run
 
 _MOST_BARS, _MOST_GROUPS = 14, 100
+_CHANGES = {
+    "energy_mae": "Energy MAE, eV/atom",
+    "force_mae": "Force MAE, eV/Å",
+    "stress_mae": "Stress MAE, eV/Å³",
+    "mae": "MAE",
+}
+#: A model has no larger error on the labels that it gave itself.
+_ROUNDING = 1e-5
 
 
 def predictions(run: Run) -> list[Node]:
@@ -26,6 +34,27 @@ def predictions(run: Run) -> list[Node]:
     kinds = {"parity": _parity, "bars": _bars, "roc": _roc, "track": _track}
     figures = [kinds[item["kind"]](item) for item in review["figures"]]
     return [tag("p.about", about), tag("div.grid", figures)]
+
+
+def changes(run: Run) -> list[Node]:
+    """Make a fine-tune's table of errors before and after, on the new data and on the old."""
+    best, rows = run.status.get("best_step"), []
+    for data, prefix in (("New", ""), ("Old", OLD)):
+        for metric, title in _CHANGES.items():
+            curve = run.curves.get(prefix + metric, {}).get("valid")
+            errors = dict(zip(*map(np.ndarray.tolist, curve), strict=True)) if curve else {}
+            if 0 in errors and best in errors:
+                before, after = errors[0], errors[best]
+                ratio = after / before if before > _ROUNDING else None
+                rows.append([data, title, before, after, ratio])
+    if not rows:
+        return []
+    about = "Errors on held-out samples. The starting model has its reference energies refitted, "
+    about += "if the new labels need that."
+    if all(row[0] == "New" for row in rows):
+        about += " What was forgotten is unknown, as no older data was given with --replay."
+    head = ["Data", "Error", "Starting model", f"Step {best:,}", "Ratio"]
+    return [tag("p.about", about), table(head, rows)]
 
 
 def groups(run: Run) -> list[Node]:

@@ -10,8 +10,8 @@ from trainkeel.base.settings import Section
 #: The names in a run folder that a learning curve must not take.
 _RESERVED = {
     "checkpoints", "config.yaml", "findings.json", "given.json", "incidents", "lock",
-    "metrics.jsonl", "report.html", "review.json", "split-used.json", "status.json", "steps.bin",
-    "stop", "tensorboard", "versions.json", "writer.json",
+    "metrics.jsonl", "replay.json", "report.html", "review.json", "split-used.json", "status.json",
+    "steps.bin", "stop", "tensorboard", "versions.json", "writer.json",
 }  # fmt: skip
 _MAX_NAME_BYTES = 200  # file systems allow 255
 

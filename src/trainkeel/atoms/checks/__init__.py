@@ -52,17 +52,38 @@ __all__ = [
     "summarise",
 ]
 
+#: Up to so many fidelities or states, a potential's frames are checked for each apart.
+_MAX_STATES = 32
 
-@np.errstate(all="ignore")  # NaN, infinity and overflow are among the things looked for
+
 def check_structures(
-    train: Structures, valid: Structures | None, neighbours: NeighbourCache
+    train: Structures, valid: Structures | None, neighbours: NeighbourCache, is_part: bool = False
 ) -> list[Finding]:
-    """Run every check that needs no model. Each sees only the frames that passed those before."""
+    """Run every check that needs no model. With `is_part`, a fix must not touch the other data."""
     # The sum is a new object, so the arrays that it gathers are freed on return.
     data = train + (valid or Structures(()))
-    if not data:
-        return []
-    table = FrameTable(data, neighbours)  # rejects the frames with overlapping atoms
+    parts = _comparable_parts(data) if data else []
+    is_part = is_part or len(parts) > 1
+    return [found for part in parts for found in _check(part, neighbours, is_part)]
+
+
+def _comparable_parts(data: Structures) -> list[Structures]:
+    """Split a potential's frames by their state, as energies are comparable only within one."""
+    if data.targets.size or not (data.state.size or data.atom_state.size):
+        return [data]
+    of_atoms = np.add.reduceat(data.atom_state, data.offsets[:-1]) / data.sizes[:, None]
+    states, which = np.unique(
+        np.hstack([data.state, of_atoms.round(8)]), return_inverse=True, axis=0
+    )
+    if len(states) <= _MAX_STATES:
+        return [data.where(which == k) for k in range(len(states))]
+    return [data.without_labels({"energy": data.has["forces"] & np.isfinite(data.energy)}, {})]
+
+
+@np.errstate(all="ignore")  # NaN, infinity and overflow are among the things looked for
+def _check(data: Structures, neighbours: NeighbourCache, is_part: bool) -> list[Finding]:
+    """Run the checks in order. Each sees only the frames that passed those before."""
+    table = FrameTable(data, neighbours, is_part)  # rejects the frames with overlapping atoms
     labels.reject_unusable(table)
     found = list(outliers.check_forces(table))
     labels.mask_zero_forces(table)

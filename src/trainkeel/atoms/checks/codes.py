@@ -92,7 +92,9 @@ CODES: dict[str, Action] = {
     "energy-undetermined": Action.MASK,
     "isolated-atoms": Action.APPLY,
     "isolated-conflict": Action.REFUSE,
+    "replay-baseline": Action.REFUSE,
     "sel-small": Action.REFUSE,
+    "sel-inner": Action.WARN,
 }
 
 

@@ -36,8 +36,8 @@ def check_duplicates(table: FrameTable) -> Iterator[Finding]:
         yield finding(
             "labels-mixed",
             f"{count:,} of {len(data):,} frames repeat a structure with other labels, so a model "
-            "would learn the mean of two methods; give one set of labels, or for a property "
-            "model name what tells them apart in data.keys.fidelity or data.keys.state",
+            "would learn the mean of two methods; give one set of labels, or "
+            "name what tells them apart in data.keys.fidelity or data.keys.state",
         )
 
 

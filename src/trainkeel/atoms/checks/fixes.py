@@ -36,7 +36,7 @@ def suggest_settings(table: FrameTable, frames: np.ndarray, change: Change) -> M
     general = Declaration(**{k: v for k, v in units.items() if k in FileUnits.model_fields})
     is_general = "formats" not in units or all(d == general for d in declared)
     plain = change.keys() <= Units.model_fields.keys() - overridden and is_general
-    if plain and len(frames) == len(data) and not data.read_as["own_units"]:
+    if plain and len(frames) == len(data) and not (table.is_part or data.read_as["own_units"]):
         return {f"data.units.{key}": value for key, value in change.items()}
     for k in files:
         in_file, name = frames[data.file_index[frames] == k], data.files[k]

@@ -7,6 +7,7 @@ import ase.data
 import numpy as np
 
 from trainkeel.atoms.checks.codes import finding
+from trainkeel.atoms.graph import element_indices
 from trainkeel.atoms.neighbours import NeighbourCache, Pairs
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.findings import Finding
@@ -91,6 +92,13 @@ def _overlap_distance(elements: frozenset[str]) -> float:
     return max(_MIN_DISTANCE, _MIN_RADII_SHARE * 2 * largest)
 
 
+def closest_distance(data: Structures, neighbours: NeighbourCache) -> float:
+    """Give the smallest distance in Å among the frames whose atoms do not overlap, or infinity."""
+    distances = neighbours.measure(data)[1]
+    sound = (i for i in distances.argsort().tolist() if not overlaps(data[i], neighbours(data[i])))
+    return next((float(distances[i]) for i in sound), np.inf)
+
+
 def force_limits(frame: Frame, pairs: Pairs) -> np.ndarray:
     """Bound the force on each atom, (n_atoms,) in eV/Å.
 
@@ -117,6 +125,25 @@ def neighbour_counts(
     keep[[i for i, _ in find_overlaps(data, neighbours.measure(data)[1], neighbours)]] = False
     most = neighbours.most_neighbours(data.where(keep))
     return [most.get(name, 0) for name in elements]
+
+
+def counts_within(
+    data: Structures, neighbours: NeighbourCache, elements: Sequence[str], cutoff: float
+) -> list[int]:
+    """Give `neighbour_counts` within any cutoff, and then the most neighbours of all kinds."""
+
+    def count() -> list[int]:
+        most = np.zeros(len(elements) + 1, dtype=int)
+        for frame in data:
+            if not overlaps(frame, pairs := neighbours(frame)):
+                near = pairs.where(norms(pairs.vectors(frame)) < cutoff)
+                counts = np.zeros((len(frame), len(elements)), dtype=int)
+                types = element_indices([frame], elements)
+                np.add.at(counts, (near.centre, types[near.neighbour]), 1)
+                most = np.maximum(most, [*counts.max(axis=0), counts.sum(axis=1).max()])
+        return most.tolist()
+
+    return data.memoize(["counts within", cutoff, list(elements)], count)
 
 
 def small_sel(sel: Sequence[int], needed: Sequence[int], elements: Sequence[str]) -> list[Finding]:

@@ -29,8 +29,10 @@ class FrameTable:
     faulty label. Throughout the checks, `frames` is an array of row indices.
     """
 
-    def __init__(self, data: Structures, neighbours: NeighbourCache) -> None:
+    def __init__(self, data: Structures, neighbours: NeighbourCache, is_part: bool = False) -> None:
         self.data, self.neighbours = data, neighbours
+        #: Whether the run has other data too, which a suggested fix must leave alone.
+        self.is_part = is_part
         self._visits = count(1)
         self.errors: list[Finding] = []
         self.masks: list[Finding] = []

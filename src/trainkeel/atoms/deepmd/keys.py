@@ -1,7 +1,7 @@
 """The keys of a DeePMD-kit input, with their defaults. Each is applied, ignored or refused."""
 
 import re
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -13,8 +13,9 @@ from pydantic import (
     model_validator,
 )
 
-from trainkeel.base.settings import Names, Section, Tree
+from trainkeel.base.settings import Names, Tree
 from trainkeel.engine.config import BatchSize
+from trainkeel.registry.upstream_keys import InputSection
 
 
 def _check_auto_prob(value: object) -> str:
@@ -34,34 +35,8 @@ def _one_delta(value: object) -> object:
 
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-
-
-class InputSection(Section):
-    """A section of the input. Its fields are the keys that have an effect."""
-
-    #: The values of `type` that are supported, the default first.
-    types: ClassVar[tuple[str, ...]] = ()
-    #: Maps other names of a key to the name of its field.
-    aliases: ClassVar[dict[str, str]] = {}
-    #: Keys that affect only output, speed or an unsupported feature, with spaces between them.
-    ignored: ClassVar[str] = ""
-    #: The keys of unsupported features, with the value that turns each off, as null does too.
-    unsupported: ClassVar[dict[str, object]] = {}
-
-    @classmethod
-    def known_keys(cls) -> list[str]:
-        """List every key that DeePMD-kit accepts in this section."""
-        names = [*cls.model_fields, *cls.aliases, *cls.ignored.split(), *cls.unsupported]
-        return [*names, "type"] if cls.types and "type" not in names else names
-
-    @classmethod
-    def subsections(cls) -> "dict[str, type[InputSection]]":
-        """Return the classes of the sections within this one, by their keys."""
-        return {
-            name: field.annotation
-            for name, field in cls.model_fields.items()
-            if isinstance(field.annotation, type) and issubclass(field.annotation, InputSection)
-        }
+#: Keys that DP-GEN's examples still have, with the only values that later versions can follow.
+LEFT_FROM_VERSION_0 = {"coord_norm": True, "type_fitting_net": False}
 
 
 class LearningRate(InputSection):
@@ -184,10 +159,10 @@ class Training(InputSection):
         enable_profiler tensorboard tensorboard_log_dir tensorboard_freq zero_stage
         neighbor_graph_method enable_compile enable_tf32"""
     unsupported: ClassVar = {
-        "mixed_precision": None,
         "change_bias_after_training": False,
         "data_dict": {},
         "model_prob": {},
+        **LEFT_FROM_VERSION_0,
     }
 
     training_data: Data = Data()
@@ -198,6 +173,7 @@ class Training(InputSection):
     gradient_max_norm: NonNegativeFloat | None = None
     enable_ema: bool = False
     ema_decay: float = Field(0.999, gt=0, lt=1)
+    mixed_precision: Tree | None = None
     disp_file: str = "lcurve.out"
     disp_freq: PositiveInt = 1000
     save_freq: PositiveInt = 1000
@@ -216,15 +192,19 @@ class Input(InputSection):
     ignored = "validating with_distrib"
     unsupported: ClassVar = {"nvnmd": {}, "loss_dict": {}}
 
-    model: InputSection
+    model: Any
     learning_rate: LearningRate = LearningRate()
     loss: Loss = Loss()
     optimizer: Optimizer = Optimizer()
     training: Training = Training()
 
-    def translate_model(self) -> Tree:
-        """Translate `model` into trainkeel's `model` section."""
+    def translate_model(self, source: str) -> Tree:
+        """Translate `model` into trainkeel's `model` section. `source` names the input's file."""
         raise NotImplementedError
+
+    def model_inputs(self) -> Tree:
+        """Give the `data.keys` of what the model takes beside the atoms."""
+        return {}
 
     def model_seeds(self) -> list[int | None]:
         """List the seeds in `model`. The first that is set serves if `training` has none."""

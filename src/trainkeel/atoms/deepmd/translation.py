@@ -45,9 +45,10 @@ def translate(schema: type[keys.Input], document: Tree, source: str) -> Tree:
     version_1 = "systems" in (document.get("training") or {})
     for key, why in _ineffective_keys(given, version_1).items():
         log.warning("%s: %s has no effect %s.", source, key, why)
+    inputs = {"keys": given.model_inputs()} if given.model_inputs() else {}
     return {
-        "model": given.translate_model(),
-        "data": _data(training.training_data, training.validation_data, source),
+        "model": given.translate_model(source),
+        "data": _data(training.training_data, training.validation_data, source) | inputs,
         "loss": _loss(given.loss, source),
         "train": _train(given),
         "optimizer": {
@@ -82,6 +83,7 @@ def _ineffective_keys(given: keys.Input, version_1: bool) -> dict[str, str]:
         reasons["learning_rate.warmup_start_factor"] = "without a warm-up"
     if not given.loss.use_huber:
         reasons["loss.huber_delta"] = "without use_huber"
+    reasons["training.mixed_precision"] = "here, as each net computes in its own precision"
     if not training.enable_ema:
         reasons["training.ema_decay"] = "without enable_ema"
     if training.training_data.sys_probs:

@@ -1,6 +1,7 @@
 """The base class for a family whose upstream program is DeePMD-kit."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import ClassVar
 
 from trainkeel.atoms.config import LossConfig
@@ -44,11 +45,20 @@ class DeePMDUpstream(Upstream):
     def translate(self, document: Tree, settings: Layer, source: str) -> Translation | None:
         if not is_deepmd_input(document):
             return None
-        overrides = self._respell(take(settings, self.is_deepmd_key), document)
-        displaced = put_over(document, overrides)
+        own = {key: value for key, value in settings.items() if self.is_deepmd_key(key)}
+        document = deepcopy(document)  # another family may have to read it
+        displaced = put_over(document, self._respell(own, document))
+        named = settings.get("model.name", settings.get("model"))
+        if not self.builds(document.get("model"), named):
+            return None
+        take(settings, own.__contains__)
         tree = translation.translate(self.config_schema, document, source)
         implied = split_off(tree, translation.unwritten_keys(document))
         return Translation(tree, implied, displaced, uses_recipe=False)
+
+    def builds(self, section: object, named: object) -> bool:
+        """Tell whether this family is the one for a `model` section, and any `--model`."""
+        return True
 
     def is_deepmd_key(self, dotted_key: str) -> bool:
         """Tell whether a key is DeePMD-kit's and not trainkeel's, and so is set in the input."""
@@ -57,8 +67,9 @@ class DeePMDUpstream(Upstream):
         shared = {"model": self.model_section, "loss": LossConfig, "optimizer": OptimizerConfig}
         if section not in shared:
             return section in self.config_schema.known_keys()
-        upstream_keys = self.config_schema.subsections()[section].known_keys()
-        return name in upstream_keys and name not in shared[section].model_fields
+        upstream = self.config_schema.subsections().get(section)  # a hosted one has any keys
+        is_known = name in upstream.known_keys() if upstream else bool(name)
+        return is_known and name not in shared[section].model_fields
 
     def _respell(self, settings: Layer, document: Tree) -> Layer:
         """Rename keys to the spelling that the document has, so that they replace its values."""

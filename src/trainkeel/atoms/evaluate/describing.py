@@ -1,5 +1,7 @@
 """What `trainkeel info` says of a model of structures."""
 
+from typing import cast
+
 from trainkeel.atoms.nn.model import AtomicModel
 from trainkeel.atoms.structures.frame import as_formula
 from trainkeel.base.settings import Tree
@@ -16,15 +18,26 @@ def describe(model: AtomicModel) -> Tree:
     }
     if config.target_names:
         facts |= config.model_dump(include={"targets", "extensive", "classify"})
+    elif config.has_fidelities:
+        levels = {str(k): model.select(str(k)) for k in record.trained_fidelities or ()}
+        facts["by_fidelity"] = {k: _references(cast(AtomicModel, m)) for k, m in levels.items()}
     else:
-        offsets = dict(zip(model.elements, model.offsets.tolist(), strict=True))
-        facts["isolated_atoms"] = config.isolated_energies
-        facts["reference_energies"] = offsets | config.isolated_energies
+        facts |= _references(model)
     if config.has_fidelities:
         facts["fidelities"] = record.trained_fidelities
-    if config.is_extensive or not config.target_names:
+    if config.is_extensive:
         facts["compositions"] = _determined(model)
     return facts
+
+
+def _references(model: AtomicModel) -> Tree:
+    """Describe the zero of a plain potential's energies."""
+    offsets = dict(zip(model.elements, model.offsets.tolist(), strict=True))
+    return {
+        "isolated_atoms": model.config.isolated_energies,
+        "reference_energies": offsets | model.config.isolated_energies,
+        "compositions": _determined(model),
+    }
 
 
 def _determined(model: AtomicModel) -> str | list[str] | None:

@@ -108,7 +108,7 @@ def _check_lengths(sources: Sources, config: AtomsConfig) -> None:
 
 def _read(sources: Sources, config: AtomsConfig, reject: Reject) -> Iterator[Sample]:
     refuse_unused_state(config)
-    fidelity, rejected = config.data.fidelity, None
+    fidelity, rejected = config.data.common_fidelity, None
     for item in chain.from_iterable(read_samples(source, config.data) for source in sources):
         if isinstance(item, Sample):
             if fidelity is not None:

@@ -52,10 +52,10 @@ class Cutter:
         place = np.zeros(len(frame), dtype=np.int64)
         place[atoms] = np.arange(len(atoms))
         ends = place[pairs.centre[rows]], place[pairs.neighbour[rows]]
+        geometry = frame.symbols[atoms], frame.positions[atoms], frame.cell, frame.pbc
+        own = None if frame.atom_state is None else frame.atom_state[atoms]
         return Piece(
-            Frame(
-                frame.origin, frame.symbols[atoms], frame.positions[atoms], frame.cell, frame.pbc
-            ),
+            Frame(frame.origin, *geometry, state=frame.state, atom_state=own),
             Pairs(*ends, pairs.shift[rows], pairs.closest),
             atoms,
             np.isin(atoms, core),

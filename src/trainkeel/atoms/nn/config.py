@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 
 from trainkeel.atoms.config import DataConfig
 from trainkeel.atoms.neighbours import NeighbourCache
-from trainkeel.atoms.structures import Structures
+from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding
 from trainkeel.base.limits import MAX_ELEMENTS
@@ -16,6 +16,8 @@ from trainkeel.registry.sections import ModelSection
 
 #: Hydrogen to plutonium, as in the published graph nets.
 ALL_ELEMENTS = chemical_symbols[1:95]
+#: Of a potential, which is built once for each.
+MAX_FIDELITIES = 32
 
 
 class ModelConfig(ModelSection):
@@ -24,8 +26,6 @@ class ModelConfig(ModelSection):
     Its properties answer for every model, also for one that lacks the setting behind them.
     """
 
-    #: Whether the model has an input for `data.keys.state` or a fidelity.
-    takes_state: ClassVar[bool] = False
     #: The settings that a fine-tune may change, by the last part of their key.
     free_settings: ClassVar[frozenset[str]] = frozenset()
     #: The settings that define the outputs. A fine-tune that changes one gets a new readout.
@@ -33,7 +33,11 @@ class ModelConfig(ModelSection):
     #: The lists that have an entry for each element. A fine-tune appends its start's other entries.
     element_lists: ClassVar[frozenset[str]] = frozenset({"elements"})
     #: The other settings that refer to elements, and so are inherited only once the data is read.
-    element_settings: ClassVar[frozenset[str]] = frozenset({"isolated_atoms"})
+    element_settings: ClassVar[frozenset[str]] = frozenset(
+        {"isolated_atoms", "fidelity_isolated_atoms"}
+    )
+    #: Those of them that say what the model takes in, which a fine-tune needs to read its data.
+    input_settings: ClassVar[frozenset[str]] = frozenset()
 
     elements: list[str] | None = None
     """The elements, in the model's order. By default, those of the training data."""
@@ -75,6 +79,21 @@ class ModelConfig(ModelSection):
         return {}
 
     @property
+    def takes_state(self) -> bool:
+        """Whether the model has an input for `data.keys.state`."""
+        return False
+
+    @property
+    def takes_atom_state(self) -> bool:
+        """Whether the model has an input for `data.keys.atom_state`."""
+        return False
+
+    @property
+    def takes_fidelity(self) -> bool:
+        """Whether a model of this kind can learn several levels of theory."""
+        return self.takes_state
+
+    @property
     def has_fidelities(self) -> bool:
         """Whether the model's state input is a fidelity."""
         return False
@@ -109,7 +128,7 @@ class ModelConfig(ModelSection):
         return self, []
 
     def with_state(self, data: DataConfig, sets: Sequence[Structures], is_fresh: bool) -> Self:
-        """Give the model's state input the shape that it has in the data, if it `takes_state`."""
+        """Give the model's state input the shape that it has in the data."""
         return self
 
 
@@ -125,10 +144,61 @@ class PotentialConfig(ModelConfig):
 
     isolated_atoms: dict[str, float] | None = None
     """The energy in eV that the model gives to each free atom. By default, the data's."""
+    fidelities: int | None = Field(None, ge=1, le=MAX_FIDELITIES)
+    """A potential's number of levels of theory, each with its own offsets and readout. By default,
+    counted from `data.keys.fidelity`."""
+    fidelity_isolated_atoms: list[dict[str, float] | None] = Field([])
+    """`isolated_atoms` for each of those. By default, the data's."""
+
+    @model_validator(mode="after")
+    def _check_fidelities(self) -> Self:
+        if self.fidelities and self.target_names:
+            raise ValueError("fidelities is set, but of this model only a potential has them")
+        return self
 
     @property
     def isolated_energies(self) -> dict[str, float]:
-        return self.isolated_atoms or {}
+        return {} if self.fidelities else self.isolated_atoms or {}
+
+    @property
+    def takes_fidelity(self) -> bool:
+        return not (self.target_names or self.takes_state)
+
+    @property
+    def has_fidelities(self) -> bool:
+        return self.fidelities is not None
+
+    def at_fidelity(self, fidelity: int) -> Self:
+        """Give the section of the plain potential for one level of theory."""
+        own = dict(enumerate(self.fidelity_isolated_atoms)).get(fidelity)
+        return self.model_copy(
+            update={"fidelities": None, "fidelity_isolated_atoms": [], "isolated_atoms": own}
+        )
+
+    def fidelity_of(self, frame: Frame) -> int:
+        """Give the level of theory that a frame asks for, which is 0 if the model has only one."""
+        if not self.fidelities:
+            return 0
+        if frame.state is None:
+            raise InputError(
+                f"{frame.origin} has no fidelity, but the model needs one from 0 to "
+                f"{self.fidelities - 1}. Give --fidelity N for all, name its key in "
+                "data.keys.fidelity, or add #N to the model's path."
+            )
+        if frame.state[0] >= self.fidelities:
+            known = f"the model has only 0 to {self.fidelities - 1}"
+            raise InputError(f"{frame.origin} has the fidelity {frame.state[0]:g}, but {known}.")
+        return int(frame.state[0])
+
+    def with_state(self, data: DataConfig, sets: Sequence[Structures], is_fresh: bool) -> Self:
+        """Give a potential a level for each fidelity in the data, beside those that it has."""
+        if not data.has_fidelities:
+            self.fidelity_of(next(frames[0] for frames in sets if frames))  # it may need one
+            return self
+        highest = max(int(frames.state.max()) for frames in sets if frames)
+        if highest >= MAX_FIDELITIES:
+            raise InputError(f"a fidelity is {highest}. Number them 0 to {MAX_FIDELITIES - 1}.")
+        return self.model_copy(update={"fidelities": max(self.fidelities or 1, highest + 1)})
 
 
 class PropertyConfig(ModelConfig):

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainkeel.atoms.config import DataConfig
 from trainkeel.atoms.graph import Graph, sum_by
 from trainkeel.atoms.neighbours import NeighbourCache, Pairs
 from trainkeel.atoms.neighbours.pieces import Cutter, Piece
 from trainkeel.atoms.nn.config import PotentialConfig
 from trainkeel.atoms.nn.fast_path import FastFunction, FastPath
 from trainkeel.atoms.nn.model import AtomicModel, Neighbours
-from trainkeel.atoms.offsets.fitting import energy_offsets, sample_for_offsets
+from trainkeel.atoms.offsets.fitting import energy_offsets, sample_for_offsets, thinned
 from trainkeel.atoms.segments import Segments
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.devices import upload
@@ -44,6 +45,7 @@ class Potential(AtomicModel):
             the training data before step 1.
         hops: How many pairs away the farthest atom that E_i depends on can be: 1 if it sees only
             its own neighbours. A model that states this has its large frames predicted in pieces.
+        readout_parts: The names of the layers that each level of theory has for itself.
         piece_bytes: The memory for one piece. A frame that needs no more is not cut.
 
     Example:
@@ -64,7 +66,11 @@ class Potential(AtomicModel):
     config: PotentialConfig
     per_atom = ("energies", "forces")
     hops: int | None = None
+    readout_parts: tuple[str, ...] = ("readout",)
     piece_bytes = 2_500_000_000
+    #: Whether isolated atoms are given their energies by a constant for each element, which is all
+    #: that another program's format can hold. The net then has to learn the binding energies.
+    anchors_by_constant = False
 
     def __init_subclass__(cls) -> None:
         """Let no class that changes the energy inherit `hops`, as it may see farther."""
@@ -74,6 +80,8 @@ class Potential(AtomicModel):
 
     def __init__(self, config: PotentialConfig) -> None:
         super().__init__(config)
+        if config.fidelities:
+            raise InputError(f"{type(self).__name__} is one level of theory. Remove `fidelities`.")
         self.register_buffer("offsets", torch.zeros(len(self.elements), dtype=torch.float64))
 
     def atomic_energies(self, graph: Graph) -> Tensor:
@@ -188,11 +196,19 @@ class Potential(AtomicModel):
 
     def initialise(self, train: Structures, neighbours: NeighbourCache, seed: int) -> None:
         """Fit the offsets to what the labels have beyond the untrained model's own energies."""
-        sample = sample_for_offsets(train, neighbours, seed)
+        sample = thinned(sample_for_offsets(train, neighbours, seed))
         own = np.array([self.predict([frame])[0]["energy"] for frame in sample]) / sample.sizes
         shares = sample.composition(self.elements) / sample.sizes[:, None]
         self.fit_outputs(train)
         self.offsets -= self.offsets.new_tensor(np.linalg.lstsq(shares, np.nan_to_num(own))[0])
+
+    def require_state(self, data: DataConfig) -> None:
+        if data.has_fidelities and not self.config.fidelities:
+            raise InputError("a fidelity is given, but the model has none. Leave it out.")
+
+    def by_fidelity(self) -> Sequence["Potential"]:
+        """List the plain potential of each level of theory."""
+        return [self]
 
     def fit_outputs(self, train: Structures) -> None:
         self.offsets[:] = self.offsets.new_tensor(energy_offsets(train, self.elements))
@@ -224,16 +240,22 @@ class Potential(AtomicModel):
             return torch.zeros_like(self.offsets)
         graph = self.isolated_graph(names)
         wanted = self.offsets.new_tensor([energies[name] for name in names])
-        corrections = wanted - self.offsets[graph.types] - self.atomic_energies(graph).double()
+        corrections = wanted - self.offsets[graph.types] - self._when_isolated(graph).double()
         return torch.zeros_like(self.offsets).index_add(0, graph.types, corrections)
+
+    def _when_isolated(self, graph: Graph) -> Tensor:
+        """Return `atomic_energies` for a graph with no pairs."""
+        return self.atomic_energies(graph)
 
     def _isolated_term(self, graph: Graph) -> tuple[Tensor, Tensor] | None:
         """Return the corrections' part in E_i and in ∂E/∂r_ij, or None if all atoms are bound.
 
-        An atom's correction is scaled by f³, with f = max(0, 1 - Σ_j (2 - 2 r_ij / cutoff)³).
-        That is zero once a neighbour is within half the cutoff, so bound atoms are learnt as if
-        there were no isolated ones.
+        Unless it is a constant, an atom's correction is scaled by f³, with
+        f = max(0, 1 - Σ_j (2 - 2 r_ij / cutoff)³). That is zero once a neighbour is within half
+        the cutoff, so bound atoms are learnt as if there were no isolated ones.
         """
+        if self.anchors_by_constant:
+            return self.isolated_corrections()[graph.types], torch.zeros_like(graph.vectors)
         lengths = graph.vectors.norm(dim=1)
         nearness = (2 - 2 * lengths / self.cutoff).clamp(min=0)
         f = (1 - sum_by(nearness**3, graph.centre, len(graph.types))).clamp(min=0)
@@ -243,10 +265,16 @@ class Potential(AtomicModel):
         slopes = (3 * corrections * f**2)[graph.centre] * (6 * nearness**2 / self.cutoff)
         return corrections * f**3, (slopes / lengths)[:, None] * graph.vectors
 
+    @torch.no_grad()
     def with_plain_offsets(self) -> Self:
-        """Return a copy that has no isolated atoms, and gives bound atoms the same energies."""
+        """Return a copy that has no isolated atoms, and gives bound atoms the same energies.
+
+        With `anchors_by_constant`, the isolated atoms keep their energies too.
+        """
         copy = deepcopy(self)
         copy.config = self.config.model_copy(update={"isolated_atoms": None})
+        if self.anchors_by_constant:
+            copy.offsets += self.isolated_corrections()
         return copy
 
 

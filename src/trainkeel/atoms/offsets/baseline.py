@@ -41,6 +41,7 @@ def fit_offset_shift(
     known: np.ndarray,
     was_trained: np.ndarray,
     is_familiar: np.ndarray,
+    is_new_level: bool = False,
 ) -> OffsetShift:
     """Refit all offsets if the baseline is new, and otherwise only the undetermined ones.
 
@@ -50,6 +51,7 @@ def fit_offset_shift(
         known: The compositions whose total energies that model has learnt, (k, n_elements).
         was_trained: For each frame, whether that model was trained on it.
         is_familiar: For each frame, whether that model was trained on structures like it.
+        is_new_level: The labels are known to be of another level of theory.
     """
     errors = (sample.energy - np.array([p["energy"] for p in predicted])) / sample.sizes
     usable = np.flatnonzero(sample.has["energy"] & np.isfinite(errors))
@@ -75,7 +77,7 @@ def fit_offset_shift(
     force_errors = [_force_error(sample[i], predicted[i]["forces"]) for i in usable[chosen]]
     explained = max(_MARGIN * np.median(after[chosen]), lever * np.median(force_errors))
     threshold = np.clip(explained, _NEGLIGIBLE, _CERTAIN)
-    has_moved = bool(np.quantile(before[chosen], _STILL_FIT) > threshold)
+    has_moved = is_new_level or bool(np.quantile(before[chosen], _STILL_FIT) > threshold)
     return OffsetShift(moved if has_moved else filled, has_moved)
 
 

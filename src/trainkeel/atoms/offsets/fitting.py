@@ -17,6 +17,7 @@ from trainkeel.engine.sampler import STATISTICS, spread, stream
 #: No chemistry moves a frame's energy by this much, in eV/atom.
 _OUTLIER = 10.0
 _SAMPLE_FRAMES, _FRAMES_PER_ELEMENT = 64, 8
+_THINNED_ATOMS = 512
 
 
 def sample_frames(
@@ -37,6 +38,13 @@ def sample_for_offsets(train: Structures, neighbours: NeighbourCache, seed: int)
     rows = spanning_rows(data.composition())
     spanning = sample_frames(data.subset(rows), neighbours, len(rows), seed)
     return Structures({frame.origin: frame for frame in (*frames, *spanning)}.values())
+
+
+def thinned(sample: Structures) -> Structures:
+    """Keep a few hundred of a sample's atoms, and the frames that determine its offsets."""
+    chosen = spread(range(len(sample)), int(_THINNED_ATOMS / sample.sizes.mean()))
+    with_element = sample.composition().argmax(axis=0).tolist()
+    return sample.subset(sorted({*chosen, *spanning_rows(sample.composition()), *with_element}))
 
 
 def fit_targets(

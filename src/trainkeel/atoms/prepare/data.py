@@ -1,8 +1,9 @@
 """A run's checked structures, on the main rank and on the others."""
 
+import json
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 from trainkeel.atoms import checks
@@ -10,18 +11,20 @@ from trainkeel.atoms.config import LossConfig
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.prepare.finetune import FineTune
 from trainkeel.atoms.prepare.labels import read_labelled
+from trainkeel.atoms.prepare.levels import initial_model
 from trainkeel.atoms.prepare.record import UNTRAINED, with_parts
 from trainkeel.atoms.prepare.selection import Selection
-from trainkeel.atoms.prepare.tasks import build_model, fresh_model, task_for
+from trainkeel.atoms.prepare.tasks import build_model, task_for
 from trainkeel.atoms.readers import ReadResult, Table
 from trainkeel.atoms.run_config import AtomsConfig
 from trainkeel.atoms.splits.files import Parts, format_split
+from trainkeel.atoms.training.replay import Replay
 from trainkeel.atoms.training.task import AtomsTask, Split
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding
 from trainkeel.base.record import Record
 from trainkeel.base.settings import Tree
-from trainkeel.engine.run_folder import PARTS
+from trainkeel.engine.run_folder import PARTS, REPLAY
 from trainkeel.registry import catalog
 from trainkeel.registry.domain import PreparedData, Resumed, Tables
 
@@ -39,6 +42,7 @@ class Broadcast:
     #: The main rank's names for the files, whose paths may differ on another node.
     files: list[str]
     checksums: list[int]
+    replay: str
 
 
 @dataclass
@@ -54,7 +58,9 @@ class PreparedStructures(PreparedData):
     record: Record | None = None
     #: What the model knew before this run.
     inherited: Record = UNTRAINED
-    fine_tune: FineTune | None = None
+    #: One for each level of theory, if the run starts from a model.
+    fine_tunes: Sequence[FineTune] = ()
+    replay: Replay = field(default_factory=Replay)
     #: The split before the check left any sample out, if its file has yet to be written.
     parts: Parts | None = None
 
@@ -68,6 +74,7 @@ class PreparedStructures(PreparedData):
             self.masks,
             [file for result in results for file in result.files],
             _checksums(results),
+            self.replay.text(),
         )
 
     def task(self) -> AtomsTask:
@@ -76,20 +83,23 @@ class PreparedStructures(PreparedData):
         if self.record is None:
             model = build_model(config.model, seed)
         else:
-            if self.fine_tune:
-                model = self.fine_tune.initial_model(config.model, train.frames)
-            else:
-                model = fresh_model(config.model, train.frames, self.neighbours, seed)
-            model.record_ranges(train.frames, self.neighbours)
-            model.record = with_parts(self.record, self.selection, self.inherited)
+            model = initial_model(config, train.frames, self.neighbours, self.fine_tunes)
+            model.record_ranges(train.frames + self.replay.train, self.neighbours)
+            model.record = with_parts(self.record, self.selection, self.replay, self.inherited)
         held_out = valid if valid.frames else None
-        return task_for(model, train, held_out, self.neighbours, config.loss, config.data)
+        sections = config.loss, config.data
+        return task_for(model, train, held_out, self.neighbours, *sections, self.replay)
 
     def files(self) -> dict[str, str]:
+        files = (
+            {REPLAY: self.replay.text()}
+            if self.fine_tunes and self.config.data.replay.files
+            else {}
+        )
         if self.parts is None:
-            return {}
+            return files
         data, letters = self.selection.results[0].structures, self.selection.letters()
-        return {PARTS: format_split(data, self.parts, letters)}
+        return files | {PARTS: format_split(data, self.parts, letters)}
 
     def _split(self, part: str, masks: Sequence[Finding]) -> Split:
         systems = self.selection.results[-1 if part == "valid" else 0].files
@@ -110,7 +120,10 @@ def follow(
     local: dict[str | None, str] = dict(zip(sent.files, names, strict=True))
     train, valid = ([replace(f, file=local.get(f.file)) for f in masks] for masks in sent.masks)
     total = sum(result.total for result in results)
-    return PreparedStructures(config, [], [], total, False, selection, neighbours, (train, valid))
+    prepared = PreparedStructures(
+        config, [], [], total, False, selection, neighbours, (train, valid)
+    )
+    return replace(prepared, replay=Replay.of(json.loads(sent.replay)))
 
 
 def read_all(config: AtomsConfig, tables: Tables) -> tuple[list[ReadResult], NeighbourCache]:

@@ -36,7 +36,7 @@ def open_start(config: AtomsConfig) -> Loaded[AtomicModel] | None:
     """Open the model of `train.init`, if there is one. It has to be of the config's family."""
     if not config.train.init:
         return None
-    start = open_model(config.train.init)
+    start = open_model(config.train.init, trust_pickle=config.data.trust_pickle)
     if start.model.config.name != config.model.name:
         raise shape_error("name", config.model.name, start.model.config.name, config.train.init)
     return cast(Loaded[AtomicModel], start)
@@ -45,7 +45,8 @@ def open_start(config: AtomsConfig) -> Loaded[AtomicModel] | None:
 class FineTune:
     """A trained model in the shape of a new run, with its predictions for a sample of the data.
 
-    The new run's model may have more elements than the starting model, or other outputs.
+    The new run's model may have more elements than the starting model, or other outputs. With
+    `is_new_level` it is for a level of theory that the starting model does not have.
     """
 
     def __init__(
@@ -54,7 +55,9 @@ class FineTune:
         config: AtomsConfig,
         train: Structures,
         neighbours: NeighbourCache,
+        is_new_level: bool = False,
     ) -> None:
+        self._is_new_level = is_new_level
         self._start, self._metrics, self._record = start.model, start.metrics, start.model.record
         self._seed, self._units, self._neighbours = config.train.seed, config.data.units, neighbours
         self._trained_elements = self._record.trained_elements or start.model.elements
@@ -128,7 +131,7 @@ class FineTune:
     @cached_property
     def _shift(self) -> OffsetShift:
         sample, elements, record = self._sample, self._model.elements, self._record
-        known = record.compositions
+        known, prints = record.compositions, sample.fingerprints(self._model.config.takes_state)
         if known is None:
             known = [{name: 1} for name in self._start.elements]
         return fit_offset_shift(
@@ -136,8 +139,9 @@ class FineTune:
             self._predicted,
             sample.composition(elements),
             as_counts(known, elements),
-            sample.fingerprints().among((record.samples or {}).get("train", np.arange(0))),
+            prints.among((record.samples or {}).get("train", np.arange(0))),
             profiles.are_familiar(sample, self._neighbours, record.profiles),
+            self._is_new_level,
         )
 
     def _shift_offsets(self, model: AtomicModel) -> None:

@@ -25,7 +25,7 @@ def read_labelled(sources: Sequence[str | Table], config: AtomsConfig) -> ReadRe
     """Read structures for a model, and report any input or label that it would never see."""
     refuse_unused_state(config)
     result = read_cached(sources, config.data, config.model.elements)
-    targets, fidelity = config.data.keys.targets, config.data.fidelity
+    targets, fidelity = config.data.keys.targets, config.data.common_fidelity
     if fidelity is not None:
         [(columns, _)] = result.structures.pieces
         result.structures = Structures(columns.with_state(np.array([float(fidelity)])))
@@ -50,8 +50,11 @@ def refuse_unused_state(config: AtomsConfig) -> None:
     named = _state_settings(config)
     if len(named) > 1:
         raise InputError(f"{named[0]} and {named[1]} are both set. Keep one.")
-    if named and not config.model.takes_state:
+    takes = config.model.takes_fidelity if config.data.has_fidelities else config.model.takes_state
+    if named and not takes:
         raise InputError(f"{named[0]} is set, but {config.model.name} has no state. Remove it.")
+    if config.data.keys.atom_state and not config.model.takes_atom_state:
+        raise InputError("data.keys.atom_state is set, but the model takes none. Remove it.")
 
 
 def _state_settings(config: AtomsConfig) -> list[str]:

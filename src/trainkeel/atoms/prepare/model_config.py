@@ -6,6 +6,7 @@ from trainkeel.atoms import matching
 from trainkeel.atoms.checks.codes import finding
 from trainkeel.atoms.nn.config import ModelConfig, PotentialConfig, shape_error
 from trainkeel.atoms.nn.model import AtomicModel
+from trainkeel.atoms.nn.potential import Potential
 from trainkeel.atoms.offsets import isolated
 from trainkeel.atoms.run_config import AtomsConfig
 from trainkeel.atoms.structures import Structures
@@ -33,10 +34,12 @@ def inherit_shape(config: AtomsConfig, start: AtomicModel) -> AtomsConfig:
     for key, value in flatten(given):
         if key.rpartition(".")[2] in section.free_settings | section.output_settings:
             assign(merged, key, value)
-        elif value not in (None, {}) and value != inherited[key]:
-            raise shape_error(key, value, inherited[key], config.train.init)
-    start.require_state(config.data)
-    model = parse(section, merged | deferred, "model")
+        elif value not in (None, {}) and value != inherited.get(key):
+            raise shape_error(key, value, inherited.get(key), config.train.init)
+    if not isinstance(start, Potential):  # a potential may gain a fidelity
+        start.require_state(config.data)
+    inputs = start.config.model_dump(mode="json", include=set(section.input_settings))
+    model = parse(section, merged | inputs | deferred, "model")
     return config.with_sections(model).with_data(
         type_map=config.data.type_map or model.elements or matching.type_names(start),
         keys=matching.in_learnt_order(config.data.keys, start.record),

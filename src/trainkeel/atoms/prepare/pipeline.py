@@ -6,14 +6,16 @@ from pathlib import Path
 
 from trainkeel.atoms import checks, matching
 from trainkeel.atoms.checks.codes import CODES
-from trainkeel.atoms.prepare import model_config, record, resuming
+from trainkeel.atoms.prepare import levels, model_config, record, replaying, resuming
 from trainkeel.atoms.prepare.checking import check_data
 from trainkeel.atoms.prepare.data import PreparedStructures, read_all
 from trainkeel.atoms.prepare.finetune import FineTune, open_start
 from trainkeel.atoms.prepare.labels import resolve_loss
+from trainkeel.atoms.prepare.levels import Level
 from trainkeel.atoms.prepare.selection import Selection, find_leaks, split_data
 from trainkeel.atoms.run_config import AtomsConfig
 from trainkeel.atoms.structures import Structures
+from trainkeel.atoms.training.replay import Replay
 from trainkeel.base.console import log
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Action, Finding, allowing
@@ -35,6 +37,7 @@ class _Pipeline:
     valid: Structures
 
     def __init__(self, config: AtomsConfig, tables: Tables, resumed: Resumed | None) -> None:
+        replaying.require_fine_tune(config)
         self.is_resumed = bool(resumed and resumed.model)
         self.start = None if self.is_resumed else open_start(config)
         #: Whether the data may decide if the target is a sum over the atoms.
@@ -49,7 +52,9 @@ class _Pipeline:
         self.findings: list[Finding] = []
         #: These mask labels in validation alone, though training may have the same file.
         self.valid_masks: list[Finding] = []
-        self.fine_tune: FineTune | None = None
+        self.fine_tunes: list[FineTune] = []
+        self.replay = replaying.stored(config, resumed.folder) if resumed else Replay()
+        self.old_total = 0
         self.record, self.inherited = Record(), record.inherited(config, self.start)
 
     def _is_extensive_given(self, config: AtomsConfig) -> bool:
@@ -85,14 +90,15 @@ class _Pipeline:
             self.config,
             self.findings,
             summary,
-            sum(result.total for result in self.results),
+            sum(result.total for result in self.results) + self.old_total,
             is_exhausted,
             self.selection,
             self.neighbours,
             masks=(masks, masks + self.valid_masks),
             record=self.record,
             inherited=self.inherited,
-            fine_tune=self.fine_tune,
+            fine_tunes=self.fine_tunes,
+            replay=self.replay,
             parts=None if self.stored and self.stored.is_complete else parts,
         )
 
@@ -154,32 +160,71 @@ class _Pipeline:
     def _complete_model(self) -> None:
         config, train, valid = self.config, self.train, self.valid
         loss, absent = resolve_loss(config, train, valid, self.results[0])
-        start = self.start.model.config if self.start else None
-        model, found = config.model.resolve(train, self.neighbours, start)
         sets = [result.structures for result in self.results]
-        model = model.with_state(config.data, sets, is_fresh=not config.train.init)
-        self._add(absent + found)
+        model = config.model.with_state(config.data, sets, is_fresh=not config.train.init)
         self.config = config.model_copy(update={"model": model, "loss": loss})
-        free_atoms = self._try_start(train)
-        if not self.is_resumed:
-            model, found = model_config.with_isolated_atoms(model, train + valid, free_atoms)
-            self._add(found)
-            self.config = self.config.model_copy(update={"model": model})
-        learnt = record.after_training(self.config, train, self.neighbours, self.inherited)
+        self._draw_replay()
+        start = self.start.model.config if self.start else None
+        model, found = model.resolve(train + self.replay.train, self.neighbours, start)
+        self._add(absent + found)
+        self.config = self.config.model_copy(update={"model": model})
+        model = levels.with_given_atoms(self.config)
+        done = [self._complete_level(level, train, valid) for level in levels.levels_of(model)]
+        model = levels.joined(model, [level for level, _ in done])
+        self.config, learnt = self.config.model_copy(update={"model": model}), done[0][1]
+        if done[0][0].fidelity is not None:
+            learnt = record.of_levels([own for _, own in done], self._trained_fidelities())
         self.record = record.with_data(learnt, self.config, self.selection, self.type_names)
 
-    def _try_start(self, train: Structures) -> Mapping[str, float]:
-        """Run the starting model on the data, and give its isolated atoms if they still hold."""
+    def _draw_replay(self) -> None:
+        if self.start and self.config.data.replay.files:
+            new = self.train, self.valid + self.selection.frames("test")
+            drawn = replaying.draw(self.config, self.start, *new, self.neighbours)
+            self.replay, self.old_total = drawn.replay, drawn.total
+            self.findings += drawn.findings
+
+    def _complete_level(
+        self, level: Level, train: Structures, valid: Structures
+    ) -> tuple[Level, Record]:
+        """Fill in a level's isolated atoms, and give what it will know once it is trained."""
+        free_atoms, inherited = self._try_start(level, train)
+        if not self.is_resumed:
+            frames = level.own(train + valid)
+            model, found = model_config.with_isolated_atoms(level.model, frames, free_atoms)
+            self._add(found)
+            level = replace(level, model=model)
+        config = self.config.model_copy(update={"model": level.model})
+        return level, record.after_training(config, level.own(train), self.neighbours, inherited)
+
+    def _try_start(self, level: Level, train: Structures) -> tuple[Mapping[str, float], Record]:
+        """Run the starting model on the data. Give what holds of its free atoms and its record."""
         if not self.start:
-            return {}
-        self.fine_tune = FineTune(self.start, self.config, train, self.neighbours)
+            return {}, self.inherited
+        config, start = self.config.model_copy(update={"model": level.model}), self.start
+        own_start, is_new = level.start_from(start), not level.is_in(start.model)
+        fine_tune = FineTune(own_start, config, level.own_labels(train), self.neighbours, is_new)
+        self.fine_tunes.append(fine_tune)
         # What the data shows by itself is surer, and two fixes for one fault could disagree.
-        if self.config.check.enabled and not any(found.bars_set for found in self.findings):
-            self._add(self.fine_tune.findings())
-        if self.fine_tune.has_new_baseline:
-            self.inherited = record.after_new_baseline(self.inherited)
-            return {}
-        return self.start.model.config.isolated_energies
+        if config.check.enabled and not any(found.bars_set for found in self.findings):
+            self._add(fine_tune.findings())
+        inherited = record.inherited(config, own_start)
+        if not (is_new or fine_tune.has_new_baseline):
+            return own_start.model.config.isolated_energies, inherited
+        if level.own(self.replay.train):
+            self._add([replaying.needs_own_fidelity(len(levels.levels_of(self.config.model)))])
+        return {}, record.after_new_baseline(inherited)
+
+    def _trained_fidelities(self) -> list[int] | None:
+        """List the usable levels. One with no labels in this run is spoilt, unless it is frozen."""
+        if self.is_resumed:  # its checkpoint has the record
+            return None
+        frames, start = self.train + self.replay.train, self.start
+        return [
+            k
+            for k, level in enumerate(levels.levels_of(self.config.model))
+            if level.own(frames)
+            or (start and self.config.train.freeze and level.is_in(start.model))
+        ]
 
     def _clean_validation(self) -> None:
         """Keep out of validation what would flatter the model, and what it cannot know."""

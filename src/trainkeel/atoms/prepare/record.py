@@ -1,6 +1,6 @@
 """Making the record of what a model learns in a run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,8 +12,9 @@ from trainkeel.atoms.prepare.selection import Selection
 from trainkeel.atoms.run_config import AtomsConfig
 from trainkeel.atoms.structures import Structures
 from trainkeel.atoms.structures.type_maps import shared_type_map
+from trainkeel.atoms.training.replay import Replay
 from trainkeel.atoms.units import recorded_units
-from trainkeel.base.record import PARTS, Record, fingerprints_of
+from trainkeel.base.record import PARTS, PER_LEVEL, Record, fingerprints_of
 from trainkeel.registry.model import Loaded
 
 #: The record of a model with random weights.
@@ -66,6 +67,14 @@ def after_training(
     return record
 
 
+def of_levels(records: Sequence[Record], trained: list[int] | None) -> Record:
+    """Join the records of a potential's levels of theory."""
+    levels = [{key: getattr(record, key) for key in PER_LEVEL} for record in records]
+    elements = [record.trained_elements for record in records]
+    known = None if None in elements else list(dict.fromkeys(n for e in elements for n in e or ()))
+    return Record(trained_elements=known, trained_fidelities=trained, levels=levels)
+
+
 def with_data(
     record: Record, config: AtomsConfig, selection: Selection, type_names: list[str] | None
 ) -> Record:
@@ -84,10 +93,11 @@ def with_data(
     return replace(record, data={k: v for k, v in sections.items() if v}, type_map=type_map)
 
 
-def with_parts(record: Record, selection: Selection, before: Record) -> Record:
+def with_parts(record: Record, selection: Selection, replay: Replay, before: Record) -> Record:
     """Add the fingerprints of each part's samples and groups, to those that it had `before`."""
     frames = {part: selection.frames(part) for part in PARTS}
-    samples = {part: frames[part].fingerprints().values for part in PARTS}
+    frames |= {"train": frames["train"] + replay.train, "valid": frames["valid"] + replay.valid}
+    samples = {part: frames[part].fingerprints(record.levels is None).values for part in PARTS}
     groups = {part: fingerprints_of(filter(None, set(frames[part].groups))) for part in PARTS}
     samples, groups = _union(samples, before.samples or {}), _union(groups, before.groups)
     return replace(record, samples=samples, groups=groups)

@@ -147,7 +147,10 @@ def find_leaks(selection: Selection, config: AtomsConfig, inherited: Record) -> 
     for part, noun in (("valid", "validation"), ("test", "test")):
         held = selection.frames(part)
         prints = held.fingerprints()
-        copies, was_trained = prints.find(values[order]), prints.among(trained)
+        copies, was_trained = (
+            prints.find(values[order]),
+            held.fingerprints(inherited.levels is None).among(trained),
+        )
         # Only a split file can cut through the groups that were declared for the same data.
         can_cut = has_file and (part == "test" or not has_valid)
         is_cut = np.array([can_cut and group in groups for group in held.groups], dtype=bool)

@@ -1,6 +1,7 @@
 """Building a model of structures for step 1, and its task."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from trainkeel.atoms.offsets.fitting import sample_for_offsets
 from trainkeel.atoms.structures import Structures
 from trainkeel.atoms.training.potential_task import PotentialTask
 from trainkeel.atoms.training.property_task import PropertyTask
+from trainkeel.atoms.training.replay import Replay, ReplayTask
 from trainkeel.atoms.training.task import AtomsTask, Split
 from trainkeel.base.settings import Tree, parse
 from trainkeel.registry import models
@@ -69,12 +71,15 @@ def task_for(
     neighbours: NeighbourCache,
     loss: LossConfig,
     data: DataConfig | None = None,
+    replay: Replay | None = None,
 ) -> AtomsTask:
     """Build the task that suits the model."""
     if not isinstance(model, Potential):
         return PropertyTask(model, train, valid, loss=loss, data=data, neighbours=neighbours)
-    fast_path = model.fast_path(train.frames, neighbours)
-    return PotentialTask(
+    replay = replay or Replay()
+    fast_path = model.fast_path(train.frames + replay.train, neighbours)
+    kind = partial(ReplayTask, replay) if replay.train or replay.valid else PotentialTask
+    return kind(
         model, train, valid, loss=loss, data=data, neighbours=neighbours, fast_path=fast_path
     )
 

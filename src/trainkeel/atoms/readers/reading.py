@@ -175,12 +175,12 @@ class Reader:
 
     def _read_system(self, tree: Tree, log: ReadLog) -> Iterator[tuple[Frame, None]]:
         try:
-            if self._samples.required:
-                setting, key = self._samples.required[0]
-                message = f"A DeePMD-kit system cannot hold '{key}' (data.keys.{setting})."
-                raise Fault("missing-key", f"{message} Give extxyz or a table.")
-            system = System(tree, self._config, self._type_names, log)
-            for frame in system.frames(self._samples.labelled, self._samples.conditions):
+            for setting, key in self._samples.required:
+                if key not in self._samples.input_keys:
+                    message = f"A DeePMD-kit system cannot hold '{key}' (data.keys.{setting})."
+                    raise Fault("missing-key", f"{message} Give extxyz or a table.")
+            system = System(tree, self._config, self._type_names, log, self._samples)
+            for frame in system.frames():
                 yield frame, None
         except Fault as fault:
             log.error(fault)

@@ -16,13 +16,13 @@ from trainkeel.base.findings import Origin
 from trainkeel.base.limits import MAX_ELEMENTS, PastLimit
 
 #: The arrays that have a row for each atom. The others have one for each frame.
-PER_ATOM = ("species", "positions", "forces", "flags")
+PER_ATOM = ("species", "positions", "forces", "flags", "atom_state")
 #: The bits of an atom's `flags`, by axis: a constraint holds it, and its force is masked.
 FIXED, MASKED = np.array([[1, 2, 4], [8, 16, 32]], dtype=np.uint8)
 #: What a checksum covers. Stored runs hold such checksums, so only an empty array can be added.
 _CONTENT = (
     *("sizes", "species", "positions", "cell", "pbc", "flags", "weight"),
-    *("has", "energy", "forces", "virial", "targets", "state", "label_weights"),
+    *("has", "energy", "forces", "virial", "targets", "state", "label_weights", "atom_state"),
 )
 _BLOCK = 2**14  # atoms
 _RESIDENT = 2**19  # atoms, after which a pass over the frames lets go of what it has mapped
@@ -137,6 +137,7 @@ class Columns:
             targets=arrays["targets"][i] if arrays["targets"].size else None,
             weight=float(arrays["weight"][i]),
             state=arrays["state"][i] if arrays["state"].size else None,
+            atom_state=arrays["atom_state"][atoms] if arrays["atom_state"].size else None,
             id=notes["id"][i] if "id" in notes else None,
             group=notes["group"][i] if "group" in notes else None,
             kind=notes["kind"][i] if "kind" in notes else None,
@@ -178,10 +179,14 @@ def write_columns(frames: Iterable[Frame], add: Add) -> dict[str, Sequence[str |
     elements: dict[str, int] = {}
     names: dict[str, list[str | None]] = {"id": [], "group": [], "kind": []}
     tables: dict[str, list[np.ndarray]] = {"targets": [], "state": [], "label_weights": []}
+    width = 0  # of the atoms' states, which the frames of one reading all have or all lack
     while True:  # the last block is empty, so that even no frames give every array
         block = take_atoms(stream, _BLOCK)
         for name, rows in _arrays(block, files, elements).items():
             add(name, rows)
+        states = [frame.atom_state for frame in block if frame.atom_state is not None]
+        width = width or (states[0].shape[1] if states else 0)
+        add("atom_state", np.concatenate(states or [np.empty((sum(map(len, block)), width))]))
         for name, listed in names.items():
             listed += [getattr(frame, name) for frame in block]
         for name, parts in tables.items():

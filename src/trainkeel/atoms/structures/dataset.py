@@ -74,6 +74,7 @@ class Structures(Sequence[Frame]):
         positions, forces: (n_atoms, 3), with the frames' atoms one after the other.
         flags: The bits of `FIXED` and `MASKED`, (n_atoms,).
         targets, state: (n_frames, n_values), with no columns if no frame has any.
+        atom_state: (n_atoms, n_values), likewise.
         ids, groups, kinds: A name or None for each frame.
         pieces: The frames are these rows of these columns, one piece after the other.
     """
@@ -82,6 +83,7 @@ class Structures(Sequence[Frame]):
     positions, cell, pbc = _column("positions"), _column("cell"), _column("pbc")
     energy, forces, virial = _column("energy"), _column("forces"), _column("virial")
     flags, targets, state = _column("flags"), _table("targets"), _table("state")
+    atom_state = _column("atom_state")
     ids, groups, kinds = _names("id"), _names("group"), _names("kind")
 
     def __init__(self, frames: Iterable[Frame] | Columns) -> None:
@@ -269,6 +271,8 @@ class Structures(Sequence[Frame]):
             )
             digest.update(" ".join(f.symbols.tolist()).encode())
             digest.update(b"".join([b"-" if part is None else part.tobytes() for part in parts]))
+            if f.atom_state is not None:
+                digest.update(f.atom_state.tobytes())
             if f.label_weights is not None and (f.label_weights != 1).any():
                 digest.update(f.label_weights.tobytes())
         return digest.hexdigest()

@@ -10,6 +10,7 @@ from ase import Atoms
 from ase.data import atomic_numbers, chemical_symbols
 
 from trainkeel.base.findings import Origin
+from trainkeel.base.settings import Tree
 
 #: What a potential learns. A property model learns `targets`.
 LABELS = ("energy", "forces", "virial")
@@ -30,6 +31,7 @@ class Frame:
     targets: np.ndarray | None = None  # (n_targets,) in the file's units; NaN for a missing one
     weight: float = 1.0  # in the loss
     state: np.ndarray | None = None  # (n_features,) conditions such as a temperature, or a fidelity
+    atom_state: np.ndarray | None = None  # (n_atoms, n_features) such conditions of each atom
     id: str | None = None  # the user's name for it
     group: str | None = None  # frames of one group stay on one side of a split
     kind: str | None = None  # its `config_type`, by which errors are reported
@@ -70,6 +72,18 @@ class Frame:
         return cls(
             origin, symbols, atoms.get_positions(), atoms.cell.array.copy(), atoms.pbc.copy()
         )
+
+    def to_dict(self) -> Tree:
+        """Give the fields as arrays and JSON."""
+        origin = self.origin.file, self.origin.index
+        return vars(self) | {"origin": origin, "symbols": self.symbols.tolist()}
+
+    @classmethod
+    def from_dict(cls, values: Tree) -> Self:
+        """Undo `to_dict`, after which any array may have become a list."""
+        rest = {key: value for key, value in values.items() if key != "origin"}
+        rest |= {key: np.array(value) for key, value in rest.items() if isinstance(value, list)}
+        return cls(Origin(*values["origin"]), **rest)
 
     def to_atoms(self) -> Atoms:
         """Give the geometry to ASE. A type that is no element becomes X, named in `type_name`."""

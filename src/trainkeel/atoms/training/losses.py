@@ -73,7 +73,7 @@ def term_sums(
         total = torch.where(has[:, 2:], (predicted["virial"] - labels.virial).flatten(1), 0)
         virial = total / atoms[:, None]
         stress = total * labels.inverse_volume[:, None]
-        sums["stress"] = _penalty(stress / GPa, config).sum(dim=1)
+        sums["stress"] = _stress_penalty(stress, config).sum(dim=1)
         stress = stress.detach()
         sums["virial"] = _extensive(virial, atoms[:, None], config).sum(dim=1)
         sums["virial_square"] = virial.detach().square().sum(dim=1)
@@ -123,7 +123,7 @@ def constant_sums(frame: Frame, offset: float, config: LossConfig) -> dict[str, 
     if frame.virial is not None:
         sums["virial"] = _extensive(frame.virial / atoms, atoms, config).sum()
         if frame.volume > 0:
-            sums["stress"] = _penalty(frame.virial / frame.volume / GPa, config).sum()
+            sums["stress"] = _stress_penalty(frame.virial / frame.volume, config).sum()
     weights = dict(zip(LABELS, frame.weights.tolist(), strict=True))
     return {name: value * weights[TERMS[name]] for name, value in sums.items()}
 
@@ -167,6 +167,10 @@ def _extensive(error_per_atom: Array, atoms: Array | int, config: LossConfig) ->
     """DeePMD-kit divides a squared total by the atom count, and not by its square."""
     value = _penalty(error_per_atom, config)
     return value * atoms if config.kind == "mse" and not config.intensive else value
+
+
+def _stress_penalty(error: Array, config: LossConfig) -> Array:
+    return _penalty(error / GPa if config.stress_unit == "GPa" else error, config)
 
 
 def _force_penalty(error: Array, label: Array, config: LossConfig) -> Array:

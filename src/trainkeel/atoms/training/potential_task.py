@@ -63,7 +63,8 @@ class PotentialTask(AtomsTask):
         return Diagnosis(fault[1]) if fault else None
 
     def _offset_of(self, frame: Frame) -> float:
-        return self._offsets[element_indices([frame], self.model.elements)].sum()
+        offsets = self._offsets[self.model.config.fidelity_of(frame)]
+        return offsets[element_indices([frame], self.model.elements)].sum()
 
     @cached_property
     def _ramps(self) -> dict[str, tuple[float, float]]:
@@ -72,6 +73,6 @@ class PotentialTask(AtomsTask):
         return {name: ends for name, ends in ranges.items() if any(ends)}
 
     @cached_property
-    def _offsets(self) -> np.ndarray:
-        """Each element's energy in eV, read at first use, once a resumed model has been loaded."""
-        return self.model.offsets.numpy(force=True).copy()
+    def _offsets(self) -> list[np.ndarray]:
+        """Each level's offsets in eV, read at first use, once a resumed model has been loaded."""
+        return [level.offsets.numpy(force=True).copy() for level in self.model.by_fidelity()]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -16,7 +16,6 @@ from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.atoms.training import batching, rarity, report_data
 from trainkeel.base.console import log
 from trainkeel.base.errors import InputError
-from trainkeel.base.findings import Origin
 from trainkeel.base.settings import Tree
 from trainkeel.engine.config import EngineConfig, TrainConfig
 from trainkeel.engine.figures import ReportData
@@ -83,8 +82,8 @@ class AtomsTask(Task):
         train = config.train
         if train.mixed_precision and not self.model.config.allows_mixed_precision:
             raise InputError(
-                f"train.mixed_precision is {train.mixed_precision}, which only a model with "
-                "model.precision: float32 takes. Remove it."
+                f"train.mixed_precision is {train.mixed_precision}, which only our own graph nets "
+                "take, with model.precision: float32. Remove it."
             )
         sampler, valid_batches = self._sampler(train), self._valid_batches(train)
         plan = Plan(config, sampler, valid_batches, cost=self._cost, piece_size=self._piece_size)
@@ -93,12 +92,13 @@ class AtomsTask(Task):
         return plan
 
     def _sampler(self, config: TrainConfig) -> Sampler:
-        systems, data = self._splits["training"].systems, self._data
-        if limited := batching.packing_costs(self.train, config.batch_size, self._neighbours):
+        frames, systems = self._splits["training"].frames, self._splits["training"].systems
+        data = self._data
+        if limited := batching.packing_costs(frames, config.batch_size, self._neighbours):
             if data.by_system:
                 raise InputError(f"the batch size {config.batch_size} needs data.by_system: false.")
             return PackedSampler(*limited, config.seed, self._repeats())
-        groups = batching.make_groups(self.train, systems, config.batch_size, data.by_system)
+        groups = batching.make_groups(frames, systems, config.batch_size, data.by_system)
         if len(groups) < len(systems) and data.system_weights not in (None, "prob_sys_size"):
             raise InputError(
                 f"the system weights are {data.system_weights}, but batches mix the systems. "
@@ -113,7 +113,9 @@ class AtomsTask(Task):
         """Give how often each training frame is drawn in an epoch, or None for once each."""
         if self._data.rare_repeats == 1:
             return None
-        repeats = rarity.repeats(self.train, self._neighbours, self._data.rare_repeats)
+        repeats = rarity.repeats(
+            self._splits["training"].frames, self._neighbours, self._data.rare_repeats
+        )
         if rare := np.count_nonzero(repeats > 1):
             log.info(
                 "%d of %d training frames have a rare kind of structure, and are drawn up to %d "
@@ -168,13 +170,13 @@ class AtomsTask(Task):
             "loss": self._loss.model_dump(mode="json"),
         }
         if samples is not None:
-            stored["batch"] = [_pack(frame) for frame in samples]
+            stored["batch"] = [frame.to_dict() for frame in samples]
         return stored
 
     @staticmethod
     def unpack(batch: Sequence[Tree]) -> Structures:
         """Rebuild the frames of the `batch` in an incident's bundle."""
-        return Structures(map(_unpack, batch))
+        return Structures(map(Frame.from_dict, batch))
 
     def fingerprint(self) -> Fingerprint:
         data = {
@@ -199,18 +201,6 @@ class AtomsTask(Task):
 
     def load_state_dict(self, state: Tree) -> None:
         self._fast_path.load_state_dict(state)
-
-
-def _pack(frame: Frame) -> Tree:
-    """Give a frame's fields as arrays and JSON."""
-    values = {field.name: getattr(frame, field.name) for field in fields(frame)}
-    origin = frame.origin.file, frame.origin.index
-    return values | {"origin": origin, "symbols": frame.symbols.tolist()}
-
-
-def _unpack(values: Tree) -> Frame:
-    typed: Tree = {"origin": Origin(*values["origin"]), "symbols": np.array(values["symbols"])}
-    return Frame(**values | typed)
 
 
 def _hashes(frames: Structures) -> list[tuple[str | None, str]]:

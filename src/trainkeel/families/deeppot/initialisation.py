@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from trainkeel.atoms.checks import overlaps
+from trainkeel.atoms.checks.geometry import closest_distance
 from trainkeel.atoms.graph import Graph
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.offsets.compositions import spanning_rows
@@ -77,8 +77,5 @@ def fit_binding_energies(model: DeepPotNetwork, sample: Structures) -> None:
 
 def record_closest(model: DeepPotNetwork, train: Structures, neighbours: NeighbourCache) -> None:
     """Lower `model.closest` to the smallest distance in frames whose atoms do not overlap."""
-    counts, distances = neighbours.measure(train)
-    for i in distances.argsort().tolist():
-        if counts[i] and not overlaps(train[i], neighbours(train[i])):
-            model.closest.fill_(min(float(model.closest) or np.inf, distances[i]))
-            return
+    if (closest := closest_distance(train, neighbours)) < (float(model.closest) or np.inf):
+        model.closest.fill_(closest)

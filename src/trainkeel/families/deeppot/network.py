@@ -15,7 +15,7 @@ net for each element of the neighbour, or for each pair of elements.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Self, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +45,8 @@ class DeepPotNetwork(Potential):
     sel: Tensor  # (n_elements,) the slots for neighbours of each element
     sees: Tensor  # (n_elements, n_elements) false for the pairs of elements that are excluded
     hops = 1
+    readout_parts = ("fitting",)
+    anchors_by_constant = True
 
     def __init__(self, config: DeepPotConfig | Tree) -> None:
         config = parse(DeepPotConfig, config, "model")
@@ -129,17 +131,6 @@ class DeepPotNetwork(Potential):
             energy = self.fit(t, torch.stack(moments).sum(dim=0) / self.slots)
             energies = energies.index_put((atoms,), energy.double())
         return energies
-
-    def _isolated_term(self, graph: Graph) -> tuple[Tensor, Tensor]:
-        """Return a constant for each element, as DeePMD-kit's format can hold no other term."""
-        return self.isolated_corrections()[graph.types], torch.zeros_like(graph.vectors)
-
-    @torch.no_grad()
-    def with_plain_offsets(self) -> Self:
-        """Move the corrections into the offsets, so that isolated atoms keep their energies too."""
-        copy = super().with_plain_offsets()
-        copy.offsets += self.isolated_corrections()
-        return copy
 
     def state_for(self, rows: Sequence[int]) -> dict[str, Tensor]:
         count = len(self.elements)

@@ -1,7 +1,7 @@
 """The settings of MEGNet."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -17,7 +17,6 @@ _MAX_FIDELITIES = 1000
 class MEGNetConfig(GraphNetConfig):
     """The `model` section of MEGNet."""
 
-    takes_state: ClassVar[bool] = True
     free_settings = GraphNetConfig.free_settings | {"dropout"}
 
     name: Literal["megnet"] = "megnet"
@@ -46,14 +45,17 @@ class MEGNetConfig(GraphNetConfig):
     """The dropout rate in training, on each block's updates and on the pooled vector."""
 
     @property
+    def takes_state(self) -> bool:
+        return True
+
+    @property
     def has_fidelities(self) -> bool:
         return self.fidelities is not None
 
     def with_state(self, data: DataConfig, sets: Sequence[Structures], is_fresh: bool) -> Self:
         """Size a new model's state by the data, and refuse data that does not fit the state."""
         config, states = self, np.concatenate([frames.state for frames in sets if frames])
-        has_fidelities = bool(data.keys.fidelity) or data.fidelity is not None
-        if is_fresh and has_fidelities and self.fidelities is None:
+        if is_fresh and data.has_fidelities and self.fidelities is None:
             if states.max() >= _MAX_FIDELITIES:
                 raise InputError(f"a fidelity is {states.max():g}. Number them 0, 1, 2 and so on.")
             config = config.model_copy(update={"fidelities": int(states.max()) + 1})

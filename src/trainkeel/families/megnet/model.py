@@ -88,7 +88,7 @@ class MEGNet(PropertyModel[BondGraph]):
         # Without these checks, a missing state would be read as zeros, and a fidelity as a state.
         if self.config.fidelities:
             return
-        if data.keys.fidelity or data.fidelity is not None:
+        if data.has_fidelities:
             raise InputError("a fidelity is given, but the model has none. Leave it out.")
         if not data.keys.state and (self.state_mean.any() or (self.state_scale != 1).any()):
             raise InputError(

@@ -89,6 +89,8 @@ def unseen_input(key: str, values: str) -> Finding:
     """Report one of `Conditions.varying`, for a model that has no way to take it."""
     message = f"'{key}' differs between samples ({values}), but is not read."
     fix = "The model cannot see it, so give only samples that agree in it."
+    if (found := _CONDITION.fullmatch(normal_name(key))) and found.lastgroup in _LEVELS:
+        fix += " Or train on all of them, with its key in data.keys.fidelity."
     return Finding("unread-input", "error", f"{message} {fix}")
 
 

@@ -2,17 +2,19 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from trainkeel.atoms.config import LabelKeys
+from trainkeel.atoms.config import LabelKeys, fidelity_number
 from trainkeel.atoms.readers.log import Fault, ReadLog, brief
 from trainkeel.atoms.readers.rows.conditions import Conditions, in_words
 from trainkeel.atoms.readers.rows.keys import PLACES, Entries, Row, as_text, number
 from trainkeel.atoms.readers.rows.unused import unused_finding, unused_keys
 from trainkeel.base.findings import Finding, Origin
+from trainkeel.base.words import listing
 
 ID_NAMES = ("material_id", "id", "mbid", "entry_id", "jid", "name")
 #: What MACE and GAP, and what mlearn, call the kind of a structure.
@@ -39,9 +41,9 @@ class SampleFinder:
 
     def __init__(self, keys: LabelKeys, labelled: bool, findings: list[Finding]) -> None:
         if not labelled:
-            keys = LabelKeys(state=keys.state, fidelity=keys.fidelity, id=keys.id)
+            keys = keys.of_inputs()
         self._keys, self.labelled, self._findings = keys, labelled, findings
-        single = {"weight": keys.weight, "fidelity": keys.fidelity, "group": keys.group}
+        single = keys.model_dump(include={"weight", "atom_state", "fidelity", "group"})
         #: The (setting, key) pairs that a sample cannot do without.
         self.required = [("targets", k) for k in keys.targets] + [("state", k) for k in keys.state]
         self.required += [(setting, key) for setting, key in single.items() if key]
@@ -57,7 +59,9 @@ class SampleFinder:
         self._resolved: dict[str, dict[str, str]] = {}  # the full key, by named key and file
         self._missing: list[tuple[Finding, list[str]]] = []  # each with the keys that it is about
         self._ambiguities: dict[tuple[str, str], Finding] = {}
-        self._state_size: int | None = None
+        #: The keys of what a model sees beside the atoms.
+        self.input_keys = [*keys.state, *filter(None, (keys.atom_state, keys.fidelity))]
+        self._sizes: dict[str, int] = {}  # of the first sample's states
 
     def numeric_keys(self) -> list[str]:
         """List the keys that hold one number more often than they hold something else."""
@@ -78,7 +82,7 @@ class SampleFinder:
             fields = {
                 "targets": np.array(list(targets.values())) if targets else None,
                 "weight": _weight(keys.weight, values[keys.weight]) if keys.weight else 1.0,
-                "state": self._state(values),
+                **self.inputs(values, len(row.atoms)),
                 "group": entries.text(found[keys.group]) if keys.group else row.group,
                 "kind": _first_text(entries, _KIND_NAMES),
                 "id": entries.text(found[keys.id]) if keys.id else None,
@@ -103,6 +107,10 @@ class SampleFinder:
             log.add("warning", gap.code, str(gap), at)
             self._missing.append((self._findings[-1], gap.keys))
         return fields
+
+    def inputs(self, values: Mapping[str, object], n_atoms: int) -> dict[str, Any]:
+        """Turn the values of `input_keys` into a frame's `state` and `atom_state`."""
+        return {"state": self._state(values), "atom_state": self._atom_state(values, n_atoms)}
 
     def close(self, has_labels: bool) -> None:
         """Add the findings about whole files."""
@@ -161,21 +169,41 @@ class SampleFinder:
         self.taken.update(keys)
         return key
 
-    def _state(self, values: dict[str, object]) -> np.ndarray | None:
+    def _state(self, values: Mapping[str, object]) -> np.ndarray | None:
         if key := self._keys.fidelity:
-            fidelity = _required_number(key, values[key])
-            if not (0 <= fidelity <= _MAX_FIDELITY and fidelity.is_integer()):
-                wanted = f"a whole number from 0 to {_MAX_FIDELITY:,}"
-                raise _bad_value(key, values[key], f"a fidelity is {wanted}")
-            return np.array([fidelity])
+            return np.array([_fidelity(key, values[key], self._keys.fidelity_names)])
         if not self._keys.state:
             return None
         state = [x for key in self._keys.state for x in _numbers(key, values[key])]
-        self._state_size = self._state_size or len(state)
-        if len(state) != self._state_size:
-            problem = f"has {len(state)} values, but the first sample's has {self._state_size}"
-            raise Fault("bad-value", f"The state {problem}. Give all samples the same number.")
+        self._require_usual_size("The state", len(state))
         return np.array(state)
+
+    def _atom_state(self, values: Mapping[str, object], n_atoms: int) -> np.ndarray | None:
+        if not (key := self._keys.atom_state) or not n_atoms:
+            return None
+        width, rest = divmod(len(numbers := _numbers(key, values[key])), n_atoms)
+        if rest:
+            problem = f"'{key}' has {len(numbers):,} values for {n_atoms:,} atoms."
+            raise Fault("bad-value", f"{problem} Give each atom the same number of them.")
+        self._require_usual_size(f"An atom's {key}", width)
+        return np.reshape(numbers, (n_atoms, width))
+
+    def _require_usual_size(self, what: str, size: int) -> None:
+        if size != (usual := self._sizes.setdefault(what, size)):
+            problem = f"has {size} values, but the first sample's has {usual}"
+            raise Fault("bad-value", f"{what} {problem}. Give all samples the same number.")
+
+
+def _fidelity(key: str, value: object, names: Sequence[str]) -> float:
+    if isinstance(value, str) and number(value) is None:
+        if (known := fidelity_number(value, names)) is None:
+            listed = f"data.keys.fidelity_names has {listing(names, 12) or 'no name'}"
+            raise Fault("bad-value", f"'{key}' is '{brief(value)}', but {listed}. Add it there.")
+        return float(known)
+    fidelity = _required_number(key, value)
+    if not (0 <= fidelity <= _MAX_FIDELITY and fidelity.is_integer()):
+        raise _bad_value(key, value, f"a fidelity is a whole number from 0 to {_MAX_FIDELITY:,}")
+    return fidelity
 
 
 def _weight(key: str, value: object) -> float:

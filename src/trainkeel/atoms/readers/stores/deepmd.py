@@ -8,8 +8,9 @@ import numpy as np
 
 from trainkeel.atoms.config import DataConfig
 from trainkeel.atoms.readers.log import Fault, ReadLog, brief
-from trainkeel.atoms.readers.rows.conditions import Conditions, in_words
+from trainkeel.atoms.readers.rows.conditions import in_words
 from trainkeel.atoms.readers.rows.conversion import UnitConverter
+from trainkeel.atoms.readers.rows.samples import SampleFinder
 from trainkeel.atoms.readers.rows.unused import unused_finding
 from trainkeel.atoms.readers.stores.trees import Rows, Tree
 from trainkeel.atoms.structures import Frame
@@ -38,9 +39,14 @@ class System:
     """
 
     def __init__(
-        self, tree: Tree, config: DataConfig, names: Sequence[str] | None, log: ReadLog
+        self,
+        tree: Tree,
+        config: DataConfig,
+        names: Sequence[str] | None,
+        log: ReadLog,
+        samples: SampleFinder,
     ) -> None:
-        self._tree, self._config, self._log = tree, config, log
+        self._tree, self._config, self._log, self._samples = tree, config, log, samples
         self._converter = UnitConverter(config.units, "deepmd", log)
         self._pbc = np.full(3, "nopbc" not in tree.entries)
         self._types = _read_types(tree)
@@ -53,17 +59,25 @@ class System:
             message = "There is no type_map.raw, so the types are called 0, 1, ... Add the file."
             log.add("warning", "unnamed-types", message)
         self._names = np.array(names, dtype=str)
+        atoms = len(self._types)
+        self._widths = {
+            "coord": 3 * atoms,
+            "force": 3 * atoms,
+            _TYPES: atoms,
+            "energy": 1,
+            _COPIES: 1,
+        }
 
-    def frames(self, labelled: bool, conditions: Conditions) -> Iterator[Frame]:
+    def frames(self) -> Iterator[Frame]:
         """Stream the usable frames of all its sets, or else those of its raw files."""
-        tree = self._tree
+        tree, labelled = self._tree, self._samples.labelled
         sets = {f"{e}/": s for e in tree.entries if e.startswith("set.") and (s := tree.child(e))}
         for prefix, part in (sets or {"": tree}).items():
             suffix = ".npy" if prefix else ".raw"
             optional = [_TYPES, *_LABELS, _COPIES] if labelled else [_TYPES]
             stems = ["coord", "box"] if self._pbc[0] else ["coord"]
             stems += [stem for stem in optional if stem + suffix in part.entries]
-            files = {stem: prefix + stem + suffix for stem in stems}
+            files = {stem: prefix + stem + suffix for stem in (*stems, *self._samples.input_keys)}
             if tables := self._load_set(files, [prefix + entry for entry in part.entries]):
                 self._log.keys |= {(_LABELS[s], s + suffix): None for s in stems if s in _LABELS}
                 if _COPIES in tables:
@@ -71,7 +85,7 @@ class System:
                     self._log.say_once("stated-weights", message)
                 yield from self._set_frames(files, tables)
         if labelled:
-            self._note_unread(list(sets.values()) or [tree], conditions)
+            self._note_unread(list(sets.values()) or [tree])
 
     def _set_frames(self, files: dict[str, str], tables: dict[str, Rows]) -> Iterator[Frame]:
         symbols = None if _TYPES in tables else self._names[self._types.astype(int)]
@@ -86,6 +100,8 @@ class System:
                 cell = row["box"].reshape(3, 3) if "box" in row else np.zeros((3, 3))
                 labels = {_LABELS[k]: v for k, v in row.items() if k in _LABELS and v.size}
                 frame = Frame(origin, names, row["coord"].reshape(-1, 3), cell, self._pbc)
+                if self._samples.input_keys:
+                    frame = replace(frame, **self._samples.inputs(row, len(frame)))
                 if _COPIES in row:
                     frame = replace(frame, weight=_copies(row[_COPIES][0], files[_COPIES]))
                 yield self._converter.convert(frame, labels)
@@ -99,8 +115,12 @@ class System:
         for stem, file in files.items():
             try:
                 if file not in present:
-                    raise Fault("missing-file", f"There is no {file}. {_IF_MISSING[stem]}")
-                rows = _by_frame(self._tree.rows(file), self._width(stem), frames)
+                    advice = _IF_MISSING.get(stem, "The model takes it as an input, so add it.")
+                    raise Fault("missing-file", f"There is no {file}. {advice}")
+                rows = self._tree.rows(file)
+                if stem in self._samples.input_keys:
+                    self._widths[stem] = _input_width(rows, frames or 1)
+                rows = _by_frame(rows, self._width(stem), frames)
                 if stem == "coord":
                     coord, frames = rows, len(rows)
                 elif frames is not None and len(rows) != frames:
@@ -119,22 +139,21 @@ class System:
         self._log.count += (frames or 0) if faults else 0
         return None if faults else tables
 
-    def _note_unread(self, parts: Sequence[Tree], conditions: Conditions) -> None:
+    def _note_unread(self, parts: Sequence[Tree]) -> None:
         """Warn of the files that are not read, and note whether their values vary."""
         files = [(part, e) for part in parts for e in part.entries if e.endswith((".npy", ".raw"))]
+        files = [(part, e) for part, e in files if e[:-4] not in self._samples.input_keys]
         if unused := sorted({entry for _, entry in files if entry[:-4] not in _READ | _HARMLESS}):
             self._log.findings.append(unused_finding(unused, self._log.file))
         for part, entry in files:
             if entry[:-4] in _CONDITIONS:
                 with suppress(Fault):  # a file that cannot be read shows no difference
                     for row in part.rows(entry):
-                        conditions.note(entry[:-4], _condition(row), self._log.file)
+                        self._samples.conditions.note(entry[:-4], _condition(row), self._log.file)
 
     def _width(self, stem: str) -> int:
         """Give the number of values that a file has for each frame."""
-        atoms = len(self._types)
-        widths = {"coord": 3 * atoms, "force": 3 * atoms, _TYPES: atoms, "energy": 1, _COPIES: 1}
-        return widths.get(stem, 9)
+        return self._widths.get(stem, 9)
 
     def _row(self, stem: str, file: str, row: np.ndarray | str) -> np.ndarray:
         """Return one frame's row of a file, or raise a `Fault` if it does not fit."""
@@ -158,8 +177,9 @@ class System:
         types = row[_TYPES][real]
         if fault := self._type_fault(types, file):
             raise fault
-        for stem in row.keys() & {"coord", "force"}:
-            row[stem] = row[stem].reshape(-1, 3)[real].ravel()
+        for stem in row.keys() & {"coord", "force", self._config.keys.atom_state}:
+            if len(row[stem]) % len(real) == 0:  # any other size is refused later
+                row[stem] = row[stem].reshape(len(real), -1)[real].ravel()
         return self._names[types.astype(int)]
 
     def _type_fault(self, types: np.ndarray, file: str) -> Fault | None:
@@ -191,6 +211,11 @@ def _copies(count: float, file: str) -> float:
     if not 0 <= count < np.inf:
         raise Fault("bad-value", f"{file} has {count:g}, which is no number of copies. Correct it.")
     return float(count)
+
+
+def _input_width(rows: Rows, frames: int) -> int:
+    """Give the number of values for each frame in a file that may have any number."""
+    return max(sum(np.size(row) for row in rows) // frames, 1)
 
 
 def _by_frame(rows: Rows, width: int, frames: int | None) -> Rows:

@@ -4,14 +4,8 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from trainkeel.atoms import matching
-from trainkeel.atoms.structures import Frame, Structures
-from trainkeel.atoms.structures.frame import as_formula
 from trainkeel.base.errors import InputError
-from trainkeel.base.findings import Origin
-from trainkeel.base.words import listing
 from trainkeel.families.deeppot.model import DeepPot
 from trainkeel.families.deeppot.upstream.dp_file import BACK_ENDS, incompatible_settings, serialise
 from trainkeel.registry.model import Model
@@ -29,10 +23,7 @@ def export(model: Model, source: str, out: Path, allow: Sequence[str]) -> Export
             f"--out is {out}, but only DeePMD-kit can write a frozen model. Export "
             f"{dp_file}, then run `{_convert_command(dp_file, out.suffix)}`."
         )
-    warnings = []
-    if matching.require_learnt(model, _dimers(model.elements, source), allow):
-        formulas = listing(map(as_formula, model.record.compositions or ())) or "no composition"
-        warnings.append(f"Its total energies hold only for {formulas}. Its forces hold for any.")
+    warnings = matching.require_exportable(model, source, allow)
     skipped = _incompatible_back_ends(model, source)
     for name, reason in skipped.items():
         warnings.append(f"{reason}, so do not convert this file to {_FROZEN[name]}.")
@@ -59,13 +50,6 @@ def _incompatible_back_ends(model: DeepPot, source: str) -> dict[str, str]:
     if len(reasons) == len(found):
         raise InputError(f"{source} cannot be exported. {'. '.join(reasons.values())}.")
     return reasons
-
-
-def _dimers(elements: Sequence[str], source: str) -> Structures:
-    """Build a dimer of each element, as another program may ask the model about any of them."""
-    geometry = 2 * np.eye(2, 3), np.zeros((3, 3)), np.zeros(3, dtype=bool)
-    symbols = enumerate(np.array([name, name]) for name in elements)
-    return Structures(Frame(Origin(source, i), pair, *geometry) for i, pair in symbols)
 
 
 def _convert_command(path: Path, suffix: str) -> str:

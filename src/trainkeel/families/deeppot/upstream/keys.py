@@ -13,9 +13,11 @@ from pydantic import (
     model_validator,
 )
 
-from trainkeel.atoms.deepmd.keys import Input, InputSection
+from trainkeel.atoms.deepmd.keys import LEFT_FROM_VERSION_0, Input
+from trainkeel.atoms.deepmd.kinds import PLAIN_DESCRIPTORS
 from trainkeel.base.settings import Tree
 from trainkeel.families.deeppot.config import Activation
+from trainkeel.registry.upstream_keys import InputSection
 
 
 def _normalised(**synonyms: str) -> BeforeValidator:
@@ -40,7 +42,7 @@ class Net(InputSection):
 class Descriptor(Net):
     """`model.descriptor`."""
 
-    types = ("se_e2_a", "se_a")
+    types = PLAIN_DESCRIPTORS
     aliases: ClassVar = {"n_axis_neuron": "axis_neuron"}
 
     sel: Annotated[list[NonNegativeInt] | str, BeforeValidator(_check_sel)] = "auto"
@@ -76,6 +78,7 @@ class Fitting(Net):
         **dict.fromkeys(["numb_fparam", "numb_aparam", "dim_case_embd"], 0),
         "atom_ener": [],
         "layer_name": [],
+        **LEFT_FROM_VERSION_0,
         "use_aparam_as_mask": False,
     }
 
@@ -133,7 +136,7 @@ class DeepPotInput(Input):
 
     model: Model
 
-    def translate_model(self) -> Tree:
+    def translate_model(self, source: str) -> Tree:
         batch_size = self.training.training_data.batch_size
         frames = self.model.data_stat_nbatch * (batch_size if isinstance(batch_size, int) else 1)
         return translate_model(self.model) | {"statistics_frames": frames}
