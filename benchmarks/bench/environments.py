@@ -10,6 +10,7 @@ from .process import Failed
 PACKAGES = {
     "dp": "deepmd-kit==3.2.0 tensorflow-cpu==2.21.0",
     "dp-torch": "deepmd-kit==3.2.0 mpich e3nn torch==2.11.0",  # what its operators are built for
+    "mace": "mace-torch==0.3.17 torch==2.13.0",
     "matgl": "matgl==4.1.2 torch==2.13.0",
     "orig": "megnet==1.3.2 m3gnet==0.2.4 tensorflow-cpu==2.15.1 pymatgen==2023.12.18 "
     "monty==2024.5.24 ase==3.22.1 numpy==1.26.4 setuptools==69.5.1",

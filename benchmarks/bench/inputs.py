@@ -22,6 +22,8 @@ _REPEATS = (5, 2, 1)
 #: In Å. We compute a perfect supercell's copies once, which would not be ten times the work.
 _RATTLE = 0.01
 _BATCHES = 16  # in a data set of larger structures
+_DPA1 = {"type": "dpa1", "sel": 120, "neuron": [25, 50, 100], "axis_neuron": 16, "temperature": 1.0}
+_DPA1 |= {"type_one_side": True}
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,35 @@ class Inputs:
 
 
 def water(request: Request) -> Inputs:
+    document, train, valid = _water_input(request)
+    config, frames = _write_json(document, request.folder / "input.json"), _records(train)
+    if request.accuracy:
+        arguments = _native("deeppot", request, train, valid)
+        return Inputs(arguments, config, train=frames, valid=_records(valid))
+    return Inputs([config], config, train=frames)
+
+
+def water_dpa1(request: Request) -> Inputs:
+    """The model of DeePMD-kit's DPA-1 example, whose other settings are those of `se_e2_a`'s."""
+    document, train, valid = _water_input(request)
+    document["model"]["descriptor"] = _DPA1 | {"seed": request.seed}
+    names = document["model"]["type_map"]
+    network = {key: document["model"][key] for key in ("descriptor", "fitting_net")}
+    arguments = ["--set", f"model.network={json.dumps(network)}", "--batch-size", "1"]
+    held_out = _records(valid)[::20] if request.accuracy else []  # each takes a second
+    if request.accuracy:
+        valid = [_write_system(held_out, names, request.folder / "valid")]
+        document["training"]["validation_data"]["systems"] = valid
+        arguments += ["--set", "train.validate_every=8"]
+    else:
+        arguments += ["--set", "data.valid_fraction=0"]
+    arguments += _native("deepmd", request, train, valid if request.accuracy else ())
+    config = _write_json(document, request.folder / "input.json")
+    return Inputs(arguments, config, train=_records(train), valid=held_out)
+
+
+def _water_input(request: Request) -> tuple[dict, list[str], list[str]]:
+    """DeePMD-kit's example with its schedule shrunk to the run, and its two lists of systems."""
     source = request.root / "water" / "se_e2_a" / "input.json"
     document = json.loads(source.read_text())
     training, rate = document["training"], document["learning_rate"]
@@ -52,9 +83,8 @@ def water(request: Request) -> Inputs:
         [str((source.parent / system).resolve()) for system in training[part]["systems"]]
         for part in ("training_data", "validation_data")
     )
-    frames = _records(train)
     if request.larger:
-        frames = list(_enlarged(frames, request.batch_size))
+        frames = list(_enlarged(_records(train), request.batch_size))
         train = [_write_system(frames, document["model"]["type_map"], request.folder / "system")]
     training["training_data"] |= {"systems": train, "batch_size": request.batch_size}
     training["validation_data"]["systems"] = valid
@@ -65,11 +95,7 @@ def water(request: Request) -> Inputs:
     if request.accuracy:
         for section in (training, *map(document["model"].get, ("descriptor", "fitting_net"))):
             section["seed"] = request.seed
-    config = _write_json(document, request.folder / "input.json")
-    if request.accuracy:
-        arguments = _native("deeppot", request, train, valid)
-        return Inputs(arguments, config, train=frames, valid=_records(valid))
-    return Inputs([config], config, train=frames)
+    return document, train, valid
 
 
 def silicon(request: Request) -> Inputs:
@@ -83,6 +109,46 @@ def acetylacetone(request: Request) -> Inputs:
     """The peers take the molecule to be periodic, in its file's cell of 50 Å."""
     folder = request.root / "acetylacetone"
     return _for_forces(request, str(folder / "train_300K.xyz"), str(folder / "test_MD_300K.xyz"))
+
+
+def acetylacetone_mace(request: Request) -> Inputs:
+    """MACE's default model for the step, and a small one for accuracy.
+
+    Its trainer has the settings that its README recommends: the free atoms' energies, AMSGrad, a
+    weight average, and a second stage for the last fifth of the run.
+    """
+    folder = request.root / "acetylacetone"
+    train, irreps = str(folder / "train_300K.xyz"), "32x0e" if request.accuracy else "128x0e+128x1o"
+    frames, held_out = _records([train]), _records([str(folder / "test_MD_300K.xyz")])[::5]
+    valid = _write_extxyz(held_out, None, request.folder / "valid.extxyz")
+    epochs = -(-request.steps * request.batch_size // len(frames))
+    atoms = ase.io.read(folder / "isolated_atoms.xyz", ":")
+    config = {
+        "name": "bench",
+        "seed": request.seed,
+        "train_file": train,
+        "valid_file": _write_extxyz(held_out[:5], None, request.folder / "few.extxyz"),
+        "E0s": str({int(a.numbers[0]): float(a.get_potential_energy()) for a in atoms}),
+        **{f"{label}_key": label for label in ("energy", "forces")},
+        "hidden_irreps": irreps,
+        "default_dtype": "float32",
+        "batch_size": request.batch_size,
+        "max_num_epochs": epochs,
+        "ema": True,
+        "amsgrad": True,
+        **({"start_stage_two": epochs * 4 // 5} if request.accuracy else {}),
+    }
+    arguments = ["--set", f"model.hidden_irreps={irreps}"]
+    if request.accuracy:
+        arguments += [
+            *_native("mace", request, [train], [valid]),
+            "--set",
+            "train.validate_every=100",
+        ]
+    else:
+        arguments = _timed("mace", train, request, arguments, None).arguments
+    path = _write_json(config, request.folder / "config.yaml")
+    return Inputs(arguments, path, train=frames, valid=held_out)
 
 
 def crystals(request: Request) -> Inputs:

@@ -30,6 +30,7 @@ DEEPMD_PT = Side("deepmd-pt", "run_deepmd.py", "dp-torch", ("--pt",))
 M3GNET = Side("m3gnet", "run_original.py", "orig")
 MEGNET = Side("megnet", "run_original.py", "orig")
 MATGL = Side("matgl", "run_matgl.py", "matgl")
+MACE = Side("mace", "run_mace.py", "mace")
 BASKERVILLE = Side("baskerville", "run_baskerville.py", "genomics")
 
 
@@ -59,7 +60,7 @@ class Accuracy:
 class Timing:
     sides: tuple[Side, ...]  # beside OURS
     usual: Size
-    larger: Size
+    larger: Size | None
     profiled_steps: int
 
 
@@ -129,6 +130,21 @@ WORKS = (
         None,
         Accuracy("force_mae", "eV/Å", (M3GNET, MATGL), 8, 945, validate_every=105, our_steps=1000),
     ),
+    # The hosted models. No default of theirs was chosen on this data.
+    Work(
+        "acetylacetone-mace",
+        "mace",
+        inputs.acetylacetone_mace,
+        Timing((MACE,), Size(batch_size=5, warm_up=4, steps=20, predictions=5), None, 5),
+        Accuracy("force_mae", "eV/Å", (MACE,), 5, 2000, validate_every=100, our_steps=600),
+    ),
+    Work(
+        "water-dpa1",
+        "deepmd",
+        inputs.water_dpa1,
+        Timing((DEEPMD_PT,), Size(batch_size=1, warm_up=2, steps=8, predictions=3), None, 2),
+        Accuracy("force_rmse", "eV/Å", (DEEPMD_PT,), 1, 120, validate_every=20, our_steps=40),
+    ),
 )
 
 
@@ -164,7 +180,7 @@ class Trial:
 def sides_of(work: Work, part: Part) -> tuple[Side, ...]:
     if part is ACCURACY:
         return (OURS, *work.accuracy.peers) if work.accuracy else ()
-    if not work.timing:
+    if not work.timing or (part.larger and not work.timing.larger):
         return ()
     return (OURS,) if part is WARM else (OURS, *work.timing.sides)
 

@@ -40,16 +40,36 @@ def train_tensorflow(job: Job, command: list[str]) -> str:
 
 
 def train_pytorch(job: Job, command: list[str]) -> str:
+    import torch
+    from deepmd.pt.train.training import Trainer
     from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    run, models = Trainer.run, []
+
+    def noting_the_model(self) -> None:
+        models.append(self.model)
+        run(self)
+
+    @torch.enable_grad()
+    def force_rmse() -> float:
+        errors = []
+        for frame in job.valid:
+            types = [models[0].get_type_map().index(symbol) for symbol in frame["symbols"]]
+            inputs = (np.array([values]) for values in (frame["positions"], types, frame["cell"]))
+            forces = models[0](*map(torch.tensor, inputs))["force"][0]
+            errors.append(forces.detach().numpy() - frame["forces"])
+        return np.sqrt(np.mean(np.square(errors)))
 
     def end_step(optimizer, *_) -> None:
         job.end_step()
+        job.validate(force_rmse)
         if job.is_done:
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
             job.trained(sum(weight.numel() for weight in weights), "deepmd-kit", "torch")
 
     register_optimizer_step_post_hook(end_step)
-    dp(command)
+    with patch.object(Trainer, "run", noting_the_model):
+        dp(command)
     return "model.ckpt.pt"
 
 
