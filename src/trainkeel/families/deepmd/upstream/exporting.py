@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -55,7 +56,9 @@ def checkpoint(network: Any, step: int = 0) -> bytes:
 def frozen(network: Any) -> bytes:
     """Write a `.pth`, which is TorchScript."""
     content = io.BytesIO()
-    with shielded():
+    # Importing PyTorch Geometric replaces this function by one that TorchScript cannot compile.
+    builtin = torch._C._VariableFunctions.index_select
+    with shielded(), patch.object(torch, "index_select", builtin):
         torch.jit.save(torch.jit.script(network.eval()), content)
     return content.getvalue()
 
