@@ -82,7 +82,7 @@ class MultiFidelity(Potential):
 
     def select(self, head: str) -> Potential:
         number = fidelity_number(head, lookup(self.record.data, "keys.fidelity_names", []))
-        if number is None or number not in self._trained():
+        if number is None or number not in self.trained_fidelities():
             raise InputError(f"the model has no trained fidelity {head!r:.40}. {self._choices()}")
         level = self._levels[number]
         level.record = self.record.at_fidelity(number)
@@ -91,13 +91,14 @@ class MultiFidelity(Potential):
     def require_one_head(self, source: str) -> None:
         raise InputError(f"{source} has fidelities, and this takes only one. {self._choices()}")
 
-    def _trained(self) -> Sequence[int]:
+    def trained_fidelities(self) -> Sequence[int]:
+        """List the levels that it has learnt, which is all of them unless its record knows."""
         known = self.record.trained_fidelities
         return range(len(self._levels)) if known is None else known
 
     def _choices(self) -> str:
         names = dict(enumerate(lookup(self.record.data, "keys.fidelity_names", [])))
-        heads = listing((f"#{names.get(k, k)}" for k in self._trained()), None)
+        heads = listing((f"#{names.get(k, k)}" for k in self.trained_fidelities()), None)
         return f"Add one of these to its path: {heads}."
 
     def graph(  # type: ignore[override]

@@ -43,23 +43,16 @@ class Level:
 
     def is_in(self, start: AtomicModel) -> bool:
         """Tell whether a starting model has learnt this level. A plain one has learnt the first."""
-        return not self.fidelity if not _is_multiple(start) else self.fidelity in _learnt(start)
+        if isinstance(start, MultiFidelity):
+            return self.fidelity in start.trained_fidelities()
+        return not self.fidelity
 
     def start_from(self, start: Loaded[AtomicModel]) -> Loaded[AtomicModel]:
         """Give the starting model's plain model for this level, or else its first."""
-        if not _is_multiple(model := start.model):
+        if not isinstance(model := start.model, MultiFidelity):
             return start
-        fidelity = self.fidelity if self.is_in(model) else _learnt(model)[0]
-        return replace(start, model=cast(Potential, model.select(str(fidelity))))
-
-
-def _is_multiple(model: AtomicModel) -> bool:
-    return isinstance(model, MultiFidelity)
-
-
-def _learnt(model: AtomicModel) -> Sequence[int]:
-    known = model.record.trained_fidelities
-    return range(len(cast(Potential, model).by_fidelity())) if known is None else known
+        fidelity = self.fidelity if self.is_in(model) else model.trained_fidelities()[0]
+        return replace(start, model=model.select(str(fidelity)))
 
 
 def levels_of(model: ModelConfig) -> list[Level]:
