@@ -1,6 +1,7 @@
 """The guard around a real potential."""
 
 import json
+import math
 import shutil
 
 import numpy as np
@@ -143,6 +144,28 @@ def test_a_fault_of_the_fast_path_alone_turns_it_off(tmp_path, alloy_file, valid
     assert (incident.step, incident.verdict, incident.samples) == (13, "fast_path", [])
     assert incident.operation.startswith("sqrt")
     assert train(tmp_path, alloy_file, valid, steps=40).incidents == 1  # it stays off
+
+
+def test_an_explosion_is_not_blamed_on_the_path_that_overflows_first(
+    tmp_path, alloy_file, valid, monkeypatch
+):
+    before_step, loss, blown = PotentialTask.before_step, PotentialTask.loss, []
+
+    @torch.no_grad()
+    def blow_up(task, done):
+        before_step(task, done)
+        if done == 12 and not blown:
+            blown.append(task.model.fitting_layer(0, -1).weight.mul_(1e8))
+
+    def overflowing(task, batch):
+        terms = loss(task, batch)
+        overflows = task.compute_mode.fast_path and terms["forces"].max() > 1e4
+        return {name: value * (math.inf if overflows else 1) for name, value in terms.items()}
+
+    monkeypatch.setattr(PotentialTask, "before_step", blow_up)
+    monkeypatch.setattr(PotentialTask, "loss", overflowing)
+    assert train(tmp_path, alloy_file, valid, steps=30).state == "done"
+    assert [incident.verdict for incident in incidents(tmp_path)] == ["bad_state"]
 
 
 def test_a_faulty_kernel_is_named_and_the_best_model_is_intact(

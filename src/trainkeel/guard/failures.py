@@ -67,6 +67,7 @@ def _has_no_labels(state: GuardState, lab: Experiments, first: Pass) -> bool:
 
 def _find_cause(state: GuardState, lab: Experiments) -> Evidence:
     batch, outage = lab.batch, Evidence("nonfinite", "bad_state", details={"fails_on_both": True})
+    head = state.heads[batch.head]
     if state.recovery.outage:
         return outage
     if not all(lab.fails(batch) for _ in range(state.log.tries_to_repeat)):
@@ -76,11 +77,12 @@ def _find_cause(state: GuardState, lab: Experiments) -> Evidence:
         if not rest or not lab.fails(lab.part(batch, rest)):
             return Evidence("nonfinite", "bad_sample", culprits)
     with batch.plain():
-        if batch.has_fast_path and not lab.fails(batch):
+        # Near an overflow, rounding alone decides which of the two paths is still finite.
+        if batch.has_fast_path and head.history.is_within_reach(lab.run(batch).stats):
             return Evidence("nonfinite", "fast_path")
     with lab.on_snapshot():
         failed_before = lab.fails(batch)
-    anchors = state.recall(batch, state.heads[batch.head].kept.anchor)
+    anchors = state.recall(batch, head.kept.anchor)
     with suppress(ReplayError):  # the loss may no longer take an earlier batch
         if any(map(lab.fails, anchors)):
             with lab.on_snapshot():

@@ -7,7 +7,7 @@ from itertools import pairwise
 from statistics import median_low
 from typing import Literal, NamedTuple, Self
 
-from trainkeel.guard.thresholds import FAR, LEARNING, OPENING, SPIKE, UNLEARNT, WINDOW
+from trainkeel.guard.thresholds import EXPLODED, FAR, LEARNING, OPENING, SPIKE, UNLEARNT, WINDOW
 
 Signal = Literal["loss", "norm", "shift"]
 SIGNALS: tuple[Signal, ...] = ("loss", "norm", "shift")
@@ -141,6 +141,11 @@ class History:
         return self.is_settled and all(
             abs(v - level) <= SPIKE * spread for v, level, spread in pairs
         )
+
+    def is_within_reach(self, stats: StepStats) -> bool:
+        """Tell whether a pass is finite, with a gradient that has not exploded."""
+        largest = max(self.values.get("norm", ()), default=0) or math.inf
+        return stats.is_finite and stats.norm < EXPLODED * largest
 
     def is_spike(self, stats: StepStats) -> bool:
         if self.is_settled:
