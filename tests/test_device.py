@@ -1,6 +1,7 @@
 """`make gpu-check` on the simulated device, in a process of its own, as that cannot be undone."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 pytestmark = pytest.mark.slow
 
+ROOT = Path(__file__).parents[1]
 #: The most that a healthy step may do: kernels, reads, blocking uploads and sorts.
 BUDGETS = {
     "deepmd": (375, 1, 0, 3),
@@ -23,7 +25,7 @@ BUDGETS = {
 def test_a_model_passes_every_check_within_its_budget(model, tmp_path):
     command = [sys.executable, "-m", "benchmarks.device_check", "--device", "sim"]
     command += ["--models", model, "--out", tmp_path / "report.json"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "simulated" in done.stdout
     counts = json.loads((tmp_path / "report.json").read_text())["results"][f"{model} speed"]
@@ -35,6 +37,9 @@ def test_a_model_passes_every_check_within_its_budget(model, tmp_path):
     "case", ["a_users_loop_waits_twice_a_step", "seqnns_fast_path_equals_the_plain_one"]
 )
 def test_a_case(case):
-    command = [sys.executable, "-m", "tests.device_cases", case]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    command = [sys.executable, Path(__file__).with_name("device_cases.py"), case]
+    path = os.pathsep.join([str(ROOT), *sys.path])
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
