@@ -11,6 +11,8 @@ import trainkeel
 from trainkeel import InputError
 from trainkeel.atoms import Calculator
 from trainkeel.commands.describing import describe
+from trainkeel.commands.deviation import write_deviation
+from trainkeel.commands.ensembles import members, train_members
 from trainkeel.commands.exporting import export
 
 MODELS = {"deeppot": TINY, "m3gnet": SMALL_M3GNET}
@@ -99,6 +101,12 @@ def test_one_level_still_knows_what_it_was_trained_on(both):
     assert scores["trained"]["frames"] > 20
 
 
+def test_an_ensemble_passes_a_level_on_to_its_members(mixed, tmp_path):
+    list(train_members(None, [1, 2], mixed, None, TINY | NAMES | {"train.steps": 2}, str(tmp_path)))
+    assert members(f"{tmp_path}#scan") == [f"{tmp_path}/seed-{seed}#scan" for seed in (1, 2)]
+    assert write_deviation([f"{tmp_path}#scan"], [mixed], tmp_path / "table").total() == 60
+
+
 def test_a_level_knows_only_its_own_elements_and_free_atoms(tmp_path):
     def free(name, energy, level):
         atoms = labelled(Atoms(name, cell=[20, 20, 20], pbc=True), level=level)
@@ -180,6 +188,21 @@ def test_new_labels_on_another_baseline_need_a_fidelity_of_their_own(start, tmp_
     without_replay = fine_tune(start, tmp_path / "c", frames, steps=5, data_fidelity=1)
     with pytest.raises(InputError, match="no trained fidelity '0'"):
         trainkeel.load(f"{without_replay.out}#0")
+
+
+def test_old_frames_keep_their_baseline(start, tmp_path):
+    model, old = start
+    frames, settings = other_theory(cells(30, seed=1)), {"data_replay_files": [old]}
+    with pytest.raises(InputError, match=r"data.fidelity=1"):
+        fine_tune(start, tmp_path / "a", frames, data_replay_share=0, **settings)
+    run = fine_tune(start, tmp_path / "b", frames, 1, check_allow=["replay-baseline"], **settings)
+    assert torch.equal(trainkeel.load(run.out).offsets, trainkeel.load(model).offsets)
+
+
+def test_new_frames_are_not_held_against_labels_that_the_model_gave_itself(start, tmp_path):
+    settings = {"data_replay_files": [start[1]], "data_replay_relabel": True}
+    run = fine_tune(start, tmp_path / "a", steps=1, **settings).out
+    assert "Fitted far worse" not in (run / "report.html").read_text()
 
 
 def test_structures_that_were_computed_again_are_replayed_at_their_own_level(start, tmp_path):

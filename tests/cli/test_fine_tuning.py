@@ -71,6 +71,20 @@ def test_structures_of_a_new_kind_do_not_move_the_offsets(start, tmp_path):
     assert energies(tuned) == pytest.approx(energies(start), abs=1e-8)
 
 
+@pytest.mark.parametrize(("shift", "moved"), [(0.7, 0), (-30, -30)])
+def test_one_frame_beside_a_new_element_proves_only_a_gross_shift(start, tmp_path, shift, moved):
+    """The start is made to have the right forces for a slab, and the wrong energy."""
+    slab = fcc111("Ni", (2, 2, 2), vacuum=6, periodic=True)
+    slab.rattle(0.08, seed=0)
+    own = trainkeel.predict(start, [slab], settings={"check.allow": ["energy-undetermined"]})
+    slab.calc = SinglePointCalculator(slab, energy=own["energy"][0], forces=own["forces"][0])
+    data = relabelled([slab], shift=shift) + cells(12, 1, guest="Cu", guests=[8])
+    settings = {"data.valid_fraction": 0, "data.split.folds": None, "check.enabled": False}
+    tuned = trainkeel.train(init=start, data=data, **STILL, settings=settings, out=tmp_path).out
+    pure = cells(2, guests=[0])
+    assert energies(tuned, pure) == pytest.approx(energies(start, pure) + moved, abs=1e-3)
+
+
 @pytest.mark.parametrize("frames", [OLD, cells(20, 1)], ids=["old", "new"])
 def test_another_baseline_does(start, tmp_path, frames):
     tuned = trainkeel.train(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trainkeel.base.console import console_logging, log
 from trainkeel.base.errors import InputError
-from trainkeel.base.paths import expanded
+from trainkeel.base.paths import expanded, split_head
 from trainkeel.base.ranks import Ranks, joined
 from trainkeel.base.remote import shown
 from trainkeel.base.settings import Layer, assign
@@ -53,19 +53,25 @@ def train_members(
 
 def members(model: str) -> list[str]:
     """List the runs in an ensemble's folder, by seed. Any other model stands for itself."""
-    folder = expanded(model)
+    return list(_by_seed(model).values()) or [model]
+
+
+def _by_seed(model: str) -> dict[int, str]:
+    """Give the members of an ensemble, each with any head that `model` names."""
+    path, head = split_head(model)
+    folder = expanded(path)
     if not folder.is_dir() or (folder / BEST).exists():
-        return [model]
-    names = [path.name for path in folder.iterdir() if re.fullmatch(r"seed-\d+", path.name)]
-    return [str(folder / name) for name in sorted(names, key=lambda n: int(n[5:]))] or [model]
+        return {}
+    runs = {int(p.name[5:]): p for p in folder.iterdir() if re.fullmatch(r"seed-\d+", p.name)}
+    return {seed: f"{runs[seed]}#{head}" if head else str(runs[seed]) for seed in sorted(runs)}
 
 
 def _member_settings(settings: Layer, seed: int) -> Layer:
     """Give a member's settings. If it starts from an ensemble, it takes the member of its seed."""
-    if (init := settings.get("train.init")) and members(str(init)) != [str(init)]:
-        if not (start := Path(init, f"seed-{seed}")).is_dir():
-            raise InputError(f"the ensemble {init} has no {start.name}. Give its own seeds.")
-        settings["train.init"] = str(start)
+    if (init := settings.get("train.init")) and (starts := _by_seed(str(init))):
+        if seed not in starts:
+            raise InputError(f"the ensemble {init} has no seed-{seed}. Give its own seeds.")
+        settings["train.init"] = starts[seed]
     return settings | {"train.seed": seed}
 
 

@@ -25,6 +25,8 @@ _LEVER, _FAMILIAR_LEVER = 4.0, 0.5
 _MIN_FORCE, _ASSUMED_FORCE_ERROR = 0.02, 0.125
 #: The share of the frames that still fit, if the baseline has not moved.
 _STILL_FIT = 0.25
+#: Fewer unfamiliar frames than this are fitted exactly by any shift, and so prove little.
+_ENOUGH_FRAMES = 6
 
 
 class OffsetShift(NamedTuple):
@@ -41,7 +43,7 @@ def fit_offset_shift(
     known: np.ndarray,
     was_trained: np.ndarray,
     is_familiar: np.ndarray,
-    is_new_level: bool = False,
+    is_new_baseline: bool | None = None,
 ) -> OffsetShift:
     """Refit all offsets if the baseline is new, and otherwise only the undetermined ones.
 
@@ -51,7 +53,7 @@ def fit_offset_shift(
         known: The compositions whose total energies that model has learnt, (k, n_elements).
         was_trained: For each frame, whether that model was trained on it.
         is_familiar: For each frame, whether that model was trained on structures like it.
-        is_new_level: The labels are known to be of another level of theory.
+        is_new_baseline: The answer, if the user has given it.
     """
     errors = (sample.energy - np.array([p["energy"] for p in predicted])) / sample.sizes
     usable = np.flatnonzero(sample.has["energy"] & np.isfinite(errors))
@@ -67,18 +69,21 @@ def fit_offset_shift(
 
     # The decision rests on the frames that the model knows best.
     is_learnt = ~changes.any(axis=1)
+    is_enough = is_learnt.sum() >= min(_ENOUGH_FRAMES, len(usable) / 2)
+    is_certain = is_learnt.any() and np.quantile(before[is_learnt], _STILL_FIT) > _CERTAIN
     tiers = [
         (is_learnt & was_trained[usable], 0.0),
         (is_learnt & is_familiar[usable], _FAMILIAR_LEVER),
-        (is_learnt, _LEVER),
+        (is_learnt & (is_enough or is_certain), _LEVER),
         (np.ones_like(is_learnt), _LEVER),
     ]
     chosen, lever = next((mask, lever) for mask, lever in tiers if mask.any())
     force_errors = [_force_error(sample[i], predicted[i]["forces"]) for i in usable[chosen]]
     explained = max(_MARGIN * np.median(after[chosen]), lever * np.median(force_errors))
     threshold = np.clip(explained, _NEGLIGIBLE, _CERTAIN)
-    has_moved = is_new_level or bool(np.quantile(before[chosen], _STILL_FIT) > threshold)
-    return OffsetShift(moved if has_moved else filled, has_moved)
+    if is_new_baseline is None:
+        is_new_baseline = bool(np.quantile(before[chosen], _STILL_FIT) > threshold)
+    return OffsetShift(moved if is_new_baseline else filled, is_new_baseline)
 
 
 def _force_error(frame: Frame, predicted: np.ndarray) -> float:

@@ -9,6 +9,7 @@ from trainkeel.atoms.neighbours import find_pairs
 from trainkeel.atoms.nn.potential import Potential
 from trainkeel.atoms.offsets.compositions import open_directions
 from trainkeel.atoms.structures import Frame, Structures
+from trainkeel.base.console import log
 from trainkeel.base.findings import Finding
 
 #: An atom that is this far from its own images, in Å, is free. Nearer, it is a stretched crystal.
@@ -46,6 +47,9 @@ def reference_energies(
     findings = []
     for frame in lone:
         if (name := str(frame.symbols[0])) in given:
+            if _is_declared(frame) and abs((frame.energy or 0) - given[name]) > _TOLERANCE:
+                message = "%s gives a free %s atom %.6g eV, but the config's %.6g eV is used."
+                log.warning(message, frame.origin, name, frame.energy, given[name])
             continue
         first = chosen.setdefault(name, frame)
         differs = abs((frame.energy or 0) - (first.energy or 0)) > _TOLERANCE

@@ -91,15 +91,13 @@ class PreparedStructures(PreparedData):
         return task_for(model, train, held_out, self.neighbours, *sections, self.replay)
 
     def files(self) -> dict[str, str]:
-        files = (
-            {REPLAY: self.replay.text()}
-            if self.fine_tunes and self.config.data.replay.files
-            else {}
-        )
-        if self.parts is None:
-            return files
-        data, letters = self.selection.results[0].structures, self.selection.letters()
-        return files | {PARTS: format_split(data, self.parts, letters)}
+        files = {}
+        if self.fine_tunes and self.config.data.replay.files:
+            files[REPLAY] = self.replay.text()
+        if self.parts is not None:
+            data, letters = self.selection.results[0].structures, self.selection.letters()
+            files[PARTS] = format_split(data, self.parts, letters)
+        return files
 
     def _split(self, part: str, masks: Sequence[Finding]) -> Split:
         systems = self.selection.results[-1 if part == "valid" else 0].files

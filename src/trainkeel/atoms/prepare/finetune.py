@@ -45,8 +45,8 @@ def open_start(config: AtomsConfig) -> Loaded[AtomicModel] | None:
 class FineTune:
     """A trained model in the shape of a new run, with its predictions for a sample of the data.
 
-    The new run's model may have more elements than the starting model, or other outputs. With
-    `is_new_level` it is for a level of theory that the starting model does not have.
+    The new run's model may have more elements than the starting model, or other outputs. The
+    predictions show whether a potential's labels are on a new baseline, unless the caller knows.
     """
 
     def __init__(
@@ -55,9 +55,9 @@ class FineTune:
         config: AtomsConfig,
         train: Structures,
         neighbours: NeighbourCache,
-        is_new_level: bool = False,
+        is_new_baseline: bool | None = None,
     ) -> None:
-        self._is_new_level = is_new_level
+        self._is_new_baseline = is_new_baseline
         self._start, self._metrics, self._record = start.model, start.metrics, start.model.record
         self._seed, self._units, self._neighbours = config.train.seed, config.data.units, neighbours
         self._trained_elements = self._record.trained_elements or start.model.elements
@@ -141,7 +141,7 @@ class FineTune:
             as_counts(known, elements),
             prints.among((record.samples or {}).get("train", np.arange(0))),
             profiles.are_familiar(sample, self._neighbours, record.profiles),
-            self._is_new_level,
+            self._is_new_baseline,
         )
 
     def _shift_offsets(self, model: AtomicModel) -> None:

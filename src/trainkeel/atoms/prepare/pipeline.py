@@ -6,6 +6,7 @@ from pathlib import Path
 
 from trainkeel.atoms import checks, matching
 from trainkeel.atoms.checks.codes import CODES
+from trainkeel.atoms.nn.config import ModelConfig
 from trainkeel.atoms.prepare import levels, model_config, record, replaying, resuming
 from trainkeel.atoms.prepare.checking import check_data
 from trainkeel.atoms.prepare.data import PreparedStructures, read_all
@@ -152,28 +153,23 @@ class _Pipeline:
         type_maps = [names for result in self.results for names in result.type_maps]
         start = self.start.model if self.start else None
         model = model_config.with_elements(self.config.model, start, present, type_maps)
-        self.config = self.config.model_copy(update={"model": model})
+        self._use(model)
         for part in ("train", "valid"):
             frames = self.selection.frames(part)
             self._add(matching.unknown_elements(frames, model.elements or []).values())
 
     def _complete_model(self) -> None:
-        config, train, valid = self.config, self.train, self.valid
-        loss, absent = resolve_loss(config, train, valid, self.results[0])
-        sets = [result.structures for result in self.results]
-        model = config.model.with_state(config.data, sets, is_fresh=not config.train.init)
-        self.config = config.model_copy(update={"model": model, "loss": loss})
+        train, valid = self.train, self.valid
+        loss, absent = resolve_loss(self.config, train, valid, self.results[0])
+        sets, is_fresh = [result.structures for result in self.results], not self.config.train.init
+        model = self.config.model.with_state(self.config.data, sets, is_fresh)
+        self.config = self.config.model_copy(update={"model": model, "loss": loss})
         self._draw_replay()
         start = self.start.model.config if self.start else None
         model, found = model.resolve(train + self.replay.train, self.neighbours, start)
         self._add(absent + found)
-        self.config = self.config.model_copy(update={"model": model})
-        model = levels.with_given_atoms(self.config)
-        done = [self._complete_level(level, train, valid) for level in levels.levels_of(model)]
-        model = levels.joined(model, [level for level, _ in done])
-        self.config, learnt = self.config.model_copy(update={"model": model}), done[0][1]
-        if done[0][0].fidelity is not None:
-            learnt = record.of_levels([own for _, own in done], self._trained_fidelities())
+        self._use(model)
+        learnt = self._complete_levels(train, valid)
         self.record = record.with_data(learnt, self.config, self.selection, self.type_names)
 
     def _draw_replay(self) -> None:
@@ -182,6 +178,16 @@ class _Pipeline:
             drawn = replaying.draw(self.config, self.start, *new, self.neighbours)
             self.replay, self.old_total = drawn.replay, drawn.total
             self.findings += drawn.findings
+
+    def _complete_levels(self, train: Structures, valid: Structures) -> Record:
+        """Complete each level of theory, and give what the model will know once it is trained."""
+        model = levels.with_given_atoms(self.config)
+        done = [self._complete_level(level, train, valid) for level in levels.levels_of(model)]
+        completed, records = zip(*done, strict=True)
+        self._use(levels.joined(model, completed))
+        if completed[0].fidelity is None:
+            return records[0]
+        return record.of_levels(records, self._trained_fidelities())
 
     def _complete_level(
         self, level: Level, train: Structures, valid: Structures
@@ -202,7 +208,10 @@ class _Pipeline:
             return {}, self.inherited
         config, start = self.config.model_copy(update={"model": level.model}), self.start
         own_start, is_new = level.start_from(start), not level.is_in(start.model)
-        fine_tune = FineTune(own_start, config, level.own_labels(train), self.neighbours, is_new)
+        has_old_frames = bool(level.own(self.replay.train + self.replay.valid))
+        is_kept = has_old_frames and replaying.BASELINE in config.check.allow
+        is_moved = is_new if is_new or is_kept else None
+        fine_tune = FineTune(own_start, config, level.own_labels(train), self.neighbours, is_moved)
         self.fine_tunes.append(fine_tune)
         # What the data shows by itself is surer, and two fixes for one fault could disagree.
         if config.check.enabled and not any(found.bars_set for found in self.findings):
@@ -210,7 +219,7 @@ class _Pipeline:
         inherited = record.inherited(config, own_start)
         if not (is_new or fine_tune.has_new_baseline):
             return own_start.model.config.isolated_energies, inherited
-        if level.own(self.replay.train):
+        if has_old_frames:
             self._add([replaying.needs_own_fidelity(len(levels.levels_of(self.config.model)))])
         return {}, record.after_new_baseline(inherited)
 
@@ -263,6 +272,9 @@ class _Pipeline:
             selection = self.selection.without(f for f in found if f.bars_sample)
         self.findings += found
         self._select(selection)
+
+    def _use(self, model: ModelConfig) -> None:
+        self.config = self.config.model_copy(update={"model": model})
 
     def _select(self, selection: Selection) -> None:
         self.selection = selection

@@ -28,6 +28,7 @@ from trainkeel.engine.run_folder import REPLAY
 from trainkeel.engine.sampler import OTHERS, packed, spread, stream
 from trainkeel.registry.model import Loaded
 
+BASELINE = "replay-baseline"
 #: What is forgotten is measured on at most this many frames, at every validation.
 _MAX_VALID = 200
 _LABEL_KEYS = ("energy", "forces", "stress", "virial")
@@ -66,7 +67,7 @@ def needs_own_fidelity(free: int) -> Finding:
         "the new energies are on another baseline than the starting model's, which the replayed "
         "frames keep; give the new data a fidelity of its own"
     )
-    return finding("replay-baseline", message, cure={"data.fidelity": free})
+    return finding(BASELINE, message, cure={"data.fidelity": free})
 
 
 def draw(
@@ -153,7 +154,7 @@ def _other_baseline(
             trial = FineTune(level.start_from(start), plain, own, neighbours)
             if trial.has_new_baseline or any(found.bars_set for found in trial.findings()):
                 message = "the replayed labels lack the starting model's baseline or units"
-                yield finding("replay-baseline", message, cure={"data.replay.relabel": True})
+                yield finding(BASELINE, message, cure={"data.replay.relabel": True})
 
 
 def _labelled(

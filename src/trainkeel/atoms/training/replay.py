@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from trainkeel.atoms.structures import Frame, Structures
-from trainkeel.atoms.training import losses
+from trainkeel.atoms.training import losses, report_data
 from trainkeel.atoms.training.potential_task import PotentialTask
 from trainkeel.base.migrations import stamp
 from trainkeel.base.settings import Tree
 from trainkeel.base.words import OLD
 from trainkeel.engine.config import TrainConfig
+from trainkeel.engine.figures import ReportData
 from trainkeel.engine.sampler import MixedSampler, Sampler, packed
 
 _VALID_ATOMS = 256  # in a batch
@@ -87,3 +88,10 @@ class ReplayTask(PotentialTask):
     def metrics(self, means: Mapping[str, float]) -> dict[str, float]:
         old = {name.removeprefix(OLD): v for name, v in means.items() if name.startswith(OLD)}
         return losses.metrics(means) | {OLD + name: v for name, v in losses.metrics(old).items()}
+
+    def report_data(self, trained: np.ndarray, max_samples: int) -> ReportData:
+        """Show only the new frames, which would look unfitted beside the model's own labels."""
+        train, valid = self._splits["training"].frames, self._splits.get("validation")
+        held_out = valid.frames if valid else train.subset([])
+        trained = trained[trained < len(train)]
+        return report_data.build(self.model, train, trained, held_out, self._loss, max_samples)
