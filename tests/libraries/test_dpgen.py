@@ -10,10 +10,12 @@ from pathlib import Path
 import guests
 import numpy as np
 import pytest
+import torch
 from support import cli, records, sorted_cells, write_system
 
 import trainkeel
 from trainkeel.base.shield import shielded
+from trainkeel.commands.dp.freezing import compress, freeze
 from trainkeel.families.deepmd.package import imported
 
 TYPES = ["Ni", "Pd", "Au"]  # DP-GEN lists an element before any data has it
@@ -79,7 +81,11 @@ def test_dpgen_trains_two_iterations_the_second_from_the_first(tmp_path, monkeyp
     first, second = (tmp_path / f"iter.00000{k}/00.train" for k in range(2))
     curves = [np.genfromtxt(folder / "000/lcurve.out", names=True) for folder in (first, second)]
     assert [curve["step"][-1] for curve in curves] == [160, 20]
-    assert curves[1]["rmse_f_trn"][0] < curves[0]["rmse_f_trn"][0] / 2
+    tuned, start, other = (
+        torch.nn.utils.parameters_to_vector(trainkeel.load(folder / "model.ckpt.pt").parameters())
+        for folder in (second / "000", first / "000", first / "001")
+    )
+    assert (tuned - start).norm() < (tuned - other).norm() / 3  # DP-GEN draws the seeds
     with zipfile.ZipFile(second / "graph.001.pth") as archive:
         assert any(b"tabulate_fusion_se_a" in archive.read(n) for n in archive.namelist())
     atoms = sorted_cells(1, 2)[0]
@@ -172,3 +178,15 @@ def test_dp_test_prints_the_errors_of_its_detail_files(trained):
     labels, predicted = np.hsplit(np.loadtxt(trained / "details.f.out"), 2)
     scores = dict(line.split()[:2] for line in printed.splitlines())
     assert float(scores["force_mae"]) == pytest.approx(np.abs(labels - predicted).mean(), rel=1e-4)
+
+
+def test_a_compressed_model_is_read_as_the_one_that_it_was_made_from(trained, tmp_path):
+    document = json.loads((trained / "input.json").read_text())
+    document["model"]["descriptor"]["attn_layer"] = 0
+    run = trainkeel.train(
+        document, data=trained / "data.rest.old", steps=2, out=tmp_path / "run"
+    ).out
+    frozen = freeze(str(run), str(tmp_path / "frozen"), None)
+    compressed = compress(str(frozen), str(tmp_path / "compressed"), 0.01, 5, -1)
+    first, second = (trainkeel.predict(m, sorted_cells(1, 1))["forces"] for m in (run, compressed))
+    np.testing.assert_allclose(first, second, atol=1e-10)

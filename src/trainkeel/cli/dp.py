@@ -47,6 +47,10 @@ def _train(given: Namespace, settings: Layer) -> None:
     keep_freed_memory()
     start = given.finetune or given.init_frz_model
     start = checkpoint_name(given.init_model) if given.init_model else start
+    if given.model_branch == "RANDOM":
+        raise InputError(
+            "--model-branch RANDOM, a new fitting net, is not supported. Name a branch."
+        )
     if start and given.model_branch:
         start += f"#{given.model_branch}"
     restart = given.restart and checkpoint_name(given.restart)
@@ -70,6 +74,8 @@ def _test(given: Namespace, settings: Layer) -> None:
     from trainkeel.commands.dp.evaluating import write_details
     from trainkeel.commands.scoring import test
 
+    if given.numb_test:
+        options.complain("Every frame is scored, whatever --numb-test is.")
     model = given.model if Path(given.model).exists() else f"{given.model}.pth"
     scores = test(model, given.system, settings=settings)
     metrics = {k: v for k, v in scores.get("trained", scores).items() if isinstance(v, float)}
@@ -126,7 +132,7 @@ def _parser() -> ArgumentParser:
     add("-m", "--model", default="frozen_model")
     add("-s", "--system", default=".")
     add("-d", "--detail-file", metavar="PREFIX")
-    add("-n", "--numb-test", help="has no effect: every frame is scored")
+    add("-n", "--numb-test", type=int, help="has no effect: every frame is scored")
 
     add = command("model-devi", _model_devi).add_argument
     add("-m", "--models", nargs="+", required=True)

@@ -11,6 +11,7 @@ from trainkeel.base.console import log
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import atomic_write
 from trainkeel.base.shield import shielded
+from trainkeel.engine.run_folder import BEST
 from trainkeel.families.deepmd import package
 from trainkeel.families.deepmd.model import DeePMD
 from trainkeel.families.deepmd.upstream.exporting import frozen, native_network
@@ -47,6 +48,8 @@ def freeze(source: str, out: str, head: str | None) -> Path:
     """Freeze a checkpoint, or the latest one in a folder, and return the file's name."""
     if (latest := Path(source, "checkpoint")).is_file():
         source = str(Path(source, latest.read_text(encoding="utf-8").strip()))
+    elif Path(source).is_dir() and not Path(source, BEST).exists():
+        raise InputError(f"{latest} does not exist. Train first, or name a checkpoint with -c.")
     path = _frozen_name(out)
     atomic_write(path, frozen(network_of(f"{source}#{head}" if head else source)))
     return path

@@ -39,12 +39,12 @@ def imported(module: str) -> ModuleType:
         # From these it would set PyTorch's threads, of which one kind can be set only once.
         for name in [name for name in os.environ if name.endswith("_OP_PARALLELISM_THREADS")]:
             del os.environ[name]
-        import_extra("deepmd", "deepmd", "this model")
+        import_extra("deepmd", "deepmd", "a hosted DeePMD-kit model")
         try:
             import_module("deepmd.pt")
         except (ImportError, OSError, RuntimeError):
             _declare_operators()
-        return import_extra(module, "deepmd", "this model")
+        return import_extra(module, "deepmd", "a hosted DeePMD-kit model")
 
 
 def _declare_operators() -> None:

@@ -19,13 +19,14 @@ from trainkeel.families.deepmd.upstream.keys import input_keys, translate_model
 
 
 def load(path: Path, head: str | None) -> DeePMD:
-    """Load a model, or one branch of a multi-task checkpoint."""
+    """Load a model, or one branch of a multi-task checkpoint.
+
+    A compressed model still holds the nets that its tables stand for, and those are read.
+    """
     section, tensors = _read(path, head)
     if branches := section.get("model_dict"):
         choices = listing((f"#{name}" for name in branches), 40)
         raise InputError(f"{path} is a multi-task model. Add one of these to its path: {choices}.")
-    if any("compress_data" in name and value.numel() for name, value in tensors.items()):
-        raise InputError(f"{path} is compressed. Give the model from before `dp compress`.")
     model = DeePMD(parse(DeePMDConfig, translate_model(section, str(path)), str(path)))
     _copy_tensors(tensors, model.net, path)
     bias = model.net.atomic_model.out_bias
