@@ -22,8 +22,9 @@ _REPEATS = (5, 2, 1)
 #: In Å. We compute a perfect supercell's copies once, which would not be ten times the work.
 _RATTLE = 0.01
 _BATCHES = 16  # in a data set of larger structures
-_DPA1 = {"type": "dpa1", "sel": 120, "neuron": [25, 50, 100], "axis_neuron": 16, "temperature": 1.0}
-_DPA1 |= {"type_one_side": True}
+_EMBEDDING = {"sel": 120, "neuron": [25, 50, 100], "axis_neuron": 16}
+_DPA1 = _EMBEDDING | {"type": "dpa1", "temperature": 1.0, "type_one_side": True}
+_COMPRESSIBLE = _EMBEDDING | {"type": "se_atten_v2", "attn_layer": 0}
 
 
 @dataclass(frozen=True)
@@ -56,17 +57,22 @@ def water(request: Request) -> Inputs:
 
 
 def water_dpa1(request: Request) -> Inputs:
-    """The model of DeePMD-kit's DPA-1 example, whose other settings are those of `se_e2_a`'s."""
+    """DeePMD-kit's DPA-1 example for the step, and its compressible one for accuracy.
+
+    The second has no attention layers, which take nine tenths of a step. Its rate ends where that
+    of the newer examples does, as the old ones would leave half of a short run idle.
+    """
     document, train, valid = _water_input(request)
-    document["model"]["descriptor"] = _DPA1 | {"seed": request.seed}
-    names = document["model"]["type_map"]
+    descriptor = _COMPRESSIBLE if request.accuracy else _DPA1
+    document["model"]["descriptor"] = descriptor | {"seed": request.seed}
     network = {key: document["model"][key] for key in ("descriptor", "fitting_net")}
-    arguments = ["--set", f"model.network={json.dumps(network)}", "--batch-size", "1"]
-    held_out = _records(valid)[::20] if request.accuracy else []  # each takes a second
+    arguments = ["--set", f"model.network={json.dumps(network)}"]
+    held_out = _records(valid)[::16] if request.accuracy else []
     if request.accuracy:
-        valid = [_write_system(held_out, names, request.folder / "valid")]
+        valid = [_write_system(held_out, document["model"]["type_map"], request.folder / "valid")]
         document["training"]["validation_data"]["systems"] = valid
-        arguments += ["--set", "train.validate_every=8"]
+        document["learning_rate"]["stop_lr"] = 3e-5
+        arguments += ["--set", "train.validate_every=20"]
     else:
         arguments += ["--set", "data.valid_fraction=0"]
     arguments += _native("deepmd", request, train, valid if request.accuracy else ())

@@ -130,20 +130,20 @@ WORKS = (
         None,
         Accuracy("force_mae", "eV/Å", (M3GNET, MATGL), 8, 945, validate_every=105, our_steps=1000),
     ),
-    # The hosted models. No default of theirs was chosen on this data.
+    # The hosted models. Their defaults were chosen on these sets and on silicon, with seed 0.
     Work(
         "acetylacetone-mace",
         "mace",
         inputs.acetylacetone_mace,
         Timing((MACE,), Size(batch_size=5, warm_up=4, steps=20, predictions=5), None, 5),
-        Accuracy("force_mae", "eV/Å", (MACE,), 5, 2000, validate_every=100, our_steps=600),
+        Accuracy("force_mae", "eV/Å", (MACE,), 5, 2000, validate_every=100, our_steps=800),
     ),
     Work(
         "water-dpa1",
         "deepmd",
         inputs.water_dpa1,
         Timing((DEEPMD_PT,), Size(batch_size=1, warm_up=2, steps=8, predictions=3), None, 2),
-        Accuracy("force_rmse", "eV/Å", (DEEPMD_PT,), 1, 120, validate_every=20, our_steps=40),
+        Accuracy("force_rmse", "eV/Å", (DEEPMD_PT,), 1, 600, validate_every=50, our_steps=120),
     ),
 )
 

@@ -108,6 +108,25 @@ def test_a_model_trained_in_float32_is_exported_with_its_references_whole(tmp_pa
     assert_agree(trainkeel.load(run), tmp_path / "a.model", frames[0])
 
 
+def test_an_export_with_a_gaussian_basis_is_read_again(nickel, tmp_path):
+    settings = guests.SETTINGS["mace"] | {"model.radial_type": "gaussian"}
+    run = trainkeel.train(data=nickel, steps=2, settings=settings, out=tmp_path / "run").out
+    export(str(run), "mace", path := tmp_path / "a.model")
+    assert_agree(trainkeel.load(path, trust_pickle=True), path, cells(1, seed=9)[0])
+
+
+@pytest.mark.parametrize("first", Interaction.__args__[:2])
+def test_bound_atoms_have_their_binding_energy_from_the_first_step(first, nickel, tmp_path):
+    free = {"Ni": 4.4, "Pd": 3.9}
+    settings = {"model.isolated_atoms": free, "model.interaction_first": first}
+    outcome = trainkeel.train(
+        data=nickel, steps=1, lr=1e-9, settings=guests.SETTINGS["mace"] | settings, out=tmp_path
+    )
+    assert outcome.metrics["energy_mae"] < 0.5  # of about 4 eV
+    atoms = [Atoms(name, cell=[20, 20, 20], pbc=True) for name in free]
+    assert trainkeel.predict(outcome.out, atoms)["energy"] == pytest.approx([4.4, 3.9], abs=1e-5)
+
+
 @pytest.mark.parametrize("head", ["pbe", "scan"])
 def test_a_head_is_chosen_by_its_name(foundation, head):
     model = trainkeel.load(f"{foundation}#{head}", trust_pickle=True)

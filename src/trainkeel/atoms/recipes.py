@@ -90,3 +90,15 @@ class PotentialRecipe(_StructuresRecipe):
     def weights_for(self, loss: LossConfig) -> LossWeights:
         """Give the default weights for a loss of this form."""
         return self.loss_weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostedRecipe(PotentialRecipe):
+    """The defaults of a hosted potential, which learns sooner from a loss that is mostly squared.
+
+    The energy's errors are small, and so count for little in it. Their weight rises to make up.
+    """
+
+    base: Layer = field(default_factory=lambda: _POTENTIAL | {"loss.huber_delta": 0.3})
+    loss_weights: LossWeights = field(default_factory=lambda: _WEIGHTS | {"energy": (1.0, 10.0)})
+    fresh: Layer = field(default_factory=lambda: {"model.balanced": True})

@@ -94,6 +94,7 @@ def test_reference_energies_come_from_files_too(tmp_path):
         ("lora", True),
         ("heads", {"a": {"train_file": "a.xyz"}}),
         ("loss", "dipole"),
+        ("radial_type", "chebyshev"),
         ("optimizer", "schedulefree"),
         ("config_type_weights", {"bulk": 3}),
         ("foundation_model", "medium"),

@@ -1,16 +1,13 @@
 """DeePMD-kit's other energy models, such as DPA-1 to DPA-3, hosted: the networks are its own."""
 
-from trainkeel.atoms.recipes import PotentialRecipe
+from trainkeel.atoms.recipes import HostedRecipe
 from trainkeel.families.deepmd.config import DeePMDConfig
 from trainkeel.families.deepmd.model import DeePMD
 from trainkeel.families.deepmd.upstream import DeePMDFiles
 from trainkeel.registry.spec import ModelSpec
 
-_RECIPE = PotentialRecipe(
-    settings={"train.batch_size": "auto:128"},
-    soap_lr=1e-2,
-    other_lr=1e-3,
-    fresh={"model.balanced": True},
+_RECIPE = HostedRecipe(
+    settings={"train.batch_size": "auto:128", "optimizer.beta1": 0.7}, soap_lr=5e-3, other_lr=1e-3
 )
 _DEMO = {
     "model.network": {

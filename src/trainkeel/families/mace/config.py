@@ -31,7 +31,7 @@ Interaction = Literal[
 class MACEConfig(PotentialConfig):
     """The `model` section of MACE."""
 
-    free_settings = frozenset({"precision"})
+    free_settings = frozenset({"precision", "balanced"})
 
     name: Literal["mace"] = "mace"
     """The model."""
@@ -47,8 +47,8 @@ class MACEConfig(PotentialConfig):
     """The class of the first layer."""
     interaction: Interaction = "RealAgnosticResidualInteractionBlock"
     """The class of the later layers."""
-    radial_type: Literal["bessel", "gaussian", "chebyshev"] = "bessel"
-    """The radial basis."""
+    radial_type: Literal["bessel", "gaussian"] = "bessel"
+    """The radial basis. MACE's `chebyshev` has no derivative, and so would give wrong forces."""
     num_radial_basis: PositiveInt = 8
     """The number of radial basis functions."""
     num_cutoff_basis: PositiveInt = 5
@@ -83,6 +83,8 @@ class MACEConfig(PotentialConfig):
     """Whether the output is scaled by the root mean square of the training forces."""
     avg_num_neighbors: PositiveFloat | None = None
     """The sum of messages is divided by this. By default it is counted in the training data."""
+    balanced: bool = False
+    """Lower that divisor until the many-body terms count from step 1, which speeds up learning."""
     precision: Literal["float32", "float64"] = "float32"
     """The precision of the net. Geometry, offsets and losses are always float64."""
 

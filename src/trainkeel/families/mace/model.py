@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 from typing import Any
 
@@ -12,17 +12,22 @@ from torch import Tensor, nn
 from torch.jit import optimized_execution  # type: ignore[attr-defined]
 from torch.nn.utils.parametrize import is_parametrized, register_parametrization
 
-from trainkeel.atoms.graph import Graph
+from trainkeel.atoms.graph import Graph, element_indices
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.nn.potential import Potential
-from trainkeel.atoms.offsets.fitting import sample_for_offsets
+from trainkeel.atoms.offsets.fitting import sample_for_offsets, thinned
 from trainkeel.atoms.structures import Structures
 from trainkeel.base.settings import Tree, parse
+from trainkeel.engine.sampler import spread
 from trainkeel.families.mace.config import MACEConfig
 from trainkeel.families.mace.package import build_network
 
 #: A prediction holds about this many numbers for each channel of a pair's message.
 _KEPT = 12
+#: The root mean square of a balanced message. MACE's own start at a tenth of that, where their
+#: squares and cubes, which are all of its many-body terms, are next to nothing.
+_MESSAGE = 0.2
+_RIDGE = 1e-3
 
 
 class MACE(Potential):
@@ -95,10 +100,63 @@ class MACE(Potential):
         count = neighbours.measure(sample)[0].sum() / sample.sizes.sum()
         for layer in self.net.interactions:
             layer.avg_num_neighbors.fill_(self.config.avg_num_neighbors or max(count, 1))
+        if self.config.balanced and not self.config.avg_num_neighbors:
+            self._balance([self.graph([f], neighbours) for f in spread(list(thinned(sample)), 5)])
         sizes = [np.sqrt(np.mean(f.forces**2)) for f in sample if f.forces is not None]
         if self.config.scaling != "no_scaling" and (sizes := [s for s in sizes if 0 < s < np.inf]):
             self.net.scale_shift.scale.fill_(np.quantile(sizes, 0.6))
         super().initialise(train, neighbours, seed)
+
+    def _balance(self, graphs: Sequence[Graph]) -> None:
+        """Divide each layer's messages by what gives them the size `_MESSAGE`."""
+        sizes: list[Tensor] = []
+
+        def measure(layer: Any, inputs: Any, outputs: tuple[Tensor, ...]) -> None:
+            sizes.append(outputs[0].square().mean().sqrt())
+
+        for layer in self.net.interactions:
+            sizes.clear()
+            with layer.register_forward_hook(measure):
+                for graph in graphs:
+                    self.atomic_energies(graph)
+            if size := torch.stack(sizes).max():
+                layer.avg_num_neighbors *= size / _MESSAGE
+
+    @torch.no_grad()
+    def anchor(self, sample: Structures) -> None:
+        """Fit the readouts to give each bound atom its binding energy, which is slow to learn."""
+        frames, binding = list(thinned(sample)), -self.isolated_corrections()
+        types = torch.tensor(element_indices(frames, self.elements))
+        free = self._readout_features(self.isolated_graph(self.elements))
+        free[[name not in self.config.isolated_energies for name in self.elements]] = 0
+        features = (
+            torch.cat([self._readout_features(self.graph([f])) for f in frames]) - free[types]
+        )
+        gram = features.T @ features
+        ridge = _RIDGE * gram.diagonal().mean().clamp(min=1e-30) * torch.eye(len(gram))
+        changes = torch.linalg.solve(gram + ridge, features.T @ binding[types])
+        layers = self._last_layers()
+        for layer, change in zip(
+            layers, changes.split([x.weight_numel for x in layers]), strict=True
+        ):
+            layer.weight = layer.weight + change.to(layer.weight)
+
+    def _last_layers(self) -> list[Any]:
+        return [getattr(part, "linear_2", None) or part.linear for part in self.net.readouts]
+
+    def _readout_features(self, graph: Graph) -> Tensor:
+        """Differentiate each atom's energy by the last layers' weights, (n_atoms, n_weights)."""
+        slopes = []
+
+        def record(layer: Any, inputs: tuple[Tensor]) -> None:
+            scale = self.net.scale_shift.scale * layer.instructions[0].path_weight
+            slopes.append(scale * inputs[0][:, : layer.weight_numel])  # the scalars come first
+
+        with ExitStack() as hooks:
+            for layer in self._last_layers():
+                hooks.enter_context(layer.register_forward_pre_hook(record))
+            self.atomic_energies(graph)
+        return torch.cat(slopes, dim=1).double()
 
     def state_for(self, rows: Sequence[int]) -> dict[str, Tensor]:
         """e3nn divides by the root of a layer's number of inputs, which counts the elements."""

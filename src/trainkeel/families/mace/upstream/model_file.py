@@ -60,11 +60,11 @@ def load(path: Path, head: str | None) -> MACE:
             raise InputError(f"{path} is damaged, or was not saved for a CPU ({cause}).") from None
         if (kind := type(original).__name__) != "ScaleShiftMACE":
             raise InputError(f"{path} holds a {kind}, and only a ScaleShiftMACE can be hosted.")
-        if not hasattr(original.radial_embedding.bessel_fn, "bessel_weights"):
-            raise InputError(f"{path} has no Bessel basis, and no other can be read from a file.")
+        _require_basis(original.radial_embedding.bessel_fn, path)
         precision, heads = str(original.r_max.dtype).removeprefix("torch."), _heads(original)
         head = _chosen(heads, head, path)
         network = tools.remove_pt_head(original.double(), head) if len(heads) > 1 else original
+        _require_basis(network.radial_embedding.bessel_fn, path)
         arguments = tools.extract_config_mace_model(network)
     model = MACE(parse(MACEConfig, _section(arguments, path) | {"precision": "float64"}, str(path)))
     _copy_weights(network, model, path)
@@ -72,6 +72,14 @@ def load(path: Path, head: str | None) -> MACE:
     model.config = model.config.model_copy(update={"precision": precision})
     model.net.to(getattr(torch, precision))
     return model
+
+
+def _require_basis(basis: Any, path: Path) -> None:
+    """Give a Gaussian basis the attribute by which MACE's tools count the functions of any."""
+    if hasattr(basis, "gaussian_weights"):
+        basis.bessel_weights = basis.gaussian_weights
+    if not hasattr(basis, "bessel_weights"):
+        raise InputError(f"{path} has a Chebyshev basis, whose forces are not those of its energy.")
 
 
 def _heads(network: Any) -> list[str]:
@@ -122,18 +130,14 @@ def _copy_weights(network: Any, model: MACE, path: Path) -> None:
 
 def _require_same_energy(original: Any, head: int, model: MACE, path: Path) -> None:
     """Compare the two on a cluster that has each of the first few elements."""
-    positions = 2.2 * np.array(list(np.ndindex(2, 2, 2))) + 0.3 * np.sin(np.arange(24)).reshape(
-        8, 3
-    )
-    cluster = Atoms((8 * model.elements)[:8], positions)
+    corners, offsets = np.array(list(np.ndindex(2, 2, 2))), np.sin(np.arange(24)).reshape(8, 3)
+    cluster = Atoms((8 * model.elements)[:8], 2.2 * corners + 0.3 * offsets)
     graph = model.graph([Frame.from_atoms(cluster, Origin(None, 0))])
     inputs = model.inputs(graph) | {"head": torch.tensor([head])}
     with shielded(), torch.no_grad():
         torch.set_default_dtype(torch.float64)
-        expected, found = (
-            original(inputs, compute_force=False)["node_energy"],
-            model(graph)["energies"],
-        )
+        expected = original(inputs, compute_force=False)["node_energy"]
+        found = model(graph)["energies"]
     if not torch.allclose(found, expected, rtol=1e-7, atol=1e-4):
         raise InputError(
             f"{path} has a form of MACE that is not supported: rebuilt here, an atom's energy "

@@ -16,7 +16,8 @@ from trainkeel.registry.layers import take
 from trainkeel.registry.spec import Translation
 from trainkeel.registry.upstream_keys import read_section
 
-_SAME_NAMES = MACEConfig.model_fields.keys() - PotentialConfig.model_fields.keys() - {"precision"}
+_OURS = {*PotentialConfig.model_fields, "precision", "balanced"}
+_SAME_NAMES = MACEConfig.model_fields.keys() - _OURS
 #: `model: MACE` replaces any other first layer by the first of these.
 _FIRST_LAYERS = (
     "RealAgnosticInteractionBlock",
