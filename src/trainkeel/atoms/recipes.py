@@ -84,6 +84,7 @@ class PotentialRecipe(_StructuresRecipe):
     base: Layer = field(default_factory=_POTENTIAL.copy)
     soap_lr: float = 1e-2
     other_lr: float = 1e-2
+    fresh: Layer = field(default_factory=lambda: {"model.repulsion": "zbl"})
     #: A term that has no labels drops out.
     loss_weights: LossWeights = field(default_factory=_WEIGHTS.copy)
 
@@ -97,6 +98,7 @@ class HostedRecipe(PotentialRecipe):
     """The defaults of a hosted potential, which learns sooner from a loss that is mostly squared.
 
     The energy's errors are small, and so count for little in it. Their weight rises to make up.
+    It has no repulsive core, which its own program's files could not hold.
     """
 
     base: Layer = field(default_factory=lambda: _POTENTIAL | {"loss.huber_delta": 0.3})

@@ -14,7 +14,7 @@ from trainkeel.registry.layers import as_layer, rivals
 #: Settings that are worked out from the data where the user leaves them open.
 FROM_DATA = (
     *("model.elements", "model.sel", "model.extensive", "model.fidelities", "model.state_features"),
-    *("model.fidelity_isolated_atoms", "model.network"),
+    *("model.fidelity_isolated_atoms", "model.network", "model.repulsion_limits"),
     *("loss.energy", "loss.forces", "loss.virial", "loss.stress"),
 )
 _RATES = ("optimizer.lr", "schedule.final_lr", "schedule.max_lr")

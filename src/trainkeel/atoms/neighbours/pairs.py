@@ -8,6 +8,9 @@ from vesin import NeighborList
 
 from trainkeel.atoms.structures import Frame
 
+#: A direction along which no two lattice vectors are equally long.
+_OBLIQUE = np.array([1, np.pi / 5, np.e / 7])
+
 
 @dataclass(frozen=True, eq=False)
 class Pairs:
@@ -27,6 +30,27 @@ class Pairs:
     def where(self, mask: np.ndarray) -> "Pairs":
         """Select pairs by a mask, (n_pairs,) of bool. `closest` stays that of the whole frame."""
         return Pairs(self.centre[mask], self.neighbour[mask], self.shift[mask], self.closest)
+
+    def rows_of(self, frame: Frame, centre: np.ndarray, vectors: np.ndarray) -> np.ndarray | None:
+        """Find some of these pairs by their centres and vectors. None stands for all, in order."""
+        if np.array_equal(own := self.vectors(frame), vectors):
+            return None
+        keys, wanted = (
+            ends + 1j * (each * _OBLIQUE).sum(axis=1)  # complex numbers sort by both parts
+            for ends, each in ((self.centre, own), (centre, vectors))
+        )
+        order = keys.argsort()
+        return order[np.searchsorted(keys[order], wanted)]
+
+
+@dataclass(frozen=True, eq=False)
+class PairsWithVectors(Pairs):
+    """Pairs of one frame, whose vectors are already known."""
+
+    known: np.ndarray
+
+    def vectors(self, frame: Frame) -> np.ndarray:
+        return self.known
 
 
 def find_pairs(frame: Frame, cutoff: float) -> Pairs:

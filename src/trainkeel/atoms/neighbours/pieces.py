@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainkeel.atoms.neighbours import Pairs
+from trainkeel.atoms.neighbours.pairs import Pairs, PairsWithVectors
 from trainkeel.atoms.structures import Frame
 
 #: A core with less than this share of a piece's limit is not halved, as its halo would not shrink.
@@ -20,12 +20,14 @@ class Piece:
         frame: The atoms of both, in the cell of the whole frame.
         pairs: Their neighbour list.
         atoms: Their indices in the whole frame, (n_atoms,), in ascending order.
-        is_core: Which of them belong to the core, (n_atoms,).
+        rows: The indices of the pairs in the whole frame's list, (n_pairs,).
+        is_core: Which of the atoms belong to the core, (n_atoms,).
     """
 
     frame: Frame
     pairs: Pairs
     atoms: np.ndarray
+    rows: np.ndarray
     is_core: np.ndarray
 
 
@@ -39,11 +41,13 @@ class Cutter:
         cell = frame.cell[frame.pbc]
         self._wrapped = frame.positions - np.floor(frame.positions @ np.linalg.pinv(cell)) @ cell
 
-    def cores(self, max_pairs: int) -> list[np.ndarray]:
-        """Share out the atoms, so that a piece has at most `max_pairs` if its halo allows that."""
-        everything = np.arange(len(self._frame))
-        cores, sizes = zip(*self._halve(everything, max_pairs), strict=True)
-        return list(cores) if max(sizes) < len(self._pairs.centre) else [everything]
+    def cores(self, max_pairs: int, atoms: np.ndarray | None = None) -> list[np.ndarray]:
+        """Share out some or all atoms, so that a piece has `max_pairs` if its halo allows that."""
+        atoms = np.arange(len(self._frame)) if atoms is None else atoms
+        if not len(atoms):
+            return []
+        cores, sizes = zip(*self._halve(atoms, max_pairs), strict=True)
+        return list(cores) if max(sizes) < len(self._pairs.centre) else [atoms]
 
     def piece(self, core: np.ndarray) -> Piece:
         """Add the halo to a core, which is given by the indices of its atoms."""
@@ -51,13 +55,16 @@ class Cutter:
         rows, atoms = self._rows(centres), self._with_neighbours(centres)
         place = np.zeros(len(frame), dtype=np.int64)
         place[atoms] = np.arange(len(atoms))
-        ends = place[pairs.centre[rows]], place[pairs.neighbour[rows]]
+        listed = place[pairs.centre[rows]], place[pairs.neighbour[rows]], pairs.shift[rows]
         geometry = frame.symbols[atoms], frame.positions[atoms], frame.cell, frame.pbc
         own = None if frame.atom_state is None else frame.atom_state[atoms]
         return Piece(
             Frame(frame.origin, *geometry, state=frame.state, atom_state=own),
-            Pairs(*ends, pairs.shift[rows], pairs.closest),
+            PairsWithVectors(*listed, pairs.closest, pairs.known[rows])
+            if isinstance(pairs, PairsWithVectors)
+            else Pairs(*listed, pairs.closest),
             atoms,
+            rows,
             np.isin(atoms, core),
         )
 

@@ -1,23 +1,11 @@
 """A neighbour list that lasts for many steps of dynamics."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from trainkeel.atoms.neighbours import Pairs, find_pairs
+from trainkeel.atoms.neighbours.pairs import Pairs, PairsWithVectors, find_pairs
 from trainkeel.atoms.structures import Frame
 
 SKIN = 0.8  # Å
-
-
-@dataclass(frozen=True, eq=False)
-class _PairsWithVectors(Pairs):
-    """Pairs of one frame, whose vectors are already known."""
-
-    known: np.ndarray
-
-    def vectors(self, frame: Frame) -> np.ndarray:
-        return self.known
 
 
 class SkinList:
@@ -42,7 +30,7 @@ class SkinList:
             for array in (self._wide.centre, self._wide.neighbour, self._wide.shift, vectors)
         )
         closest = float(np.sqrt(squares.min())) if len(near) else np.inf
-        return _PairsWithVectors(centre, neighbour, shift, closest, vectors)
+        return PairsWithVectors(centre, neighbour, shift, closest, vectors)
 
     def _is_valid(self, frame: Frame) -> bool:
         """Tell whether no pair from beyond the last search can have come within the cutoff."""

@@ -34,7 +34,7 @@ class ModelConfig(ModelSection):
     element_lists: ClassVar[frozenset[str]] = frozenset({"elements"})
     #: The other settings that refer to elements, and so are inherited only once the data is read.
     element_settings: ClassVar[frozenset[str]] = frozenset(
-        {"isolated_atoms", "fidelity_isolated_atoms"}
+        {"isolated_atoms", "fidelity_isolated_atoms", "repulsion_limits"}
     )
     #: Those of them that say what the model takes in, which a fine-tune needs to read its data.
     input_settings: ClassVar[frozenset[str]] = frozenset()
@@ -149,11 +149,18 @@ class PotentialConfig(ModelConfig):
     counted from `data.keys.fidelity`."""
     fidelity_isolated_atoms: list[dict[str, float] | None] = Field([])
     """`isolated_atoms` for each of those. By default, the data's."""
+    repulsion: Literal["none", "zbl"] = "none"
+    """A potential's [repulsive core](models.md#the-repulsive-core)."""
+    repulsion_limits: dict[str, tuple[PositiveFloat, PositiveFloat]] | None = None
+    """By element, the crowding in eV up to which the net is trusted. Training raises it to cover
+    the data."""
 
     @model_validator(mode="after")
-    def _check_fidelities(self) -> Self:
+    def _check_is_potential(self) -> Self:
         if self.fidelities and self.target_names:
             raise ValueError("fidelities is set, but of this model only a potential has them")
+        if self.repulsion == "zbl" and self.target_names:
+            raise ValueError("repulsion is set, but of this model only a potential has a core")
         return self
 
     @property

@@ -1,6 +1,7 @@
 """The base class of interatomic potentials: from atomic energies to energy, forces and virial."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from typing import Self
@@ -16,6 +17,7 @@ from trainkeel.atoms.neighbours.pieces import Cutter, Piece
 from trainkeel.atoms.nn.config import PotentialConfig
 from trainkeel.atoms.nn.fast_path import FastFunction, FastPath
 from trainkeel.atoms.nn.model import AtomicModel, Neighbours
+from trainkeel.atoms.nn.repulsion import Core
 from trainkeel.atoms.offsets.fitting import energy_offsets, sample_for_offsets, thinned
 from trainkeel.atoms.segments import Segments
 from trainkeel.atoms.structures import Frame, Structures
@@ -83,6 +85,9 @@ class Potential(AtomicModel):
         if config.fidelities:
             raise InputError(f"{type(self).__name__} is one level of theory. Remove `fidelities`.")
         self.register_buffer("offsets", torch.zeros(len(self.elements), dtype=torch.float64))
+        self._core = None
+        if config.repulsion == "zbl":
+            self._core = Core(self.elements, self.cutoff, config.repulsion_limits or {})
 
     def atomic_energies(self, graph: Graph) -> Tensor:
         """Compute each atom's energy from the vectors to its neighbours.
@@ -126,33 +131,86 @@ class Potential(AtomicModel):
             except RuntimeError as error:
                 if not (is_large and is_out_of_memory(error)):
                     raise
-        parts = [self._run_in_pieces(frame, lists[id(frame)], self.hops) for frame in frames]
+        parts = [self._run_in_pieces(frame, lists[id(frame)]) for frame in frames]
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def pair_terms(
+        self, frame: Frame, pairs: Pairs, own: np.ndarray | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Compute E_i, (n_atoms,), and ∂E/∂r_ij, (n_pairs, 3), for a program that sums the forces.
+
+        A model that knows its `hops` can be asked for the part of some atoms, by the indices `own`.
+        """
+        if type(self).forward is not Potential.forward:
+            raise InputError(
+                f"{type(self).__name__} has its own forward, which gives no force for each pair. "
+                "Move all of its energy into atomic_energies."
+            )
+        fits = len(pairs.centre) * self.bytes_per_pair() <= self.piece_bytes
+        if self.hops is None or (fits and own is None):
+            return self._terms_by_row(frame, pairs, None)
+        energies = self.offsets.new_zeros(len(frame))
+        gradient = self.offsets.new_zeros(len(pairs.centre), 3)
+        for piece in self._pieces(frame, pairs, own):
+            terms = self._terms_by_row(piece.frame, piece.pairs, piece.is_core)
+            energies[piece.atoms] += terms[0]
+            gradient[piece.rows] += terms[1]
+        return energies, gradient
+
+    def _terms_by_row(
+        self, frame: Frame, pairs: Pairs, counted: np.ndarray | None
+    ) -> tuple[Tensor, Tensor]:
+        """Give the gradient in the order of `pairs`, of which a model's graph may drop some."""
+        graph, device = self._whole_graph(frame, pairs), self.offsets.device
+        mask = None if counted is None else upload(torch.tensor(counted), device)
+        energies, gradient = self._pair_terms(graph.to(device), mask)
+        if (rows := pairs.rows_of(frame, graph.centre.numpy(), graph.vectors.numpy())) is None:
+            return energies, gradient
+        whole = gradient.new_zeros(len(pairs.centre), 3)
+        return energies, whole.index_add_(0, upload(torch.tensor(rows), device), gradient)
 
     def bytes_per_pair(self) -> int:
         """Estimate from above the memory that a prediction needs for each pair."""
         return 25_000
 
-    def _run_in_pieces(self, frame: Frame, pairs: Pairs, hops: int) -> dict[str, Tensor]:
+    def _run_in_pieces(self, frame: Frame, pairs: Pairs) -> dict[str, Tensor]:
         """Add up the energies of the pieces' cores, and the forces and virials of each of those."""
-        cutter, device = Cutter(frame, pairs, hops), self.offsets.device
+        device = self.offsets.device
         sums: dict[str, Tensor] = {}
-        for piece in map(cutter.piece, cutter.cores(self.piece_bytes // self.bytes_per_pair())):
+        for piece in self._pieces(frame, pairs):
+            graph = self._whole_graph(piece.frame, piece.pairs).to(device)
+            terms = self._atomic_terms(graph, True, upload(torch.tensor(piece.is_core), device))
             atoms = Segments(upload(torch.tensor(piece.atoms), device), len(frame), is_sorted=True)
-            for name, values in self._terms_of_core(piece).items():
-                sums[name] = atoms.sum(values) + sums.get(name, 0)
+            sums = {name: atoms.sum(values) + sums.get(name, 0) for name, values in terms.items()}
         return _with_totals(sums, torch.zeros(len(frame), dtype=torch.long, device=device), 1)
 
-    def _terms_of_core(self, piece: Piece) -> dict[str, Tensor]:
-        device = self.offsets.device
-        with self.using(self._fast_path, shortcuts=False):  # a halo's atoms are not to be folded
-            graph = self.graph([piece.frame], lambda _: piece.pairs).to(device)
-        return self._atomic_terms(graph, True, upload(torch.tensor(piece.is_core), device))
+    def _pieces(self, frame: Frame, pairs: Pairs, own: np.ndarray | None = None) -> Iterator[Piece]:
+        assert self.hops is not None
+        cutter = Cutter(frame, pairs, self.hops)
+        return map(cutter.piece, cutter.cores(self.piece_bytes // self.bytes_per_pair(), own))
+
+    def _whole_graph(self, frame: Frame, pairs: Pairs) -> Graph:
+        """Build a graph in which no atom stands for others, as a halo's atoms only look alike."""
+        with self.using(self._fast_path, shortcuts=False):
+            return self.graph([frame], lambda _: pairs)
 
     def _atomic_terms(
         self, graph: Graph, virial: bool, counted: Tensor | None = None
     ) -> dict[str, Tensor]:
-        """Compute each atom's energy, force and, as (n_atoms, 9), its pairs' part of the virial.
+        """Compute each atom's energy, force and, as (n_atoms, 9), its pairs' part of the virial."""
+        (energies, gradient), n_atoms = self._pair_terms(graph, counted), len(graph.types)
+        centres = Segments(graph.centre, n_atoms, is_sorted=True)
+        terms = {
+            "energies": energies,
+            "forces": centres.sum(gradient) - Segments(graph.neighbour, n_atoms).sum(gradient),
+        }
+        if virial:
+            products = graph.vectors[:, :, None] * gradient[:, None, :]
+            terms["virial"] = -centres.sum(products.flatten(1))
+        return terms
+
+    def _pair_terms(self, graph: Graph, counted: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Compute the whole of E_i and ∂E/∂r_ij, in float64.
 
         They are those of the energy of the `counted` atoms, (n_atoms,) of bool, or else of all.
         """
@@ -166,16 +224,7 @@ class Potential(AtomicModel):
         if self.config.isolated_atoms and (term := self._isolated_term(graph)):
             slopes = term[1] if counted is None else term[1] * counted[graph.centre, None]
             energies, gradient = energies + term[0], gradient + slopes
-        n_atoms = len(graph.types)
-        centres = Segments(graph.centre, n_atoms, is_sorted=True)
-        terms = {
-            "energies": energies if counted is None else energies.where(counted, 0),
-            "forces": centres.sum(gradient) - Segments(graph.neighbour, n_atoms).sum(gradient),
-        }
-        if virial:
-            products = graph.vectors[:, :, None] * gradient[:, None, :]
-            terms["virial"] = -centres.sum(products.flatten(1))
-        return terms
+        return energies if counted is None else energies.where(counted, 0), gradient
 
     def energies_and_gradient(self, graph: Graph) -> tuple[Tensor, Tensor]:
         """Return E_i, (n_atoms,) in eV, and ∂E/∂r_ij, (n_pairs, 3) in eV/Å, by the plain path."""
@@ -184,15 +233,32 @@ class Potential(AtomicModel):
         )
 
     def _evaluate(self, graph: Graph, counted: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Return what `energies_and_gradient` does, by the fast path if one is in use."""
+        """Return what `energies_and_gradient` does, with any core, and by a fast path if it can."""
+        core = self._core if self._core and self._core.acts_on(graph) else None
         # With one hop, the atoms that do not count have no pairs, and so add no gradient.
-        if counted is not None and self.hops != 1:
-            return differentiate(
-                lambda vectors: self.atomic_energies(replace(graph, vectors=vectors)) * counted,
-                graph.vectors,
-            )
-        fast = self._fast_path(graph) if self._fast_path and not self.has_hooks() else None
-        return fast or self.energies_and_gradient(graph)
+        if not core and (counted is None or self.hops == 1):
+            fast = self._fast_path(graph) if self._fast_path and not self.has_hooks() else None
+            return fast or self.energies_and_gradient(graph)
+
+        def energies_of(vectors: Tensor) -> Tensor:
+            moved = replace(graph, vectors=vectors)
+            energies = self.atomic_energies(moved)
+            energies = core.blend(energies, moved) if core else energies
+            return energies if counted is None else energies * counted
+
+        return differentiate(energies_of, graph.vectors)
+
+    @contextmanager
+    def without_core(self) -> Iterator[None]:
+        """Leave out any repulsive core, for training. It starts beyond the training data."""
+        cores = [level._core for level in self.by_fidelity() if level._core]
+        try:
+            for core in cores:
+                core.is_on = False
+            yield
+        finally:
+            for core in cores:
+                core.is_on = True
 
     def initialise(self, train: Structures, neighbours: NeighbourCache, seed: int) -> None:
         """Fit the offsets to what the labels have beyond the untrained model's own energies."""

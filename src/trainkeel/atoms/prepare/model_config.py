@@ -1,9 +1,14 @@
 """Completing the `model` section from the data, and from the model that a run starts from."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
+
+from ase.data import chemical_symbols
 
 from trainkeel.atoms import matching
 from trainkeel.atoms.checks.codes import finding
+from trainkeel.atoms.neighbours import NeighbourCache
+from trainkeel.atoms.nn import repulsion
 from trainkeel.atoms.nn.config import ModelConfig, PotentialConfig, shape_error
 from trainkeel.atoms.nn.model import AtomicModel
 from trainkeel.atoms.nn.potential import Potential
@@ -11,6 +16,7 @@ from trainkeel.atoms.offsets import isolated
 from trainkeel.atoms.run_config import AtomsConfig
 from trainkeel.atoms.structures import Structures
 from trainkeel.atoms.structures.type_maps import TypeMaps, in_type_order
+from trainkeel.base.console import log
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding
 from trainkeel.base.settings import Tree, assign, flatten, parse
@@ -30,9 +36,12 @@ def inherit_shape(config: AtomsConfig, start: AtomicModel) -> AtomsConfig:
     given = config.model.model_dump(mode="json", exclude_unset=True)
     if start.config.target_names and not given.get("targets"):  # from a property to a potential
         given = {"targets": [], "extensive": False, "classify": False} | given
+    if given.get("targets") and isinstance(start, Potential):
+        merged["repulsion"] = "none"
     deferred = {key: given.pop(key) for key in by_element & given.keys()}
+    changeable = {"repulsion", *section.free_settings, *section.output_settings}
     for key, value in flatten(given):
-        if key.rpartition(".")[2] in section.free_settings | section.output_settings:
+        if key.rpartition(".")[2] in changeable:
             assign(merged, key, value)
         elif value not in (None, {}) and value != inherited.get(key):
             raise shape_error(key, value, inherited.get(key), config.train.init)
@@ -76,6 +85,25 @@ def with_elements(
                 settings[key] = settings[key] + [inherited[key][i] for i in missing]
         settings |= model.inherit_by_element(start.config, settings["elements"])
     return parse(type(model), settings, "model")
+
+
+def with_core(
+    model: ModelConfig, train: Structures, neighbours: NeighbourCache, start: ModelConfig | None
+) -> ModelConfig:
+    """Move a repulsive core's limits past the data, and past those of the starting model."""
+    if not isinstance(model, PotentialConfig) or model.repulsion != "zbl":
+        return model
+    if others := [name for name in model.elements or () if name not in chemical_symbols[1:]]:
+        log.warning("The type %r is no element, so the model has no repulsive core.", others[0])
+        return model.model_copy(update={"repulsion": "none"})
+    measure = partial(repulsion.measure_limits, train, neighbours)
+    sources = [train.memoize(["crowding", neighbours.cutoff], measure), model.repulsion_limits]
+    sources += [start.repulsion_limits] if isinstance(start, PotentialConfig) else []
+    limits: dict[str, tuple[float, ...]] = {}
+    for source in filter(None, sources):
+        for name, values in source.items():
+            limits[name] = tuple(map(max, values, limits.get(name, values)))
+    return model.model_copy(update={"repulsion_limits": limits})
 
 
 def with_isolated_atoms(

@@ -166,9 +166,10 @@ class _Pipeline:
         self.config = self.config.model_copy(update={"model": model, "loss": loss})
         self._draw_replay()
         start = self.start.model.config if self.start else None
-        model, found = model.resolve(train + self.replay.train, self.neighbours, start)
+        seen = train + self.replay.train
+        model, found = model.resolve(seen, self.neighbours, start)
         self._add(absent + found)
-        self._use(model)
+        self._use(model_config.with_core(model, seen, self.neighbours, start))
         learnt = self._complete_levels(train, valid)
         self.record = record.with_data(learnt, self.config, self.selection, self.type_names)
 

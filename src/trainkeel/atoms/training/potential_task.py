@@ -1,6 +1,7 @@
 """Training a potential on energies, forces and virials."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 
@@ -32,8 +33,9 @@ class PotentialTask(AtomsTask):
     def loss(self, batch: tuple[Graph, losses.Labels, bool]) -> dict[str, Tensor]:
         graph, labels, has_virial = batch
         # Validation measures the virial even if the loss gives it no weight.
-        is_needed = bool(self._ramps.keys() & {"virial", "stress"}) or not torch.is_grad_enabled()
-        with self._on_chosen_path():
+        is_training = torch.is_grad_enabled()
+        is_needed = bool(self._ramps.keys() & {"virial", "stress"}) or not is_training
+        with self._on_chosen_path(), self.model.without_core() if is_training else nullcontext():
             predicted = self.model(graph, has_virial and is_needed)
         return losses.term_sums(predicted, labels, self._loss)
 
