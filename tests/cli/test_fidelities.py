@@ -12,8 +12,9 @@ from trainkeel import InputError
 from trainkeel.atoms import Calculator
 from trainkeel.commands.describing import describe
 from trainkeel.commands.deviation import write_deviation
-from trainkeel.commands.ensembles import members, train_members
+from trainkeel.commands.ensembles import train_members
 from trainkeel.commands.exporting import export
+from trainkeel.registry.ensembles import members
 
 MODELS = {"deeppot": TINY, "m3gnet": SMALL_M3GNET}
 NAMES = {"data.keys.fidelity": "head", "data.keys.fidelity_names": ["pbe", "scan"]}

@@ -12,7 +12,7 @@ from ase.stress import full_3x3_to_voigt_6_stress
 
 from trainkeel.atoms.checks.codes import CODES
 from trainkeel.atoms.config import LabelKeys
-from trainkeel.atoms.inference import Evaluator
+from trainkeel.atoms.inference import Evaluator, PotentialSource, open_potential
 from trainkeel.atoms.matching import UNDETERMINED, require_learnt
 from trainkeel.atoms.neighbours.skin import SkinList
 from trainkeel.atoms.nn.potential import Potential
@@ -20,10 +20,10 @@ from trainkeel.atoms.readers.log import Fault
 from trainkeel.atoms.readers.rows.geometry import geometry_fault
 from trainkeel.atoms.readers.rows.samples import SampleFinder
 from trainkeel.atoms.structures import Frame, Structures
-from trainkeel.base.devices import Device, choose_device
+from trainkeel.base.devices import Device
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding, Origin, require_allowable
-from trainkeel.registry.models import load
+from trainkeel.registry.ensembles import members, require_distinct
 
 #: ASE's names for the results that depend on the reference energies.
 ENERGIES = ("energy", "free_energy", "energies")
@@ -32,10 +32,14 @@ Results = dict[str, Any]
 
 
 class Calculator(calculator.Calculator):
-    """An ASE calculator that gives a potential's energy, forces and stress.
+    """An ASE calculator that gives a potential's energy, forces and stress, also for each atom.
+
+    Several potentials are a committee. It gives their mean, and `results` also has their standard
+    deviations, as `energy_std`, `forces_std` and so on.
 
     Args:
-        model: A potential, or any path that `trainkeel.load` takes.
+        model: A potential or any path that `trainkeel.load` takes, a list of these, or an
+            ensemble's folder.
         exact: Do without the lookup table that makes some models faster.
         allow: Codes of findings to override. Otherwise what the model never learnt is refused.
         device: Where to compute, as `train.device` names it. By default a path is loaded to `auto`,
@@ -49,34 +53,28 @@ class Calculator(calculator.Calculator):
         (4, 3)
     """
 
-    implemented_properties = ["energy", "free_energy", "energies", "forces", "stress"]  # noqa: RUF012
+    implemented_properties = [*ENERGIES, "forces", "stress", "stresses"]  # noqa: RUF012
 
     def __init__(
         self,
-        model: Potential | str | os.PathLike[str],
+        model: PotentialSource | Sequence[PotentialSource],
         *,
         exact: bool = False,
         allow: str | Sequence[str] = (),
         device: Device | None = None,
     ) -> None:
         super().__init__()
-        self._allow = [allow] if isinstance(allow, str) else list(allow)
-        require_allowable(self._allow, CODES)
-        loaded = load(model) if isinstance(model, str | os.PathLike) else model
-        if not isinstance(loaded, Potential):
-            name = type(model).__name__ if loaded is model else model
-            raise InputError(f"{name} is no potential, so it has no forces. Use trainkeel.predict.")
-        loaded.require_one_head("the model" if loaded is model else str(model))
-        if device or loaded is not model:
-            loaded.to(choose_device(device or "auto"))
-        self.model = loaded
-        self._evaluate = Evaluator(self.model, exact)
-        self._neighbours = SkinList(self.model.config.reach)
-        self._inputs = SampleFinder(LabelKeys(**loaded.record.data.get("keys", {})), False, [])
-        # These hold while the atoms are of the same elements, and are slow to compute.
-        self._symbols = np.array([], dtype=str)
-        self._origin = Origin(None, "")
-        self._undetermined: list[Finding] = []
+        sources: list[Any] = []
+        for given in model if isinstance(model, list | tuple) else [model]:
+            sources += (
+                members(os.fspath(given)) if isinstance(given, str | os.PathLike) else [given]
+            )
+        if not sources:
+            raise InputError("the list of models is empty. Give at least one.")
+        self.models = [open_potential(source, device) for source in sources]
+        require_distinct(sources)
+        self.model = self.models[0]
+        self._members = [Member(each, exact, allow) for each in self.models]
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
         """List what has changed since the last call. ASE itself would not notice another state."""
@@ -87,8 +85,9 @@ class Calculator(calculator.Calculator):
         return changes
 
     def _stated(self, atoms: Atoms) -> dict[str, Any]:
-        """Find the values of the model's other inputs, such as `fparam`, in `info` or `arrays`."""
-        return {key: atoms.info.get(key, atoms.arrays.get(key)) for key in self._inputs.input_keys}
+        """Find the values of the models' other inputs, such as `fparam`, in `info` or `arrays`."""
+        keys = (key for member in self._members for key in member.input_keys)
+        return {key: atoms.info.get(key, atoms.arrays.get(key)) for key in keys}
 
     def calculate(
         self,
@@ -98,30 +97,70 @@ class Calculator(calculator.Calculator):
     ) -> None:
         super().calculate(atoms, properties, system_changes)
         assert self.atoms is not None
-        frame = Frame.from_atoms(self.atoms, self._origin)
-        is_new = not np.array_equal(frame.symbols, self._symbols)
-        if is_new:
-            frame = replace(frame, origin=Origin(None, self.atoms.get_chemical_formula()))
+        frame, stated = Frame.from_atoms(self.atoms, Origin(None, 0)), self._stated(self.atoms)
+        each = [member.results(frame, stated, properties) for member in self._members]
+        if len(each) == 1:
+            self.results = each[0]
+            return
+        shared = (name for name in each[0] if all(name in results for results in each))
+        values = {name: np.array([results[name] for results in each]) for name in shared}
+        self.results = {name: array.mean(axis=0) for name, array in values.items()}
+        self.results |= {f"{name}_std": array.std(axis=0) for name, array in values.items()}
+
+
+class Member:
+    """One potential in a simulation. It refuses a structure of which it has learnt too little."""
+
+    def __init__(self, model: Potential, exact: bool, allow: str | Sequence[str]) -> None:
+        self._allow = [allow] if isinstance(allow, str) else list(allow)
+        require_allowable(self._allow, CODES)
+        self._model, self.evaluate = model, Evaluator(model, exact)
+        self._neighbours = SkinList(model.config.reach)
+        self._inputs = SampleFinder(LabelKeys(**model.record.data.get("keys", {})), False, [])
+        #: The names of the model's other inputs, such as `fparam`.
+        self.input_keys = self._inputs.input_keys
+        #: What is slow to work out of a list of elements: its name, and whether it has an energy.
+        self._known: dict[bytes, tuple[Origin, list[Finding]]] = {}
+
+    def admit(self, frame: Frame, stated: dict[str, Any], needs_energy: bool) -> tuple[Frame, bool]:
+        """Give a frame its name and its other inputs, and tell whether its energy is known."""
+        key = frame.symbols.tobytes()
+        origin, undetermined = self._known.get(key) or (Origin(None, frame.formula), None)
         if fault := geometry_fault(frame):
-            raise InputError(f"{frame.origin}: {fault}")
-        if stated := self._stated(self.atoms):
-            try:
-                frame = replace(frame, **self._inputs.inputs(stated, len(frame)))
-            except Fault as missing:
-                raise InputError(
-                    f"{frame.origin}, in atoms.info or atoms.arrays: {missing}"
-                ) from None
-        if is_new:
-            alone = Structures([replace(frame, origin=Origin(None, 0))])
-            self._undetermined = require_learnt(self.model, alone, self._allow)
-            self._symbols, self._origin = frame.symbols, frame.origin
-        if self._undetermined and not set(properties).isdisjoint(ENERGIES):
+            raise InputError(f"{origin}: {fault}")
+        try:
+            inputs = self._inputs.inputs(stated, len(frame)) if self.input_keys else {}
+        except Fault as missing:
+            raise InputError(f"{origin}, in atoms.info or atoms.arrays: {missing}") from None
+        frame = replace(frame, **inputs)
+        if undetermined is None:
+            undetermined = require_learnt(self._model, Structures([frame]), self._allow)
+            if len(self._known) > 4096:  # a search may try new elements without end
+                self._known.clear()
+            self._known[key] = origin, undetermined
+        if undetermined and needs_energy:
             raise InputError(
-                f"{self._undetermined[0].message}. Forces, and differences between structures of "
+                f"{undetermined[0].message}. Forces, and differences between structures of "
                 f"this composition, are valid: for those, give allow={UNDETERMINED!r}."
             )
-        predicted = self._evaluate(frame, self._neighbours)
-        self.results = ase_results(frame, predicted, with_energy=not self._undetermined)
+        return replace(frame, origin=origin), not undetermined
+
+    def results(self, frame: Frame, stated: dict[str, Any], properties: Sequence[str]) -> Results:
+        """Compute ASE's results, with the atoms' own stresses only if they are asked for."""
+        frame, has_energy = self.admit(frame, stated, not set(properties).isdisjoint(ENERGIES))
+        results = ase_results(frame, self.evaluate(frame, self._neighbours), has_energy)
+        if "stresses" in properties and frame.volume > 0:
+            results["stresses"] = self._stresses(frame)
+        return results
+
+    def _stresses(self, frame: Frame) -> np.ndarray:
+        """Give each end of a pair half of its part in the stress, as LAMMPS does."""
+        pairs, stresses = self._neighbours(frame), np.zeros((len(frame), 3, 3))
+        _, gradient = self.evaluate.pair_terms(frame, pairs)
+        halves = pairs.vectors(frame)[:, :, None] * gradient[:, None, :] / (2 * frame.volume)
+        for ends in (pairs.centre, pairs.neighbour):
+            np.add.at(stresses, ends, halves)
+        return full_3x3_to_voigt_6_stress(stresses)
 
 
 def ase_results(frame: Frame, predicted: dict[str, np.ndarray], with_energy: bool) -> Results:

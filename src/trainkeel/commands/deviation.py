@@ -14,7 +14,7 @@ from ase import Atoms
 from trainkeel.atoms import matching
 from trainkeel.atoms.checks.codes import CODES
 from trainkeel.atoms.config import DataConfig, LabelKeys
-from trainkeel.atoms.inference import Evaluator
+from trainkeel.atoms.inference import Evaluator, open_potential
 from trainkeel.atoms.neighbours import find_pairs
 from trainkeel.atoms.neighbours.limit import refuse_crowded
 from trainkeel.atoms.nn.potential import Potential
@@ -23,13 +23,12 @@ from trainkeel.atoms.readers.texts.lammps_dump import is_dump, read_dump
 from trainkeel.atoms.structures import LABELS, Frame, Structures
 from trainkeel.base import inputs
 from trainkeel.base.console import log
-from trainkeel.base.devices import Device, choose_device
+from trainkeel.base.devices import Device
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import require_allowable
-from trainkeel.base.paths import expanded, split_head
-from trainkeel.commands.ensembles import members
+from trainkeel.base.paths import expanded
 from trainkeel.engine.outputs import writing_outputs
-from trainkeel.registry.models import open_model
+from trainkeel.registry.ensembles import members, require_distinct
 from trainkeel.registry.paths import local
 
 COLUMNS = [*(f"{a}_devi_{b}" for b in "vf" for a in ("max", "min", "avg")), "devi_e"]
@@ -131,25 +130,13 @@ def open_committee(
     paths: Sequence[str], device: Device, trust_pickle: bool = False
 ) -> list[Evaluator]:
     """Load two or more different potentials."""
-    loaded = [open_model(path, trust_pickle=trust_pickle) for path in paths]
-    committee = []
-    for path, member in zip(paths, loaded, strict=True):
-        if not isinstance(member.model, Potential):
-            raise InputError(f"{path} is no potential, so it has no forces to compare.")
-        member.model.require_one_head(path)
-        committee.append(Evaluator(member.model.to(choose_device(device))))
-    if len(loaded) < 2:
+    committee = [Evaluator(open_potential(path, device, trust_pickle)) for path in paths]
+    if len(paths) < 2:
         raise InputError(
             f"{paths[0]} is one model, and a deviation takes two or more. Name others, or train "
             "an ensemble with --seeds 1,2,3,4."
         )
-    heads = (split_head(path)[1] for path in paths)
-    files = [
-        f"{m.path.resolve()}#{head or ''}".rstrip("#")
-        for m, head in zip(loaded, heads, strict=True)
-    ]
-    if twice := [file for file in files if files.count(file) > 1]:
-        raise InputError(f"{twice[0]} is named twice, which would understate the deviation.")
+    require_distinct(paths)
     return committee
 
 

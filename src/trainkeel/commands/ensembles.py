@@ -1,7 +1,6 @@
 """Runs that differ only in their seed, each in a folder `seed-N` of the ensemble's."""
 
 import json
-import re
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,15 +8,15 @@ from pathlib import Path
 
 from trainkeel.base.console import console_logging, log
 from trainkeel.base.errors import InputError
-from trainkeel.base.paths import expanded, split_head
+from trainkeel.base.paths import expanded
 from trainkeel.base.ranks import Ranks, joined
 from trainkeel.base.remote import shown
 from trainkeel.base.settings import Layer, assign
 from trainkeel.commands.arguments import Data, data_settings
 from trainkeel.commands.training import prepare_on_ranks, train_run
-from trainkeel.engine.run_folder import BEST
 from trainkeel.engine.run_writer import Outcome
 from trainkeel.registry.domain import PreparedData, Resumed, Tables
+from trainkeel.registry.ensembles import by_seed
 from trainkeel.registry.merge import assemble
 from trainkeel.registry.sections import Config
 
@@ -51,24 +50,9 @@ def train_members(
                 return
 
 
-def members(model: str) -> list[str]:
-    """List the runs in an ensemble's folder, by seed. Any other model stands for itself."""
-    return list(_by_seed(model).values()) or [model]
-
-
-def _by_seed(model: str) -> dict[int, str]:
-    """Give the members of an ensemble, each with any head that `model` names."""
-    path, head = split_head(model)
-    folder = expanded(path)
-    if not folder.is_dir() or (folder / BEST).exists():
-        return {}
-    runs = {int(p.name[5:]): p for p in folder.iterdir() if re.fullmatch(r"seed-\d+", p.name)}
-    return {seed: f"{runs[seed]}#{head}" if head else str(runs[seed]) for seed in sorted(runs)}
-
-
 def _member_settings(settings: Layer, seed: int) -> Layer:
     """Give a member's settings. If it starts from an ensemble, it takes the member of its seed."""
-    if (init := settings.get("train.init")) and (starts := _by_seed(str(init))):
+    if (init := settings.get("train.init")) and (starts := by_seed(str(init))):
         if seed not in starts:
             raise InputError(f"the ensemble {init} has no seed-{seed}. Give its own seeds.")
         settings["train.init"] = starts[seed]
