@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 LOWEST ?= .venv-lowest
+ENGINES ?= .venv-engines
 PYTEST := pytest -n 2 --dist worksteal
 
-.PHONY: demo quick test test-libraries test-lowest lint docs bench drill fuzz gpu-check
+.PHONY: demo quick test test-libraries test-engines test-lowest lint docs bench drill fuzz gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/trainkeel demo
@@ -18,6 +19,9 @@ test: lint
 
 test-libraries: $(VENV)/.libraries
 	$(BIN)/$(PYTEST) tests/libraries $(ARGS)
+
+test-engines: $(ENGINES)/.ready
+	PATH="$(abspath $(ENGINES))/bin:$$PATH" $(PYTEST) tests/engines $(ARGS)
 
 # Each `name>=version` in pyproject.toml, as `name==version`.
 BOUNDS = $(subst >=,==,$(shell grep -oE '[[:alnum:]_.-]+>=[0-9.]+' pyproject.toml))
@@ -68,6 +72,13 @@ $(VENV)/.ready: pyproject.toml constraints.txt | $(BIN)/pip
 
 $(VENV)/.libraries: $(VENV)/.ready
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[test-libraries]"
+	touch $@
+
+# LAMMPS with ML-IAP is on conda-forge, and TorchSim needs Python 3.12.
+$(ENGINES)/.ready: pyproject.toml
+	micromamba create --quiet --yes --prefix $(abspath $(ENGINES)) --channel conda-forge pip \
+		'lammps=2025.07.22=cpu_py312*openmpi*' 'pytorch=2.13.0=cpu*'
+	$(ENGINES)/bin/pip install --quiet --editable ".[torchsim]" hypothesis pytest pytest-xdist
 	touch $@
 
 SUPPORTED = $(shell sed -n 's/.*Python :: \(3\.[0-9]*\).*/\1/p' pyproject.toml)

@@ -10,15 +10,15 @@ from trainkeel.cli import options
 
 def export(
     model: options.Model,
-    kind: Annotated[str, typer.Option("--format", metavar="NAME", help="deepmd or mace.")],
+    kind: Annotated[str, typer.Option("--format", metavar="NAME", help="lammps, deepmd or mace.")],
     out: Annotated[
-        Path, typer.Option(metavar="FILE", help="The file, such as water.dp or water.model.")
+        Path, typer.Option(metavar="FILE", help="The file, such as a.safetensors, a.dp or a.model.")
     ],
     overwrite: options.Overwrite = False,
     allow: options.Allow = None,
     trust_pickle: options.TrustPickle = False,
 ) -> None:
-    """Write a model in another program's format, such as DeePMD-kit's for LAMMPS."""
+    """Write a potential for LAMMPS, or in the format of its original program."""
     from trainkeel.commands.exporting import export
 
     advice = export(model, kind, out, allow or (), overwrite, trust_pickle)

@@ -1,15 +1,21 @@
 """A trained model as a file that another program loads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from trainkeel.atoms.nn.potential import Potential
 from trainkeel.base.console import log
 from trainkeel.base.errors import InputError, suggest
 from trainkeel.base.findings import require_allowable
 from trainkeel.base.words import listing
 from trainkeel.engine.outputs import writing_outputs
+from trainkeel.integrations.lammps import exporting as lammps
 from trainkeel.registry import catalog
+from trainkeel.registry.model import Model
 from trainkeel.registry.models import open_model
+
+#: The format that holds any potential.
+_LAMMPS = "lammps"
 
 
 def export(
@@ -20,25 +26,46 @@ def export(
     overwrite: bool = False,
     trust_pickle: bool = False,
 ) -> str:
-    """Write the model in `source` in an upstream program's format, and say what to do next."""
+    """Write the model in `source` in another program's format, and say what to do next."""
     offers = {spec.name: spec.upstream.export_formats for spec in catalog.specs()}
-    if not (able := [name for name, formats in offers.items() if format_name in formats]):
-        known = sorted({name for formats in offers.values() for name in formats})
+    known = sorted({_LAMMPS, *(name for formats in offers.values() for name in formats)})
+    if format_name not in known:
         raise InputError(f"--format is {format_name!r:.60}. {suggest(format_name, known)}")
     with writing_outputs(overwrite) as outputs:
         model = open_model(source, trust_pickle=trust_pickle).model
-        if (name := model.config.name) not in able:
-            raise InputError(
-                f"{source} holds {type(model).__name__}, which the format {format_name} cannot "
-                f"hold. Only a model trained with --model {listing(able)} can be exported to it."
-            )
+        name, convert = model.config.name, lammps.export
+        if format_name != _LAMMPS:
+            _require_room(model, source, format_name, offers)
+            convert = catalog.lookup(name).upstream.export
         model.require_one_head(source)
         require_allowable(allow, catalog.domain_of(name).codes)
         for key, tensor in model.state_dict().items():
             if not tensor.isfinite().all():
                 raise InputError(f"{source} has NaN or Inf in {key}. Export an earlier model.")
-        exported = catalog.lookup(name).upstream.export(model, source, out, allow)
+        exported = convert(model, source, out, allow)
         outputs.claim(out).write_bytes(exported.content)
     for warning in exported.warnings:
         log.warning(warning)
     return exported.advice
+
+
+def _require_room(
+    model: Model, source: str, format_name: str, offers: Mapping[str, Sequence[str]]
+) -> None:
+    """Refuse a model that an upstream program's format cannot hold whole."""
+    able = [name for name, formats in offers.items() if format_name in formats]
+    if model.config.name not in able:
+        raise InputError(
+            f"{source} holds {type(model).__name__}, which the format {format_name} cannot "
+            f"hold. Only a model trained with --model {listing(able)} can be exported to it."
+        )
+    require_no_core(model, source)
+
+
+def require_no_core(model: Model, source: str) -> None:
+    """Refuse to write a potential in a format that would lose its repulsive core."""
+    if isinstance(model, Potential) and model.config.repulsion == "zbl":
+        raise InputError(
+            f"{source} has a repulsive core, which that format cannot hold. Export it with "
+            "--format lammps, or train with model.repulsion=none."
+        )

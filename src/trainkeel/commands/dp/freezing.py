@@ -11,6 +11,7 @@ from trainkeel.base.console import log
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import atomic_write
 from trainkeel.base.shield import shielded
+from trainkeel.commands.exporting import require_no_core
 from trainkeel.engine.run_folder import BEST
 from trainkeel.families.deepmd import package
 from trainkeel.families.deepmd.model import DeePMD
@@ -26,6 +27,7 @@ def network_of(source: str) -> Any:
     model = load(source)
     if not isinstance(model, DeePMD | DeepPot):
         raise InputError(f"{source} holds {model.config.name}, which DeePMD-kit cannot run.")
+    require_no_core(model, source)
     # DP-GEN lists every element of a project from its first iteration, so this is no refusal.
     trained = model.record.trained_elements
     if trained and (others := [name for name in model.elements if name not in trained]):
