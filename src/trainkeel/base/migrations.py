@@ -100,12 +100,14 @@ STEPS: dict[str, list[Callable[[Tree], Tree]]] = {
     "guard": [_guard_2],
     "incident": [_incident_2],
     "model": [_model_2],
+    "probe": [],
     "replay": [],
     "review": [_review_2],
     "run": [_run_2],
     "settings": [],
     "split": [_split_2],
     "steps": [],
+    "trackers": [],
     "versions": [],
 }
 

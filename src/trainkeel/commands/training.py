@@ -36,6 +36,7 @@ from trainkeel.registry.model import Model
 from trainkeel.registry.paths import fetched, portable
 from trainkeel.registry.resuming import Earlier, given_text
 from trainkeel.registry.sections import Config
+from trainkeel.tracking.listener import OnRecord
 
 
 def train(
@@ -54,6 +55,7 @@ def train(
     allow: str | Sequence[str] | None = None,
     settings: Mapping[str, object] | None = None,
     out: str | os.PathLike[str] | None = None,
+    on_record: OnRecord | None = None,
 ) -> Outcome:
     """Check the data and train a model, as `trainkeel train` does. The same call again resumes.
 
@@ -67,6 +69,8 @@ def train(
         allow: Codes of findings to override.
         settings: Any other keys of the config, such as `{"model.cutoff": 4.0}`.
         out: The run folder, or its URL. By default it is a folder in `runs`.
+        on_record: Gets each line of `metrics.jsonl` as a dict. If it returns True, the run stops
+            with a checkpoint. If it raises, the run stops likewise, and `train` raises the same.
 
     Returns:
         How the run ended, with the best model's validation metrics.
@@ -94,7 +98,7 @@ def train(
     }
     names, tables = data_settings(data, valid)
     overrides = with_flags(settings, flags) | names
-    return train_run(config, overrides, tables, out, started, prepare_on_ranks)
+    return train_run(config, overrides, tables, out, started, prepare_on_ranks, on_record)
 
 
 def train_run(
@@ -104,6 +108,7 @@ def train_run(
     out: str | os.PathLike[str] | None,
     started: float,
     preparer: Callable[[Ranks, Config, Tables, Resumed | None], PreparedData],
+    on_record: OnRecord | None = None,
 ) -> Outcome:
     """Train one run. The members of an ensemble share the clock and the preparer."""
     with joined() as ranks, console_logging(ranks.is_main):
@@ -134,7 +139,7 @@ def train_run(
         if not stored:
             files[GIVEN] = given_text(merged.written)
         final = portable(prepared.config, chosen, tables)
-        trainer = Trainer(task, final, out=out, files=files, started=started)
+        trainer = Trainer(task, final, out=out, on_record=on_record, files=files, started=started)
         return trainer.run()
 
 

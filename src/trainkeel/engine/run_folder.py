@@ -21,6 +21,7 @@ from trainkeel.base.formats import FINDINGS, REVIEW, VERSIONS
 from trainkeel.base.migrations import stamp
 from trainkeel.base.settings import Tree, lookup
 from trainkeel.base.version import __version__
+from trainkeel.tracking.services import TRACKERS
 from trainkeel.tracking.steps import STEPS
 
 BEST, LAST = "best.safetensors", "last.safetensors"
@@ -33,7 +34,7 @@ CONFIG, STATUS, LOCK = "config.yaml", "status.json", "lock"
 _RUN_FILES = (
     BEST, LAST, "best-*.safetensors", "finished-[0-9]*", "checkpoints", "incidents",
     CONFIG, GIVEN, PARTS, REPLAY, STATUS, LOCK, "STOP",
-    "metrics.jsonl", STEPS, "tensorboard", REPORT, FINDINGS, REVIEW, VERSIONS,
+    "metrics.jsonl", STEPS, "tensorboard", REPORT, FINDINGS, REVIEW, VERSIONS, TRACKERS,
 )  # fmt: skip
 _LOCK_TEXT = re.compile(rb"(process \d+ on .*\n)?")
 

@@ -17,7 +17,7 @@ from trainkeel.base.errors import InputError
 from trainkeel.base.group_errors import Groups
 from trainkeel.base.ranks import Ranks
 from trainkeel.base.remote import is_url
-from trainkeel.base.settings import Tree
+from trainkeel.base.settings import Tree, flatten
 from trainkeel.engine.checkpoints import Checkpoints
 from trainkeel.engine.config import EngineConfig
 from trainkeel.engine.mirror import Mirror, local_folder
@@ -25,6 +25,7 @@ from trainkeel.engine.report_data import versions_text
 from trainkeel.engine.run_folder import BEST, CONFIG, LAST, RunFolder
 from trainkeel.engine.state import State
 from trainkeel.guard.supervisor import StepResult
+from trainkeel.tracking.listener import Listener
 from trainkeel.tracking.tracker import Tracker
 
 Stage = Literal["running", "done", "stopped", "gave_up", "failed"]
@@ -56,8 +57,10 @@ class RunWriter:
 
     state: State
 
-    def __init__(self, out: str | os.PathLike[str], config: EngineConfig, ranks: Ranks) -> None:
-        self._config, self.ranks = config, ranks
+    def __init__(
+        self, out: str | os.PathLike[str], config: EngineConfig, ranks: Ranks, listener: Listener
+    ) -> None:
+        self._config, self.ranks, self._listener = config, ranks, listener
         self.folder = RunFolder(local_folder(out), config.log.lcurve, writes=ranks.is_main)
         self.checkpoints = Checkpoints(self.folder.path / "checkpoints", config.checkpoint)
         self._resources = ExitStack()
@@ -153,6 +156,7 @@ class RunWriter:
             elapsed=saved["elapsed"] if saved else 0.0,
             terms=list(state.task.weights(1.0) or ()),
             validates=bool(state.plan.valid_batches),
+            settings=dict(flatten(self._identity["settings"])),
         )
         self._tracker = self._resources.enter_context(tracker)
         return all(written)
@@ -166,8 +170,8 @@ class RunWriter:
 
     def record(self, split: str, values: Mapping[str, float]) -> None:
         """Log metrics at the present step."""
-        if self._tracker:
-            self._tracker.record(self.state.step, split, values)
+        if self._tracker and (entry := self._tracker.record(self.state.step, split, values)):
+            self._listener.add(entry)
 
     def log_step(self, result: StepResult) -> None:
         """Log the step that was just taken, and whatever else is due. All ranks must call this."""
@@ -222,6 +226,8 @@ class RunWriter:
         where = {"out": str(outcome.out), "launch": launch.current()}
         self.folder.write_status(asdict(outcome) | where)
         self._is_urgent = stage in URGENT
+        if self._tracker:
+            self._tracker.note_stage(stage, self._is_urgent)
         if self._mirror and self._tracker:  # nothing is uploaded until the run has started
             self._mirror.poke()
         return outcome

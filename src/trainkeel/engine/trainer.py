@@ -23,6 +23,8 @@ from trainkeel.engine.startup import start_run
 from trainkeel.engine.task import Task
 from trainkeel.engine.task_batch import TaskBatch
 from trainkeel.guard.supervisor import StepResult
+from trainkeel.tracking.listener import Listener, OnRecord
+from trainkeel.tracking.services import chosen_services
 
 
 class Trainer:
@@ -32,6 +34,7 @@ class Trainer:
         task: The model, its data and its loss.
         config: The sections `train`, `optimizer`, `schedule`, `guard`, `checkpoint` and `log`.
         out: The run folder, or its URL.
+        on_record: Gets each line of `metrics.jsonl` as a dict, and can return True to stop the run.
         files: Texts to keep in the run folder, by file name.
         started: For a caller that began this run earlier, and has pulled it if it is at a URL:
             the value of `time.monotonic()` then. `train.max_time` counts from it.
@@ -53,6 +56,7 @@ class Trainer:
         config: Mapping[str, object] | EngineConfig | None = None,
         *,
         out: str | os.PathLike[str],
+        on_record: OnRecord | None = None,
         files: Mapping[str, str] = {},
         started: float | None = None,
     ) -> None:
@@ -61,6 +65,9 @@ class Trainer:
         self._config = config = parse(EngineConfig, config, "Trainer").for_ranks(world_size())
         if not len(task.train):
             raise InputError("the task has no training samples.")
+        for service in chosen_services(config.log):
+            service.imported()
+        self._on_record = on_record
         self._device = choose_device(config.train.device)
         task.model.to(self._device)
         freeze(task.model, config.train.freeze)
@@ -75,6 +82,7 @@ class Trainer:
             InputError: The folder is in use, or holds a different run.
             GaveUp: The run cannot be kept alive, or its last upload failed. The best model is kept.
         """
+        self._listener = Listener(self._on_record)
         with self._session() as stop:
             if outcome := shutdown.outcome_before_restart(self._writer):
                 return outcome
@@ -82,7 +90,8 @@ class Trainer:
             with shutdown.recording_failure(self._writer):
                 outcome = self._loop(stop)
             shutdown.await_upload(self._writer, outcome)
-            return outcome
+        self._listener.raise_any()
+        return outcome
 
     def _loop(self, stop: process.StopRequests) -> Outcome:
         state, writer = self._state, self._writer
@@ -105,6 +114,7 @@ class Trainer:
         """Agree on whether to stop and whether to save, as the ranks' signals and clocks differ."""
         writer = self._writer
         cause = "a move of its folder" if writer.folder.is_displaced else stop.reason()
+        cause = cause or self._listener.stop_cause
         votes = self._ranks.gather((cause, writer.checkpoints.is_due(self._state.step)))
         causes, is_due = zip(*votes, strict=True)
         return next(filter(None, causes), None), is_due[0]
@@ -146,7 +156,7 @@ class Trainer:
         train = self._config.train
         deadline = self._started + train.max_time if train.max_time else None
         with joined() as self._ranks, console_logging(self._ranks.is_main):
-            self._writer = writer = RunWriter(self._out, self._config, self._ranks)
+            self._writer = writer = RunWriter(self._out, self._config, self._ranks, self._listener)
             with (
                 # Outermost, so that no signal cuts the last upload short.
                 process.StopRequests(writer.folder.path, deadline) as stop,

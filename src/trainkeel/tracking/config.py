@@ -11,7 +11,7 @@ from trainkeel.base.settings import Section
 _RESERVED = {
     "checkpoints", "config.yaml", "findings.json", "given.json", "incidents", "lock",
     "metrics.jsonl", "replay.json", "report.html", "review.json", "split-used.json", "status.json",
-    "steps.bin", "stop", "tensorboard", "versions.json", "writer.json",
+    "steps.bin", "stop", "tensorboard", "trackers.json", "versions.json", "writer.json",
 }  # fmt: skip
 _MAX_NAME_BYTES = 200  # file systems allow 255
 
@@ -23,12 +23,17 @@ class LogConfig(Section):
     """The number of steps between training records."""
     tensorboard: bool | str = Field(True, union_mode="left_to_right")
     """Write scalars for TensorBoard. A path or a URL gives them a folder of their own."""
+    wandb: bool | str = Field(False, union_mode="left_to_right")
+    """Send the records to [Weights & Biases](runs.md#experiment-trackers). A text names the
+    project."""
+    mlflow: bool | str = Field(False, union_mode="left_to_right")
+    """Send them to MLflow. A text gives the tracking URI."""
     histograms_every: PositiveInt | None = None
     """The number of steps between histograms of the weights and gradients. The default is none."""
     lcurve: str | None = None
     """The name of a learning curve in DeePMD-kit's format, in the run folder."""
 
-    @field_validator("tensorboard", mode="before")
+    @field_validator("tensorboard", "mlflow", mode="before")
     @classmethod
     def _check_folder(cls, value: object) -> object:
         value = os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -22,6 +22,18 @@ class Entry:
         """The values that are numbers."""
         return {name: v for name, v in self.values.items() if isinstance(v, int | float)}
 
+    def as_record(self) -> dict[str, Value]:
+        """Give the line of `metrics.jsonl`, with None for each number that is not finite."""
+        line: dict[str, Value] = {
+            "step": self.step,
+            "split": self.split,
+            "time": round(self.time, 6),
+        }
+        for name, value in self.values.items():
+            is_finite = not isinstance(value, float) or math.isfinite(value)
+            line.setdefault(name, value if is_finite else None)
+        return line
+
 
 def as_value(value: Any) -> Value:
     """Convert one number or text to a Python value. Anything else raises an exception."""

@@ -26,12 +26,8 @@ class MetricsFile(Journal):
         self.last_count: tuple[float, float] = (0, 0.0)
 
     def add(self, entry: Entry) -> None:
-        """Queue a line, with null for each number that is not finite."""
-        line = {"step": entry.step, "split": entry.split, "time": round(entry.time, 6)}
-        for name, value in entry.values.items():
-            finite = not isinstance(value, float) or math.isfinite(value)
-            line.setdefault(name, value if finite else None)
-        self.append(json.dumps(line, allow_nan=False).encode() + b"\n")
+        """Queue a line."""
+        self.append(json.dumps(entry.as_record(), allow_nan=False).encode() + b"\n")
 
     def _resume(self, step: int) -> None:
         lines = rewind_lines(self.path, step, lambda line: json.loads(line)["step"])

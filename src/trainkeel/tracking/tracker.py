@@ -18,11 +18,15 @@ from trainkeel.base.uploads import Uploader
 from trainkeel.tracking.config import LogConfig
 from trainkeel.tracking.entry import Entry, Value, as_value
 from trainkeel.tracking.progress import REDRAW, TrainingProgress
+from trainkeel.tracking.services import Service, TrackedRun, chosen_services
 from trainkeel.tracking.steps import STEPS, StepsFile
 from trainkeel.tracking.text import LearningCurve, MetricsFile
 
 if TYPE_CHECKING:
     from trainkeel.tracking.events import EventFile
+
+#: Seconds to wait for an experiment tracker at the exit. A signal may soon be followed by a kill.
+_PATIENCE, _HURRIED = 60.0, 10.0
 
 
 class Tracker:
@@ -38,6 +42,7 @@ class Tracker:
         elapsed: The seconds of training before this start.
         terms: The loss terms that have a weight, for the columns of the learning curve.
         validates: Whether the run has validation data, likewise.
+        settings: The run's config by dotted key, for the experiment trackers.
     """
 
     def __init__(
@@ -50,6 +55,7 @@ class Tracker:
         elapsed: float,
         terms: Sequence[str] = (),
         validates: bool = False,
+        settings: Mapping[str, object] = {},
     ) -> None:
         self._warned: set[str] = set()
         metrics = MetricsFile(folder / "metrics.jsonl", start_step)
@@ -64,6 +70,11 @@ class Tracker:
                 self._open_events(folder, config.tensorboard, start_step)
         with suppress(OSError):  # each log reports it
             folder.mkdir(parents=True, exist_ok=True)
+        self._services: list[Service] = []
+        for service, choice in chosen_services(config).items():
+            with self._best_effort(service.name):
+                self._services.append(service(choice, TrackedRun.of(folder, dict(settings))))
+        self.note_stage("running", is_urgent=True)
         self._flush()
         self._last_count = metrics.last_count
         self._progress = TrainingProgress(start_step, total_steps)
@@ -98,6 +109,8 @@ class Tracker:
             self._progress.bar.close()
         if self._uploads:
             self._uploads.__exit__()
+        for service in self._services:
+            service.close(*self._ending)
 
     @property
     def elapsed(self) -> float:
@@ -115,16 +128,22 @@ class Tracker:
         with self._best_effort(self._steps.name):
             self._steps.add_step(step, objective, grad_norm, lr)
 
-    def record(self, step: int, split: str, values: Mapping[str, object]) -> None:
-        """Write the metrics of `train` or `valid` at a step to every log."""
+    def record(self, step: int, split: str, values: Mapping[str, object]) -> Entry | None:
+        """Write the metrics of `train` or `valid` at a step to every log, and return the entry."""
+        entry = None
         with self._best_effort("a record"):
             entry = Entry(int(step), str(split), self.elapsed, self._as_values(values))
             if split == "train":
                 self._add_throughput(entry)
-            for logger in (*self._files, self._progress):
+            for logger in (*self._files, *self._services, self._progress):
                 with self._best_effort(logger.name):
                     logger.add(entry)
         self._flush()
+        return entry
+
+    def note_stage(self, stage: str, is_urgent: bool) -> None:
+        """Keep how the run stands, which the experiment trackers are told at the exit."""
+        self._ending = stage, _HURRIED if is_urgent else _PATIENCE
 
     def histograms(self, step: int, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """Write a histogram of each named tensor for TensorBoard."""
