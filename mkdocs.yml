@@ -14,6 +14,7 @@ nav:
   - index.md
   - Tutorials:
       - tutorial-potential.md
+      - tutorial-simulation.md
       - tutorial-property.md
       - tutorial-genome.md
       - own-loop.md

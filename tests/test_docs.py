@@ -209,6 +209,7 @@ def test_the_potential_tutorial_and_deployment(capsys):
 
     shorter = {"1,2,3,4": "1,2", "--steps 300": "--steps 60", "run(200)": "run(30)"}
     shorter["0.05,0.5"] = "0,100"  # members that are trained so briefly disagree on every frame
+    shorter["probe runs/alloy"] = "probe runs/alloy --steps 20"
     follow("deployment.md", shorter | {"--model deeppot": small})
     assert trainkeel.load("alloy.dp").elements == ["Au", "Cu"]
     assert read("labelled.extxyz", ":")

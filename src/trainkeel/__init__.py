@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from trainkeel.base.errors import GaveUp as GaveUp
     from trainkeel.base.errors import InputError as InputError
     from trainkeel.commands.checking import check as check
+    from trainkeel.commands.probing import probe as probe
     from trainkeel.commands.scoring import predict as predict
     from trainkeel.commands.scoring import test as test
     from trainkeel.commands.training import train as train
@@ -30,6 +31,7 @@ _PATHS = {
     "load": "trainkeel.registry.models:load",
     "optim": "trainkeel.optim:",
     "predict": "trainkeel.commands.scoring:predict",
+    "probe": "trainkeel.commands.probing:probe",
     "test": "trainkeel.commands.scoring:test",
     "train": "trainkeel.commands.training:train",
 }

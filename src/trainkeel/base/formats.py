@@ -20,6 +20,8 @@ from trainkeel.base.settings import Tree
 
 #: The files of a run that only its report reads.
 FINDINGS, REVIEW, VERSIONS = "findings.json", "review.json", "versions.json"
+#: The results of `trainkeel probe`, which the report shows if they are in the run's folder.
+PROBE = Path("probe", "probe.json")
 #: The stamp of `config.yaml` is a comment, so that the file is also an ordinary config.
 _SETTINGS_STAMP = re.compile(rb"^# (trainkeel\.settings), version (\d+)\s*$", re.MULTILINE)
 #: A row of `steps.bin`. The loss is the batch's, with the weights that its terms had then.
@@ -55,7 +57,7 @@ def read_json(kind: str, path: Path) -> Tree:
 
     Args:
         kind: `run` for the fields of an `Outcome` in `status.json`, `incident` for those of an
-            `Incident`, or else `findings`, `replay`, `review` or `versions`, for that file.
+            `Incident`, or else the file's name without `.json`.
 
     Raises:
         ValueError: The file is damaged. This is no `InputError`, as a caller may pass over it.

@@ -16,7 +16,19 @@ from trainkeel.base.errors import GaveUp, InputError, RankLost, is_out_of_memory
 from trainkeel.base.eviction import release
 from trainkeel.base.paths import expanded
 from trainkeel.base.redaction import redacted
-from trainkeel.cli import check, demo, deviation, dp, explain, export, info, report, scoring, train
+from trainkeel.cli import (
+    check,
+    demo,
+    deviation,
+    dp,
+    explain,
+    export,
+    info,
+    probe,
+    report,
+    scoring,
+    train,
+)
 from trainkeel.cli.options import GAVE_UP, REFUSED, answer, complain
 
 
@@ -46,6 +58,7 @@ app.command()(scoring.predict)
 app.command()(explain.explain)
 app.command()(report.report)
 app.command()(info.info)
+app.command()(probe.probe)
 app.command()(export.export)
 app.command()(deviation.deviation)
 app.command(context_settings=dp.CONTEXT)(dp.dp)

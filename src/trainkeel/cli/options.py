@@ -3,7 +3,7 @@
 import gc
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Annotated, TextIO
 
@@ -147,12 +147,17 @@ def metric_lines(metrics: Mapping[str, float]) -> str:
 def group_lines(groups: group_errors.Groups) -> str:
     """Format the errors of the worst groups as a table."""
     columns, rows = group_errors.table(groups, _MOST_GROUPS)
-    cells = [columns, *([cell(value) for value in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    lines = [aligned([columns, *rows])]
     if len(groups) > _MOST_GROUPS:
         lines.append(f"  These are the worst {_MOST_GROUPS} of {len(groups):,} groups.")
     return "\n".join(lines)
+
+
+def aligned(rows: Iterable[Sequence[object]]) -> str:
+    """Format a table, with each column as wide as its longest cell."""
+    cells = [[cell(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def cell(value: object) -> str:

@@ -7,9 +7,10 @@ from datetime import datetime
 from importlib.resources import files
 from pathlib import Path
 
+from trainkeel.base import formats
 from trainkeel.base.files import atomic_write
 from trainkeel.base.version import __version__
-from trainkeel.report import curves, predictions, sections
+from trainkeel.report import curves, predictions, probe, sections
 from trainkeel.report.comparison import Comparison
 from trainkeel.report.markup import Markup, Node, tag
 from trainkeel.report.run import Run
@@ -49,6 +50,14 @@ def write_report(folders: Sequence[Path], out: Path, hurried: bool = False) -> l
     return notes
 
 
+def probe_page(path: Path) -> str:
+    """Make the page of a probe, from the file of its results."""
+    results = formats.read_json("probe", path)
+    title = ", ".join(results["models"])
+    header = [tag("p.above", title), tag("h1", probe.verdict(results))]
+    return _document(title, header, [], probe.parts(results))
+
+
 def _of_one(run: Run) -> tuple[str, list[str]]:
     sentence, parts = "The outcome of this run is not known.", {}
     summary: Node = None
@@ -59,6 +68,10 @@ def _of_one(run: Run) -> tuple[str, list[str]]:
     for title, build in _SECTIONS.items():
         with run.noting(f"the section {title!r}"):
             parts[title] = build(run)
+    if run.probe and run.probe["run_step"] == run.status.get("step"):  # or it is of older weights
+        with run.noting("the probe"):
+            stability, properties = probe.parts(run.probe).values()
+            parts |= {"Probe": [tag("p", probe.verdict(run.probe)), stability, properties]}
     name, time = run.path.resolve().name, run.last("time")
     facts = [name, run.settings.get("model.name"), time and sections.duration(time)]
     above = tag(

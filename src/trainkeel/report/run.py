@@ -16,7 +16,7 @@ from pydantic_core import from_json
 
 from trainkeel.base import formats
 from trainkeel.base.errors import InputError
-from trainkeel.base.formats import FINDINGS, REVIEW, VERSIONS
+from trainkeel.base.formats import FINDINGS, PROBE, REVIEW, VERSIONS
 from trainkeel.base.redaction import redacted_tree
 from trainkeel.base.settings import Tree, flatten
 from trainkeel.base.text import open_text
@@ -48,6 +48,7 @@ class Run:
         self.findings = self._read(FINDINGS, partial(formats.read_json, "findings"))
         self.review = self._read(REVIEW, partial(formats.read_json, "review"))
         self.versions = self._read(VERSIONS, partial(formats.read_json, "versions"))
+        self.probe = self._read(str(PROBE), partial(formats.read_json, "probe"))
         settings = self._read("config.yaml", formats.read_settings)
         #: By dotted key, as text.
         self.settings = {key: _as_text(value) for key, value in flatten(settings)}
