@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from ase import Atoms
+from ase import Atoms, units
 from ase.build import bulk
+from ase.md.verlet import VelocityVerlet
 from support import SMALL_M3GNET, TINY, cells, labelled, same, weights, write_system
 
 import trainkeel
@@ -18,7 +19,7 @@ from trainkeel.registry.models import build
 from trainkeel.testing import PotentialSuite
 
 #: So low that the suite's atoms lie on the slopes of both switches.
-LIMITS = {"Cu": [7.5, 2.2], "Au": [10.5, 3.5]}
+LIMITS = {"Cu": [7.0, 2.0], "Au": [9.0, 3.0]}
 CORE = {"repulsion": "zbl", "repulsion_limits": LIMITS}
 
 
@@ -32,6 +33,17 @@ class TestM3GNetInItsCore(PotentialSuite):
         core = Calculator(model).get_potential_energy(atoms)
         with model.without_core():
             assert abs(Calculator(model).get_potential_energy(atoms) - core) > 0.01
+
+    def test_energy_is_conserved(self):
+        """The wall is stiff, so Verlet's own error shows. It falls with the square of the step."""
+
+        def error(step):
+            atoms = bulk("Cu", a=3.4, cubic=True)
+            atoms.rattle(0.1, seed=0)
+            atoms.calc, dynamics = Calculator(self.model()), VelocityVerlet(atoms, step * units.fs)
+            return np.ptp([atoms.get_total_energy() for _ in dynamics.irun(int(15 / step))])
+
+        assert error(0.5) / error(0.25) == pytest.approx(4, rel=0.05)
 
     def test_pieces_give_the_same(self):
         atoms, model = bulk("Cu", a=3.4, cubic=True).repeat((12, 2, 2)), self.model()
