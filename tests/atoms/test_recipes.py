@@ -1,7 +1,8 @@
 import pytest
 import torch
-from support import TINY
+from support import SMALL_M3GNET, TINY, cells
 
+import trainkeel
 from trainkeel.commands.checking import prepare
 from trainkeel.registry.merge import assemble
 
@@ -58,3 +59,10 @@ def test_a_deeppot_weight_of_the_users_keeps_its_meaning(
 ):
     loss = prepare(assemble(None, TINY | {"data.train": alloy_file} | given)).config.loss
     assert (loss.intensive, loss.energy, loss.virial) == (intensive, energy, virial)
+
+
+@pytest.mark.slow
+def test_a_cutoff_that_reaches_no_neighbour_is_refused(tmp_path):
+    settings = SMALL_M3GNET | {"model.cutoff": 1.0, "model.threebody_cutoff": 1.0}
+    with pytest.raises(trainkeel.InputError, match="no atom has a neighbour"):
+        trainkeel.train(data=cells(12), steps=1, settings=settings, out=tmp_path)

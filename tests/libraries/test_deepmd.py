@@ -150,3 +150,13 @@ def test_a_branch_of_a_multi_task_checkpoint_is_chosen_by_its_name(tmp_path):
     assert_agree(f"{tmp_path}/all.pt#b", tmp_path / "b.pt")
     with pytest.raises(trainkeel.InputError, match="#a, #b"):
         trainkeel.load(tmp_path / "all.pt")
+
+
+def test_auto_leaves_room_for_an_element_that_the_data_lacks(tmp_path):
+    descriptor = {"type": "se_e2_r", "sel": "auto", "rcut": 4.0, "rcut_smth": 1.0, "neuron": [4]}
+    network = {"descriptor": descriptor, "fitting_net": {"neuron": [8]}}
+    settings = {"model.network": network, "model.elements": ["Ni", "Au", "Pd"]}
+    outcome = trainkeel.train(
+        model="deepmd", data=cells(12), steps=2, settings=settings, out=tmp_path
+    )
+    assert (outcome.state, outcome.incidents) == ("done", 0)

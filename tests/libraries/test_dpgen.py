@@ -178,6 +178,8 @@ def test_dp_test_prints_the_errors_of_its_detail_files(trained):
     labels, predicted = np.hsplit(np.loadtxt(trained / "details.f.out"), 2)
     scores = dict(line.split()[:2] for line in printed.splitlines())
     assert float(scores["force_mae"]) == pytest.approx(np.abs(labels - predicted).mean(), rel=1e-4)
+    virials, stresses = (np.loadtxt(trained / f"details.{kind}.out")[:, 9:] for kind in "vs")
+    assert (virials / stresses < -50).all()  # minus the volume
 
 
 def test_a_compressed_model_is_read_as_the_one_that_it_was_made_from(trained, tmp_path):

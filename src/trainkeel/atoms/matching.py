@@ -78,10 +78,18 @@ def require_exportable(model: AtomicModel, source: str, allow: Collection[str]) 
     geometry = 2 * np.eye(2, 3), np.zeros((3, 3)), np.zeros(3, dtype=bool)
     symbols = enumerate(np.array([name, name]) for name in model.elements)
     dimers = Structures(Frame(Origin(source, i), pair, *geometry) for i, pair in symbols)
-    if not require_learnt(model, dimers, allow):
+    undetermined = require_learnt(model, dimers, allow)
+    if not (model.config.takes_state or model.config.takes_atom_state):
+        _require_finite(model, dimers[0], source)
+    if not undetermined:
         return []
     formulas = listing(map(as_formula, model.record.compositions or ())) or "no composition"
     return [f"Its total energies hold only for {formulas}. Its forces hold for any."]
+
+
+def _require_finite(model: AtomicModel, frame: Frame, source: str) -> None:
+    if not all(np.isfinite(values).all() for values in model.predict([frame])[0].values()):
+        raise InputError(f"{source} predicts NaN for {frame.formula}. See how its run ended.")
 
 
 def parts_in(record: Record, data: Structures, by_group: bool = False) -> dict[str, np.ndarray]:

@@ -94,6 +94,8 @@ def _model_devi(given: Namespace, _: Layer) -> None:
 
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if "--set" in message or "--allow" in message:
+            message += ". --set and --allow go before the command, as in `dp --set KEY=VALUE train`"
         raise InputError(f"{message}. `{self.prog} --help` lists what is supported.")
 
 

@@ -9,6 +9,7 @@ from trainkeel.base.errors import InputError, suggest
 from trainkeel.base.findings import require_allowable
 from trainkeel.base.words import listing
 from trainkeel.engine.outputs import writing_outputs
+from trainkeel.engine.run_folder import RunFolder
 from trainkeel.integrations.lammps import exporting as lammps
 from trainkeel.registry import catalog
 from trainkeel.registry.model import Model
@@ -32,7 +33,7 @@ def export(
     if format_name not in known:
         raise InputError(f"--format is {format_name!r:.60}. {suggest(format_name, known)}")
     with writing_outputs(overwrite) as outputs:
-        model = open_model(source, trust_pickle=trust_pickle).model
+        model = (loaded := open_model(source, trust_pickle=trust_pickle)).model
         name, convert = model.config.name, lammps.export
         if format_name != _LAMMPS:
             _require_room(model, source, format_name, offers)
@@ -44,6 +45,8 @@ def export(
                 raise InputError(f"{source} has NaN or Inf in {key}. Export an earlier model.")
         exported = convert(model, source, out, allow)
         outputs.claim(out).write_bytes(exported.content)
+    if (state := RunFolder(loaded.path.parent).status().get("state", "done")) != "done":
+        log.warning("The state of the run is %s, so this is its best model so far.", state)
     for warning in exported.warnings:
         log.warning(warning)
     return exported.advice

@@ -46,7 +46,10 @@ class Plan:
                 raise InputError("train.batches_joined would mix the heads. Raise the batch size.")
             sampler = JoinedSampler(sampler, train.batches_joined)
         if not valid_batches and (train.patience or config.schedule.name == "plateau"):
-            raise InputError("train.patience and the plateau schedule need validation data.")
+            raise InputError(
+                "train.patience and the plateau schedule need validation data. Give --valid, or "
+                "set train.patience=null and schedule.name=cosine."
+            )
         self.config, self.sampler = config, sampler
         self.valid_batches = spread(valid_batches, train.valid_batches)
         self.heads, self.piece_size, self._monitor = heads, piece_size, monitor

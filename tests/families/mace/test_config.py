@@ -99,6 +99,7 @@ def test_reference_energies_come_from_files_too(tmp_path):
         ("config_type_weights", {"bulk": 3}),
         ("foundation_model", "medium"),
         ("hidden_irreps", "many"),
+        ("MLP_irreps", "16x1o"),
         ("E0s", "{H: 1}"),
         ("bach_size", 3),
     ],

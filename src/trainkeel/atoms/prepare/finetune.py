@@ -150,9 +150,9 @@ class FineTune:
         named = zip(model.elements, shifts, strict=True)
         moved = listing((f"{name} {shift:+.3f}" for name, shift in named if abs(shift) > 1e-6), 12)
         if is_new_baseline:
-            log.info("The labels are on another baseline, so the offsets move: %s eV.", moved)
+            log.info("The labels are on another baseline, so the offsets move by: %s eV.", moved)
         elif (np.abs(shifts) > 1e-6).any():
-            log.info("The offsets are fitted to the new compositions: %s eV.", moved)
+            log.info("To fit the new compositions, the offsets move by: %s eV.", moved)
 
     @cached_property
     def _refitted(self) -> dict[str, Tensor] | None:

@@ -87,6 +87,16 @@ def with_elements(
     return parse(type(model), settings, "model")
 
 
+def require_neighbours(model: ModelConfig, train: Structures, neighbours: NeighbourCache) -> None:
+    """Refuse a potential whose cutoff is so short that no atom in the data has a neighbour."""
+    bound = train.where(train.sizes > 1)
+    if bound and not model.target_names and not any(len(neighbours(f).centre) for f in bound):
+        raise InputError(
+            f"the cutoff is {model.cutoff:g} Å, and no atom has a neighbour within it. Raise it, "
+            "or give the data's unit in data.units.length."
+        )
+
+
 def with_core(
     model: ModelConfig, train: Structures, neighbours: NeighbourCache, start: ModelConfig | None
 ) -> ModelConfig:

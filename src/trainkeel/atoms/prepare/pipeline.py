@@ -167,6 +167,8 @@ class _Pipeline:
         self._draw_replay()
         start = self.start.model.config if self.start else None
         seen = train + self.replay.train
+        if not any(found.bars_set for found in self.findings):  # which would be the cause
+            model_config.require_neighbours(model, seen, self.neighbours)
         model, found = model.resolve(seen, self.neighbours, start)
         self._add(absent + found)
         self._use(model_config.with_core(model, seen, self.neighbours, start))

@@ -28,6 +28,7 @@ _DETAILS = (
     ("f", "forces", "fx fy fz"),
     ("v", "virial", _VIRIAL),
     ("v_peratom", "virial", _VIRIAL),
+    ("s", "virial", _VIRIAL.replace("v", "s")),
 )
 
 
@@ -64,6 +65,7 @@ def write_details(source: str, systems: str, prefix: str) -> None:
                 sides = (predicted[label] * np.nan if known is None else known, predicted[label])
                 rows = np.hstack([np.reshape(side, (-1, len(columns.split()))) for side in sides])
                 rows /= len(frame) if suffix.endswith("peratom") else 1
+                rows /= -(frame.volume or np.nan) if suffix == "s" else 1
                 lines += [" ".join(f"{value:.18e}" for value in row) for row in rows]
     for suffix, lines in tables.items():
         atomic_write(Path(f"{prefix}.{suffix}.out"), "\n".join(lines) + "\n")

@@ -101,7 +101,10 @@ class DeePMD(Potential):
     def atomic_energies(self, graph: Graph) -> Tensor:
         assert isinstance(graph, SlotGraph)
         with package.on_device(graph.vectors.device):
-            return torch.cat([self._energies_of(graph, *run) for run in graph.runs])
+            energies = torch.cat([self._energies_of(graph, *run) for run in graph.runs])
+        if hasattr(inner := self.net.atomic_model, "zbl_weight"):
+            inner.zbl_weight = inner.zbl_weight.detach()  # or the model could no longer be copied
+        return energies
 
     def _energies_of(
         self, graph: SlotGraph, atoms: slice, pairs: slice, state: Tensor | None

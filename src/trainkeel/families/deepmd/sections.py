@@ -47,16 +47,16 @@ class Slots:
         if isinstance(size := self.part[self.key], str):
             ratio = float(size.partition(":")[2] or 1.1)
             sizes = 4 * np.ceil(np.floor(np.multiply(needed, ratio)) / 4).astype(int)
-            self.part[self.key] = (sizes if sizes.any() else sizes + 4).tolist()
+            # With no slot for an absent element, `se_e2_r` would divide by zero.
+            self.part[self.key] = np.maximum(sizes, 4).tolist()
         return needed
 
     def findings(self, needed: Any, is_outermost: bool) -> Iterator[Finding]:
         """Report a size that cuts neighbours. Published models do so in their inner lists."""
         size = self.part[self.key]
         room = np.array(size) if np.ndim(needed) else np.sum(size)
-        if (
-            room.shape == np.shape(needed) and ((room > 0) & (room < needed)).any()
-        ):  # 0 leaves a type out
+        # A size of 0 leaves a type out on purpose.
+        if room.shape == np.shape(needed) and ((room > 0) & (room < needed)).any():
             message = (
                 f"{self.key} is {size}, but an atom has up to {needed} neighbours within "
                 f"{self.cutoff:g} Å, so the farthest are cut; raise it, or set it to auto"

@@ -96,6 +96,8 @@ class MACEConfig(PotentialConfig):
                 f"hidden_irreps is {self.hidden_irreps}. Start with scalars, and give each degree "
                 "the same number of channels"
             )
+        if not re.fullmatch(r"\d+x0e", self.MLP_irreps):
+            raise ValueError(f"MLP_irreps is {self.MLP_irreps}. Give only scalars, such as 16x0e")
         if others := [name for name in self.elements or () if name not in chemical_symbols[1:]]:
             raise ValueError(f"MACE needs chemical elements, and {others[0]!r} is none")
         return self

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import attrgetter
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from trainkeel.atoms.nn.potential import Potential
 from trainkeel.atoms.offsets.fitting import sample_for_offsets, thinned
 from trainkeel.atoms.structures import Structures
 from trainkeel.base.settings import Tree, parse
+from trainkeel.base.shield import shielded
 from trainkeel.engine.sampler import spread
 from trainkeel.families.mace.config import MACEConfig
 from trainkeel.families.mace.package import build_network
@@ -157,6 +158,10 @@ class MACE(Potential):
                 hooks.enter_context(layer.register_forward_pre_hook(record))
             self.atomic_energies(graph)
         return torch.cat(slopes, dim=1).double()
+
+    def with_plain_offsets(self) -> Self:
+        with shielded():  # copying e3nn's generated code makes TorchScript warn
+            return super().with_plain_offsets()
 
     def state_for(self, rows: Sequence[int]) -> dict[str, Tensor]:
         """e3nn divides by the root of a layer's number of inputs, which counts the elements."""

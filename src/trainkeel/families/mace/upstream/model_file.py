@@ -58,6 +58,8 @@ def load(path: Path, head: str | None) -> MACE:
         except Exception as error:  # a pickle can fail in any way
             cause = f"{type(error).__name__}: {error!s:.200}"
             raise InputError(f"{path} is damaged, or was not saved for a CPU ({cause}).") from None
+        if isinstance(original, torch.jit.ScriptModule):
+            raise InputError(f"{path} is compiled. Give the file without `_compiled` in its name.")
         if (kind := type(original).__name__) != "ScaleShiftMACE":
             raise InputError(f"{path} holds a {kind}, and only a ScaleShiftMACE can be hosted.")
         _require_basis(original.radial_embedding.bessel_fn, path)
