@@ -5,6 +5,7 @@ import shutil
 
 import ase.io
 import pytest
+from ase import Atoms
 from ase.build import molecule
 from support import SMALL_M3GNET, cells, cli, labelled, written
 
@@ -78,3 +79,21 @@ def test_refusals_leave_nothing_behind(nickel, tmp_path, change, message):
     with pytest.raises(InputError, match=message):
         trainkeel.probe(nickel[1], **{"data": nickel[0], **QUICK, **change}, out=tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_its_squeezed_dimers_set_no_reference_energy(tmp_path):
+    alloy = cells(24, guests=[2])
+    dimers = [
+        labelled(Atoms("Pd2", [[0, 0, 0], [0, 0, r]], cell=[20] * 3)) for r in (1.7, 1.8, 1.9)
+    ]
+
+    def trained(name, **more):
+        settings = SMALL_M3GNET | {"data.valid_fraction": 0}
+        run = trainkeel.train(
+            data=alloy + dimers, steps=1, settings=settings, out=tmp_path / name, **more
+        )
+        return trainkeel.load(run.out)
+
+    model = trained("masked")
+    assert model.record.compositions == [{"Ni": 6, "Pd": 2}]
+    assert model.offsets.abs().max() < 1 < 3 < trained("kept", allow="energy-dimer").offsets.max()

@@ -52,8 +52,8 @@ def setup(run, atoms, style="metal"):
     return "\n".join([*start, *lines, "pair_coeff * * Pd Ni\n"])
 
 
-def assert_as_calculator(run, atoms, ranks=1, style="metal"):
-    done = lammps(setup(run, atoms, style) + ONE_STEP, ranks)
+def assert_as_calculator(run, atoms, ranks=1, style="metal", before=""):
+    done = lammps(before + setup(run, atoms, style) + ONE_STEP, ranks)
     assert done.returncode == 0, done.stdout + done.stderr
     totals, rows = np.loadtxt("totals.txt"), np.loadtxt("atoms.txt", skiprows=9)
     volume = (
@@ -84,6 +84,17 @@ def test_in_the_core_in_other_units_and_with_a_rank_that_has_no_atom(run):
     cluster = Atoms("PdNi2", [[3, 3, 3], [3, 3, 4.5], [5, 3.5, 4]], cell=[40, 9, 9])
     assert np.abs(Calculator(run).get_forces(cluster)).max() > 30
     assert_as_calculator(run, cluster, ranks=2, style="real")
+
+
+@pytest.mark.parametrize("run", ["m3gnet"], indirect=True)
+def test_a_model_that_does_not_know_its_hops(run, alloy):
+    Path("forget.py").write_text(
+        "from trainkeel.integrations.lammps import _import_apart\n"
+        "_import_apart()\n"
+        "from trainkeel.atoms import M3GNet\n"
+        "M3GNet.hops = None\n"
+    )
+    assert_as_calculator(run, alloy((6, 3, 3)), ranks=2, before="python source forget.py\n")
 
 
 def test_the_energy_is_conserved(run, alloy):

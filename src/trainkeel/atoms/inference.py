@@ -26,9 +26,7 @@ def open_potential(
 ) -> Potential:
     """Give a potential with one head. By default a path loads to `auto`, and a model stays put."""
     is_path = isinstance(source, str | os.PathLike)
-    model = (
-        source if isinstance(source, torch.nn.Module) else load(source, trust_pickle=trust_pickle)
-    )
+    model = load(source, trust_pickle=trust_pickle) if is_path else source  # type: ignore[arg-type]
     if not isinstance(model, Potential):
         name = source if is_path else type(source).__name__
         raise InputError(f"{name} is no potential, so it has no forces. Use trainkeel.predict.")

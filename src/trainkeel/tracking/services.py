@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
+from textwrap import shorten
 from typing import Any, ClassVar
 
 from trainkeel.base import formats
@@ -106,7 +107,7 @@ class Service(ABC):
                 self._finish(self._stage)
         except Exception as error:  # each client has exceptions of its own
             if not self._has_warned:
-                self._has_warned, cause = True, redacted(f"{error!s:.300}")
+                self._has_warned, cause = True, shorten(redacted(str(error)), 600)
                 log.warning("Could not write to %s: %s. Training goes on.", self.name, cause)
             return False
         return True

@@ -99,6 +99,8 @@ def test_a_fine_tune_widens_the_limits_and_never_narrows_them(tmp_path):
     assert trained(wider, cells(12, size=3.9), 6, train_init=str(first)) == wider  # it resumes
     bare = trained(tmp_path / "b", train_init=str(first), model_repulsion="none")
     assert trainkeel.load(bare).config.repulsion == "none"
+    with pytest.raises(InputError, match="Give that data with --replay"):
+        trained(tmp_path / "c", train_init=str(bare), model_repulsion="zbl")
 
 
 @pytest.mark.slow

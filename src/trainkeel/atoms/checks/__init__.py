@@ -22,7 +22,7 @@ error usually takes two independent measurements that agree.
 
 import numpy as np
 
-from trainkeel.atoms.checks import labels, outliers
+from trainkeel.atoms.checks import composition, labels, outliers
 from trainkeel.atoms.checks.conventions import check_conventions, type_map
 from trainkeel.atoms.checks.duplicates import check_duplicates
 from trainkeel.atoms.checks.energies import check_energies
@@ -88,6 +88,7 @@ def _check(data: Structures, neighbours: NeighbourCache, is_part: bool) -> list[
     found = list(outliers.check_forces(table))
     labels.mask_zero_forces(table)
     labels.mask_zero_stresses(table)
+    composition.mask_squeezed_dimers(table)
     # A file in another unit gets one finding, and not an outlier in each frame.
     skip_stress, skip_energy = np.zeros((2, len(data)), dtype=bool)
     for finding, frames in check_conventions(table):

@@ -71,6 +71,7 @@ CODES: dict[str, Action] = {
     "target-tail": Action.WARN,
     "force-high": Action.WARN,
     "force-net": Action.MASK,
+    "energy-dimer": Action.MASK,
     "force-torque": Action.LEAVE_OUT,
     "force-sign": Action.REFUSE,
     "force-units": Action.REFUSE,

@@ -5,6 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from trainkeel.atoms.checks.table import MIN_FRAMES, FrameTable, formula_ids, median_low, subsample
+from trainkeel.atoms.offsets.compositions import spanning_rows, undetermined
 from trainkeel.atoms.offsets.least_squares import row_blocks
 
 MAX_COHESION = 12.0  # eV/atom; the largest cohesive energy is under 9
@@ -12,6 +13,7 @@ MAX_PHASE_GAP = 2.0  # eV/atom; more than lies between two phases of similar den
 _MAX_FITTED = 5000
 _FEW_ELEMENTS = 4
 _MIN_COMPOUNDS = 8  # that fix the energy of one element among many
+_SQUEEZED = 2.0  # eV/Å; a dimer with such a force is well up its wall
 
 
 def robust_fit(
@@ -86,3 +88,20 @@ def _relative_error(counts: np.ndarray, values: np.ndarray, sizes: np.ndarray) -
     error = np.minimum(np.abs(values / robust_fit(counts, values) - 1), 1)
     _, size, count = np.unique(sizes, return_inverse=True, return_counts=True)
     return float(np.mean(np.bincount(size, error) / count))
+
+
+def mask_squeezed_dimers(table: FrameTable) -> None:
+    """Mask the energy of a squeezed dimer if nothing else fixes its elements' reference energies.
+
+    Its repulsion would end up in those, and so in the energy of every new composition.
+    """
+    data, usable = table.data, table.usable("energy")
+    is_squeezed = (data.sizes == 2) & ~data.pbc.any(axis=1) & (table.peak_force > _SQUEEZED)
+    rows, others = np.flatnonzero(usable & is_squeezed), usable & ~is_squeezed
+    if not (len(rows) and others.any()):
+        return
+    counts = data.composition()
+    known = counts[others][spanning_rows(counts[others])]
+    message = "this squeezed dimer alone would set a reference energy, so only its forces are used"
+    for i in rows[undetermined(counts[rows], known)].tolist():
+        table.mask(i, "energy-dimer", message, "energy")

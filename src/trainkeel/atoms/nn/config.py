@@ -152,8 +152,8 @@ class PotentialConfig(ModelConfig):
     repulsion: Literal["none", "zbl"] = "none"
     """A potential's [repulsive core](models.md#the-repulsive-core)."""
     repulsion_limits: dict[str, tuple[PositiveFloat, PositiveFloat]] | None = None
-    """By element, the crowding in eV up to which the net is trusted. Training raises it to cover
-    the data."""
+    """How far the net is trusted, as in `{Cu: [25, 6]}`: the sum of an atom's ZBL energies and
+    about the largest of them, in eV. Training raises both to cover the data."""
 
     @model_validator(mode="after")
     def _check_is_potential(self) -> Self:

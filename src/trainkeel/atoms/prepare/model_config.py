@@ -45,6 +45,7 @@ def inherit_shape(config: AtomsConfig, start: AtomicModel) -> AtomsConfig:
             assign(merged, key, value)
         elif value not in (None, {}) and value != inherited.get(key):
             raise shape_error(key, value, inherited.get(key), config.train.init)
+    _require_known_range(given | deferred, start, config)
     if not isinstance(start, Potential):  # a potential may gain a fidelity
         start.require_state(config.data)
     inputs = start.config.model_dump(mode="json", include=set(section.input_settings))
@@ -53,6 +54,17 @@ def inherit_shape(config: AtomsConfig, start: AtomicModel) -> AtomsConfig:
         type_map=config.data.type_map or model.elements or matching.type_names(start),
         keys=matching.in_learnt_order(config.data.keys, start.record),
     )
+
+
+def _require_known_range(given: Tree, start: AtomicModel, config: AtomsConfig) -> None:
+    """Refuse a new core whose limits would come from the new data alone, and cut into the old."""
+    is_new = isinstance(start, Potential) and not start.config.repulsion_limits
+    is_told = given.get("repulsion_limits") or config.data.replay.files
+    if given.get("repulsion") == "zbl" and is_new and not is_told:
+        raise InputError(
+            f"{config.train.init} does not know how close its own data came, so a repulsive core "
+            "could cut into that. Give that data with --replay, or set model.repulsion_limits."
+        )
 
 
 def resume_fine_tune(config: AtomsConfig, resumed: Tree) -> AtomsConfig:

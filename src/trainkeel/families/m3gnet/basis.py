@@ -150,7 +150,7 @@ class Harmonics(nn.Module):
 def _planes(degree: int, order: int, count: int) -> np.ndarray:
     """Factor Y_lm into `count` linear functions, (count, 4). Those that it does not need are 1."""
     m = abs(order)
-    heights = Legendre.basis(degree).deriv(m).roots().astype(float)
+    heights = Legendre.basis(degree).deriv(m).roots().real
     planes = [[0, 0, 1, -height] for height in heights]
     scale = math.prod(range(1, 2 * degree, 2)) / math.factorial(degree - m)  # of its highest power
     if m:
