@@ -185,7 +185,6 @@ def _failures(found: Mapping[str, Observations]) -> list[Atoms]:
         for atoms in flaw.structures:
             bare = Atoms(atoms.numbers, atoms.positions, cell=atoms.cell, pbc=atoms.pbc)
             bare.info["config_type"] = f"probe-{flaw.test}"
-            saved[bare.numbers.tobytes(), bare.positions.tobytes(), bare.cell.array.tobytes()] = (
-                bare
-            )
+            arrays = bare.numbers, bare.positions, bare.cell.array
+            saved[tuple(array.tobytes() for array in arrays)] = bare
     return list(saved.values())

@@ -91,6 +91,8 @@ def merge(
 
     kind = domain.kind_of_task(tree) if len(spec.kinds) > 1 else None
     recipe = spec.recipe(kind or spec.kinds[0]).defaults(tree) if request.uses_recipe else {}
+    if config_class_for(tree["model"]) is domain.config:  # the model stays a name, for the check
+        recipe = {key: value for key, value in recipe.items() if not key.startswith("model.")}
     lower = [_for_units_given(as_layer(defaults or {}), written), request.implied, recipe]
     needs_start = not resumed or (earlier and earlier.withdrawn(written))
     inherited = _for_units_given(domain.inherited(tree, start), written) if needs_start else {}

@@ -51,7 +51,7 @@ def test_a_result_does_not_depend_on_the_steps_before(alloy_run, alloy_file):
         atoms.rattle(0.04, seed=step)
         atoms.set_cell(atoms.cell * 1.001, scale_atoms=True)
         atoms.get_forces()
-    assert 1 < atoms.calc._neighbours.searches < 5
+    assert 1 < atoms.calc._members[0]._neighbours.searches < 5
     for other in (atoms.copy(), atoms[::-1], atoms[:5]):
         fresh = Calculator(model)
         assert np.array_equal(atoms.calc.get_forces(other), fresh.get_forces(other))

@@ -74,7 +74,9 @@ def _collapse(atoms: Atoms, released: float, too_close: float) -> str | None:
         return "the forces explode"
     if (share := closeness(atoms)) < too_close:
         return f"two atoms close in to {share:.2f} of their covalent distance"
-    return f"the potential energy has fallen by {released:.3g} eV/atom" * (released > _RELEASED)
+    if released > _RELEASED:
+        return f"the potential energy has fallen by {released:.3g} eV/atom"
+    return None
 
 
 def _timestep(atoms: Atoms, temperature: float) -> float:
@@ -89,9 +91,7 @@ def _per_atom(atoms: Atoms) -> float:
 
 
 def _curve(start: Atoms, energies: Sequence[float]) -> Curve:
-    title, change = (
-        f"Dynamics of {start.get_chemical_formula()}",
-        np.subtract(energies, energies[0]),
-    )
+    title = f"Dynamics of {start.get_chemical_formula()}"
+    change = np.subtract(energies, energies[0])
     axes = "Step", "Potential energy (eV/atom)"
     return Curve(title, axes, np.arange(len(change)), change.clip(-2 * _RELEASED, 20))

@@ -58,11 +58,8 @@ def scan_dimer(subject: Subject, pair: Sequence[str], found: Observations) -> No
 def scan_cell(subject: Subject, atoms: Atoms, name: str, found: Observations) -> None:
     """Scale a structure down to half its size, and up to twice."""
     path, apart = ([_scaled(atoms, k) for k in scales] for scales in (_COMPRESSED, _EXPANDED))
-    energies, expanded, elements = (
-        subject.energies(path),
-        subject.energies(apart),
-        elements_of(atoms),
-    )
+    energies, expanded = subject.energies(path), subject.energies(apart)
+    elements = elements_of(atoms)
     scales, whole = np.append(_EXPANDED[::-1], _COMPRESSED), np.append(expanded[::-1], energies)
     found.curves.append(_curve(name, "Scale of lengths", scales, whole - energies[0]))
 
