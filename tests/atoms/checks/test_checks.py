@@ -138,7 +138,8 @@ def test_scaled_forces_are_errors_and_hard_frames_are_kept(frames):
     hard = [alloy(50, rattle=0.35), squeezed, Atoms("Au2", [[0, 0, 0], [0, 0, 1.2]])]
     mixed = [label(a, i) for i, a in enumerate([*(alloy(i, 0.002) for i in range(20)), *hard])]
     assert np.abs(mixed[-1].forces).max() > 100
-    assert places(check(mixed)) == [("label-coverage", None)]
+    # The dimer is kept too. Only its energy goes, which alone would fix the reference of gold.
+    assert places(check(mixed)) == [("energy-dimer", 22), ("label-coverage", None)]
 
 
 def test_one_unexplained_force_is_no_error(frames):
