@@ -148,7 +148,7 @@ class Crystal:
         axes = path.path.replace("G", "Γ"), "Frequency (THz)"
         curves.append(Curve("Phonons", axes, np.linspace(0, 1, len(bands)), bands[:, :12]))
         extremes = {
-            "phonon_lowest": round(float(exact.min()), 4),
+            "phonon_lowest": round(float(exact.min()), 4) or 0.0,
             "phonon_highest": float(exact.max()),
         }
         return {**extremes, "imaginary_phonons": int((exact < _IMAGINARY).sum())}
