@@ -22,7 +22,6 @@ from trainkeel.atoms.probe.subject import Kind, Observations, Subject
 from trainkeel.atoms.probe.trial import plan_trial
 from trainkeel.atoms.readers import read_atoms
 from trainkeel.atoms.structures import Frame, Structures
-from trainkeel.base import inputs
 from trainkeel.base.console import console_logging, log
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Origin, allowing, refuse, render
@@ -37,13 +36,13 @@ from trainkeel.engine.run_folder import REPORT, RunFolder
 from trainkeel.registry.domain import Request
 from trainkeel.registry.ensembles import members, require_distinct
 from trainkeel.registry.model import Loaded
+from trainkeel.registry.models import ModelPath
 from trainkeel.registry.paths import local
 from trainkeel.report.page import MARK, probe_page, write_report
 
 FAILURES = "failures.extxyz"
 TEMPERATURES, STEPS = (300.0, 1000.0, 2500.0, 5000.0), 200
 _FEWEST_STEPS = 20
-ModelPath = str | os.PathLike[str]
 
 
 def probe(
@@ -123,7 +122,6 @@ def _open(
         if path.suffix == ".safetensors" or RunFolder(path).holds_a_run():
             raise InputError(f"{path} is a model, and no data. Separate the models with commas.")
     sources = [local(source) if isinstance(source, str) else source for source in sources]
-    inputs.note(*(expanded(source) for source in sources if isinstance(source, str)))
     result = read_labelled(sources, config)
     findings = allowing(result.findings, config.check.allow)
     refuse([found for found in findings if found.bars_set], CODES)

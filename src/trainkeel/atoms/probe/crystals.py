@@ -47,9 +47,8 @@ def _translations(atoms: Atoms, cell: np.ndarray, off_site: float) -> tuple[np.n
     tolerance = off_site * min(spacing, np.linalg.norm(cell, axis=1).min())
     is_other = np.where(numbers[:, None] == numbers, 0, np.inf)
     rows, shifts, images = np.arange(count), [], []
-    for j in (lengths[0] + is_other[0]).argsort()[
-        : min(_CANDIDATES, (numbers == numbers[0]).sum())
-    ]:
+    alike = (lengths[0] + is_other[0]).argsort()[: np.count_nonzero(numbers == numbers[0])]
+    for j in alike[:_CANDIDATES]:
         misses = _wrapped(ways - ways[0, j], cell)
         image = (np.linalg.norm(misses, axis=2) + is_other).argmin(axis=1)
         # The atoms' displacements cancel over a permutation, so the mean makes the shift exact.

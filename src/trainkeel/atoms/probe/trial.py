@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from ase import Atoms
 
+from trainkeel.atoms.checks.table import formula_ids
 from trainkeel.atoms.probe.crystals import is_bulk, primitive_cell
 from trainkeel.atoms.probe.dynamics import run_dynamics
 from trainkeel.atoms.probe.properties import measure_properties
@@ -85,11 +86,10 @@ def plan_trial(data: Structures, crystal: Atoms | None = None) -> Trial:
 def _ranked_systems(data: Structures) -> Iterator[Structures]:
     """Yield the frames of each of the commonest compositions, from the lowest energy up."""
     data = data.where(data.sizes <= max(_MOST_ATOMS, data.sizes.min()))
-    counts = data.composition()
-    formulas = [row.tobytes() for row in counts // np.gcd.reduce(counts, axis=1)[:, None]]
+    formulas = formula_ids(data.composition())
     energies = np.where(data.has["energy"], data.energy / data.sizes, np.inf)
-    for formula, _ in Counter(formulas).most_common(_MOST_SYSTEMS):
-        rows = np.flatnonzero([each == formula for each in formulas])
+    for formula, _ in Counter(formulas.tolist()).most_common(_MOST_SYSTEMS):
+        rows = np.flatnonzero(formulas == formula)
         rows = rows[energies[rows].argsort(kind="stable")]
         # The lowest energy of all may be a faulty frame's, or one in a hole of another model.
         first = next((k for k, i in enumerate(rows[:20]) if closeness(data[i].to_atoms()) > 0.6), 0)

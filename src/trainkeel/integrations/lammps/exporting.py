@@ -23,9 +23,7 @@ def export(model: Model, source: str, out: Path, allow: Sequence[str]) -> Export
     """Make the file. It remembers what was allowed, as LAMMPS has no way to say so again."""
     if not isinstance(model, Potential):
         raise InputError(f"{source} is no potential, so LAMMPS cannot run it.")
-    if model.config.takes_atom_state:
-        raise InputError(f"{source} needs atom parameters, which ML-IAP cannot give it.")
-    warnings = matching.require_exportable(model, source, allow)
+    warnings = require_runnable(model, source, allow)
     record = replace(model.record, allowed=sorted({*model.record.allowed, *allow}))
     stored = {
         "model": model.config.model_dump(mode="json"),
@@ -35,3 +33,10 @@ def export(model: Model, source: str, out: Path, allow: Sequence[str]) -> Export
     path = f'"{out}"' if set(str(out)) & set(" #$&") else out
     advice = _LINES.format(path=path, elements=" ".join(model.elements))
     return Export(tensorfile.dumps("model", stored), advice, warnings)
+
+
+def require_runnable(model: Potential, source: str, allow: Sequence[str]) -> list[str]:
+    """Refuse a potential that LAMMPS cannot run, and give any warnings for one that it can."""
+    if model.config.takes_atom_state:
+        raise InputError(f"{source} needs atom parameters, which ML-IAP cannot give it.")
+    return matching.require_exportable(model, source, allow)

@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from ase.calculators.lammps import convert
 
-from trainkeel.atoms import matching
 from trainkeel.atoms.inference import Evaluator, open_potential
 from trainkeel.atoms.neighbours.pairs import PairsWithVectors
 from trainkeel.atoms.structures import Frame
 from trainkeel.base.console import log
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Origin
+from trainkeel.integrations.lammps.exporting import require_runnable
 
 
 class _Share(NamedTuple):
@@ -46,10 +46,8 @@ class PairStyle:
         if self._world and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(1)  # as LAMMPS does, or each rank would take every core
         model = open_potential(path, _own_gpu(self._world) if device == "auto" else device)
-        for warning in matching.require_exportable(model, str(path), model.record.allowed):
+        for warning in require_runnable(model, str(path), model.record.allowed):
             log.warning(warning)
-        if model.config.takes_atom_state:
-            raise InputError(f"{path} needs atom parameters, which ML-IAP cannot give it.")
         if state is not None and not model.config.takes_state:
             raise InputError(f"{path} has no frame parameters. Remove `state`.")
         self._evaluate, self._hops = Evaluator(model), model.hops
