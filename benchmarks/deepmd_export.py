@@ -20,8 +20,8 @@ from bench.process import program, run
 
 import trainkeel
 from trainkeel.atoms.readers import read_atoms
-from trainkeel.commands.ensembles import members
 from trainkeel.commands.exporting import export
+from trainkeel.registry.ensembles import members_of
 
 PEER = Path(__file__).resolve().parent / "peers" / "deepmd_eval.py"
 OUTPUTS = ("energy", "forces", "virial")
@@ -47,7 +47,7 @@ Row = tuple[str, float, float]
 class Check:
     def __init__(self, args: argparse.Namespace, folder: Path) -> None:
         self.args, self.folder = args, folder
-        self.members = members(str(args.ensemble.resolve()))
+        self.members = members_of(str(args.ensemble.resolve()))
         self.graphs = [f"{n}.pb" for n in range(len(self.members))]
         self.model = trainkeel.load(self.members[0])
         read = read_atoms(args.system, type_names=self.model.elements)

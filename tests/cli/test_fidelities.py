@@ -14,7 +14,7 @@ from trainkeel.commands.describing import describe
 from trainkeel.commands.deviation import write_deviation
 from trainkeel.commands.ensembles import train_members
 from trainkeel.commands.exporting import export
-from trainkeel.registry.ensembles import members
+from trainkeel.registry.ensembles import members_of
 
 MODELS = {"deeppot": TINY, "m3gnet": SMALL_M3GNET}
 NAMES = {"data.keys.fidelity": "head", "data.keys.fidelity_names": ["pbe", "scan"]}
@@ -104,7 +104,7 @@ def test_one_level_still_knows_what_it_was_trained_on(both):
 
 def test_an_ensemble_passes_a_level_on_to_its_members(mixed, tmp_path):
     list(train_members(None, [1, 2], mixed, None, TINY | NAMES | {"train.steps": 2}, str(tmp_path)))
-    assert members(f"{tmp_path}#scan") == [f"{tmp_path}/seed-{seed}#scan" for seed in (1, 2)]
+    assert members_of(f"{tmp_path}#scan") == [f"{tmp_path}/seed-{seed}#scan" for seed in (1, 2)]
     assert write_deviation([f"{tmp_path}#scan"], [mixed], tmp_path / "table").total() == 60
 
 

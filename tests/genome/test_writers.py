@@ -23,7 +23,8 @@ def make_windows(folder, bed=None):
 
 def predict(path, windows, tracks=TRACKS):
     values = np.random.default_rng(0).random((len(windows), 8, len(tracks)), np.float32)
-    write_tracks(output_files(path, tracks), windows, tracks, GEOMETRY, values)
+    rows = ({"prediction": np.asarray(row)} for row in values)
+    write_tracks(output_files(path, tracks), windows, tracks, GEOMETRY, rows)
     return values
 
 
@@ -99,9 +100,9 @@ def test_tracks_of_one_name_get_a_file_each(tmp_path):
 def test_too_few_predictions_are_no_output(tmp_path, name):
     if name == "out.bw":
         pytest.importorskip("pybigtools")
-    windows = make_windows(tmp_path)
+    windows, rows = make_windows(tmp_path), [{"prediction": np.ones((8, 1))}]
     with pytest.raises(ValueError, match="is shorter"):
-        write_tracks([tmp_path / name], windows, Tracks.unnamed(1), GEOMETRY, np.ones((1, 8, 1)))
+        write_tracks([tmp_path / name], windows, Tracks.unnamed(1), GEOMETRY, rows)
 
 
 @pytest.mark.parametrize("name", ["out.BigWig", "out.BW"])

@@ -1,6 +1,5 @@
 """An ASE calculator for any of our potentials."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,7 +22,7 @@ from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.devices import Device
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding, Origin, require_allowable
-from trainkeel.registry.ensembles import members, require_distinct
+from trainkeel.registry.ensembles import mean_and_spread, members_of
 
 #: ASE's names for the results that depend on the reference energies.
 ENERGIES = ("energy", "free_energy", "energies")
@@ -64,15 +63,7 @@ class Calculator(calculator.Calculator):
         device: Device | None = None,
     ) -> None:
         super().__init__()
-        sources: list[Any] = []
-        for given in model if isinstance(model, list | tuple) else [model]:
-            sources += (
-                members(os.fspath(given)) if isinstance(given, str | os.PathLike) else [given]
-            )
-        if not sources:
-            raise InputError("the list of models is empty. Give at least one.")
-        self.models = [open_potential(source, device) for source in sources]
-        require_distinct(sources)
+        self.models = [open_potential(source, device) for source in members_of(model)]
         self.model = self.models[0]
         self._members = [Member(each, exact, allow) for each in self.models]
 
@@ -99,13 +90,7 @@ class Calculator(calculator.Calculator):
         assert self.atoms is not None
         frame, stated = Frame.from_atoms(self.atoms, Origin(None, 0)), self._stated(self.atoms)
         each = [member.results(frame, stated, properties) for member in self._members]
-        if len(each) == 1:
-            self.results = each[0]
-            return
-        shared = (name for name in each[0] if all(name in results for results in each))
-        values = {name: np.array([results[name] for results in each]) for name in shared}
-        self.results = {name: array.mean(axis=0) for name, array in values.items()}
-        self.results |= {f"{name}_std": array.std(axis=0) for name, array in values.items()}
+        self.results = mean_and_spread(each)
 
 
 class Member:

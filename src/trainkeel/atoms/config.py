@@ -179,6 +179,8 @@ class SplitConfig(Section):
     """The number of the fold that is kept for the test, from 0."""
     by_file: bool = False
     """Each file, or DeePMD-kit system, is a group that stays on one side of the split."""
+    by_composition: bool = False
+    """Samples of one reduced formula, such as all polymorphs of TiO2, stay on one side too."""
     seed: NonNegativeInt | None = None
     """The seed of the split. By default it is 0, whatever `train.seed` is."""
 

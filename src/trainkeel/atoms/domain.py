@@ -7,6 +7,7 @@ from trainkeel.atoms import targets
 from trainkeel.atoms.checks.codes import CODES
 from trainkeel.atoms.demo import demo
 from trainkeel.atoms.evaluate.describing import describe
+from trainkeel.atoms.evaluate.new_data import READING_KEYS
 from trainkeel.atoms.evaluate.predicting import predict, write_predictions
 from trainkeel.atoms.evaluate.scoring import score
 from trainkeel.atoms.nn.config import PotentialConfig
@@ -51,6 +52,16 @@ class AtomsDomain(Domain[AtomsConfig, AtomicModel]):
             return spec.build(section)
         levels = [spec.build(section.at_fidelity(k)) for k in range(section.fidelities)]
         return MultiFidelity(section, cast(list[Potential], levels))
+
+    def fold_settings(self, fold: int, folds: int) -> Layer:
+        return {"data.split.folds": folds, "data.split.fold": fold}
+
+    def own_data(self, config: AtomsConfig) -> tuple[list[str], Layer]:
+        given = as_layer(config.model_dump(mode="json", exclude_unset=True))
+        settings = {key: value for key, value in given.items() if key.startswith(READING_KEYS)}
+        # A fold would flatter the model without the elements that it lacks.
+        allowed = [*config.check.allow, "element-untrained"]
+        return config.data.train, settings | {"check.allow": allowed}
 
     def settle_outputs(self, tree: Tree, resumed: Tree | None, start: StartLoader) -> None:
         kinds = catalog.lookup(tree["model"]["name"]).kinds

@@ -93,9 +93,11 @@ def _review_2(review: Tree) -> Tree:
 
 #: For each format, the steps from version 1 to 2, from 2 to 3, and so on.
 STEPS: dict[str, list[Callable[[Tree], Tree]]] = {
+    "audit": [],
     "bundle": [_bundle_2],
     "checkpoint": [_checkpoint_2],
     "findings": [_findings_2],
+    "folds": [],
     "given": [],
     "guard": [_guard_2],
     "incident": [_incident_2],

@@ -12,7 +12,9 @@ import typer
 from trainkeel import registry
 from trainkeel.base import group_errors
 from trainkeel.base.errors import InputError
+from trainkeel.base.paths import expanded, split_head
 from trainkeel.base.redaction import redacted
+from trainkeel.base.remote import is_url
 from trainkeel.base.words import OLD, UNITS
 
 REFUSED, GAVE_UP, STOPPED = 2, 3, 75
@@ -23,6 +25,10 @@ Model = Annotated[
     typer.Argument(
         metavar="MODEL", help="A run folder, a model file, or an upstream program's weights."
     ),
+]
+Models = Annotated[
+    str,
+    typer.Argument(metavar="MODEL", help="A model, several with commas, or a folder of runs."),
 ]
 ModelName = Annotated[
     str | None,
@@ -116,6 +122,17 @@ def settings_from(pairs: list[str] | None, **flags: object) -> dict[str, object]
         name: value for name, value in flags.items() if value is not None and value is not False
     }
     return settings | {_KEYS[name]: value for name, value in given.items()}
+
+
+def models_from(text: str) -> list[str]:
+    """Split a list of models at its commas, unless they are part of one name."""
+    names = text.split(",")
+    is_one_url = is_url(text) and not all(map(is_url, names))
+    if is_one_url or os.path.exists(expanded(split_head(text)[0])):  # noqa: PTH110 (it never raises)
+        return [text]
+    if not all(names):
+        raise InputError(f"the models are {text!r:.200}. Separate them with commas and no spaces.")
+    return names
 
 
 def shifts_from(text: str | None) -> list[int] | None:

@@ -12,10 +12,7 @@ _MOST_FLAWS = 20
 
 
 def probe(
-    model: Annotated[
-        str,
-        typer.Argument(metavar="MODEL", help="A potential, or several separated by commas."),
-    ],
+    model: options.Models,
     data: Annotated[
         list[str],
         typer.Option(
@@ -50,7 +47,7 @@ def probe(
         from trainkeel.commands.probing import probe
 
     results = probe(
-        [model] if Path(model).exists() else model.split(","),
+        options.models_from(model),
         [*data, *(more or ())],
         crystal=crystal,
         temperatures=_numbers(temperatures),

@@ -64,7 +64,7 @@ def test(
 
 
 def predict(
-    model: options.Model,
+    model: options.Models,
     source: Annotated[
         str, typer.Argument(metavar="INPUT", help="Structures, or a genome data set or FASTA.")
     ],
@@ -87,7 +87,7 @@ def predict(
     pairs: options.Set = None,
     allow: options.Allow = None,
 ) -> None:
-    """Write a model's predictions."""
+    """Write a model's predictions, or the mean and the spread of several models'."""
     with options.importing():
         from trainkeel.commands.scoring import write_predictions
         from trainkeel.registry.domain import Request
@@ -98,7 +98,7 @@ def predict(
     request = Request(
         settings, split, head, rc, options.shifts_from(shifts), params, bed, overwrite=overwrite
     )
-    options.say(f"Wrote {write_predictions(model, source, out, request)}.")
+    options.say(f"Wrote {write_predictions(options.models_from(model), source, out, request)}.")
 
 
 def _by_part(scores: dict[str, Any]) -> dict[str, Any]:

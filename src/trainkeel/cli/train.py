@@ -3,7 +3,7 @@
 import os
 import shlex
 import signal
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -37,6 +37,10 @@ def train(
     seeds: Annotated[
         str | None, typer.Option(metavar="N,N", help="An ensemble: one run in RUN/seed-N for each.")
     ] = None,
+    folds: Annotated[
+        int | None,
+        typer.Option(metavar="K", min=2, help="Cross-validate: one run in RUN/fold-N for each."),
+    ] = None,
     init: Annotated[str | None, typer.Option(metavar="MODEL", help="Fine-tune this model.")] = None,
     replay: Annotated[
         list[str] | None,
@@ -61,6 +65,8 @@ def train(
 ) -> None:
     """Check the data and train. The same command again resumes."""
     ensemble = None if seeds is None else _seeds(seeds, seed)
+    if ensemble and folds:
+        raise InputError("--seeds and --folds are both given. Keep one.")
     switches = {
         "train.steps": steps,
         "train.epochs": epochs,
@@ -79,17 +85,24 @@ def train(
     settings |= {key: value for key, value in switches.items() if value is not None}
     with handled_by(exit_on_signal, stop_signals()):
         with options.importing():
-            from trainkeel.commands.ensembles import train_members
+            from trainkeel.commands.ensembles import Series, train_members
+            from trainkeel.commands.folds import cross_validate
             from trainkeel.commands.training import train
             from trainkeel.engine.process import keep_freed_memory
 
         keep_freed_memory()
-        if ensemble:
+        summary = None
+        if folds:
+            series = Series.of(config, data, valid, settings, out)
+            outcomes, summary = cross_validate(series, folds)
+        elif ensemble:
             outcomes = list(train_members(config, ensemble, data, valid, settings, out))
         else:
             outcomes = [train(config, data=data, valid=valid, settings=settings, out=out)]
     for outcome in outcomes:
         report(outcome)
+    if summary:
+        _report_folds(summary, series.out)
 
 
 def _seeds(text: str, seed: int | None) -> list[int]:
@@ -126,3 +139,16 @@ def report(outcome: "Outcome") -> None:
         options.say(f"By group:\n{options.group_lines(outcome.groups)}")
     if warning := group_errors.unfitted(outcome.groups):
         options.say(options.plain(warning))
+
+
+def _report_folds(summary: dict[str, Any], out: str) -> None:
+    from trainkeel.commands.folds import PREDICTIONS, SCORES
+
+    names = list(summary["mean"])
+    rows = [
+        [fold, own["frames"], *map(own.get, names)] for fold, own in enumerate(summary["folds"])
+    ]
+    rows += [[key, "", *summary[key].values()] for key in ("mean", "std")]
+    options.say("On the fold that each run never saw:")
+    options.say(options.aligned([["fold", "samples", *names], *rows]))
+    options.say(f"{out} has these in {SCORES}, and the rows behind them in {PREDICTIONS}.")

@@ -28,7 +28,7 @@ from trainkeel.base.errors import InputError
 from trainkeel.base.findings import require_allowable
 from trainkeel.base.paths import expanded
 from trainkeel.engine.outputs import writing_outputs
-from trainkeel.registry.ensembles import members, require_distinct
+from trainkeel.registry.ensembles import members_of
 from trainkeel.registry.paths import local
 
 COLUMNS = [*(f"{a}_devi_{b}" for b in "vf" for a in ("max", "min", "avg")), "devi_e"]
@@ -69,7 +69,7 @@ def write_deviation(
     sources = [local(source) for source in sources]
     with writing_outputs(overwrite) as outputs, ExitStack() as files:
         inputs.note(*filter(Path.is_file, map(expanded, sources)))
-        paths = [member for model in models for member in members(model)]
+        paths = members_of(list(models))
         committee = open_committee(paths, device, trust_pickle)
         table = files.enter_context(_stream(outputs.claim(out)))
         chosen = files.enter_context(_stream(outputs.claim(picked))) if picked else None
@@ -136,7 +136,6 @@ def open_committee(
             f"{paths[0]} is one model, and a deviation takes two or more. Name others, or train "
             "an ensemble with --seeds 1,2,3,4."
         )
-    require_distinct(paths)
     return committee
 
 

@@ -1,9 +1,9 @@
-"""Runs that differ only in their seed, each in a folder `seed-N` of the ensemble's."""
+"""Several runs from one command: `seed-N` for an ensemble, and `fold-N` for a cross-validation."""
 
 import json
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trainkeel.base.console import console_logging, log
@@ -13,11 +13,11 @@ from trainkeel.base.ranks import Ranks, joined
 from trainkeel.base.remote import shown
 from trainkeel.base.settings import Layer, assign
 from trainkeel.commands.arguments import Data, data_settings
-from trainkeel.commands.training import prepare_on_ranks, train_run
+from trainkeel.commands.training import Preparer, prepare_on_ranks, train_run
 from trainkeel.engine.run_writer import Outcome
 from trainkeel.registry.domain import PreparedData, Resumed, Tables
-from trainkeel.registry.ensembles import by_seed
-from trainkeel.registry.merge import assemble
+from trainkeel.registry.ensembles import FOLD, SEED, numbered
+from trainkeel.registry.merge import merge
 from trainkeel.registry.sections import Config
 
 
@@ -29,34 +29,67 @@ def train_members(
     settings: Layer,
     out: str | None,
 ) -> Iterator[Outcome]:
-    """Train a run for each seed in turn, under one time limit, until one is stopped."""
-    started, shared = time.monotonic(), _SharedPreparation()
-    with joined() as ranks, console_logging(ranks.is_main):
+    """Train a run for each seed."""
+    series = Series.of(config, data, valid, settings, out)
+    init = settings.get("train.init")
+    if len(seeds) > 1 and init and not numbered(str(init), SEED):
+        log.warning("All members start from %s, so they will disagree less than usual.", init)
+    return series.train(SEED, {seed: {"train.seed": seed} for seed in seeds}, _SharedPreparation())
+
+
+@dataclass(frozen=True)
+class Series:
+    """What the runs in one folder have in common."""
+
+    config: str | None
+    settings: Layer
+    tables: Tables
+    out: str
+
+    @classmethod
+    def of(
+        cls, config: str | None, data: Data, valid: Data, settings: Layer, out: str | None
+    ) -> "Series":
+        """Gather the arguments of `train`, and name the folder as it would."""
         names, tables = data_settings(data, valid)
-        each = [_member_settings({**settings, **names}, seed) for seed in seeds]
+        series = cls(config, settings | names, tables, out or "")
         if not out:
-            name = Path(shown(config)).stem if config else assemble(None, each[0]).model.name
-            out = f"runs/{name}"
-        if (expanded(out) / "config.yaml").exists():
-            raise InputError(f"{out} holds a single run. Give the ensemble another --out.")
-        init = settings.get("train.init")
-        if len(seeds) > 1 and init and each[0]["train.init"] == init:
-            log.warning("All members start from %s, so they will disagree less than usual.", init)
-        for number, (seed, own) in enumerate(zip(seeds, each, strict=True), start=1):
-            log.info("Seed %d, member %d of %d.", seed, number, len(seeds))
-            folder = f"{out.rstrip('/')}/seed-{seed}"
-            yield (outcome := train_run(config, own, tables, folder, started, shared))
-            if outcome.state == "stopped":
-                return
+            name = Path(shown(config)).stem if config else series.merged().model.name
+            series = replace(series, out=f"runs/{name}")
+        return series
 
+    def merged(self) -> Config:
+        """Assemble the common config. A folder of starting models has its first stand for all."""
+        init = str(self.settings.get("train.init") or "")
+        starts = [*numbered(init, SEED).values(), *numbered(init, FOLD).values()] if init else []
+        start = {"train.init": starts[0]} if starts else {}
+        return merge(self.config, self.settings | start).config
 
-def _member_settings(settings: Layer, seed: int) -> Layer:
-    """Give a member's settings. If it starts from an ensemble, it takes the member of its seed."""
-    if (init := settings.get("train.init")) and (starts := by_seed(str(init))):
-        if seed not in starts:
-            raise InputError(f"the ensemble {init} has no seed-{seed}. Give its own seeds.")
-        settings["train.init"] = starts[seed]
-    return settings | {"train.seed": seed}
+    def train(self, kind: str, own: Mapping[int, Layer], preparer: Preparer) -> Iterator[Outcome]:
+        """Train each run in turn with its `own` settings, under one time limit, until one stops."""
+        started, other = time.monotonic(), {SEED: FOLD, FOLD: SEED}[kind]
+        with joined() as ranks, console_logging(ranks.is_main):
+            if (expanded(self.out) / "config.yaml").exists():
+                raise InputError(f"{self.out} holds a single run. Give the {kind}s another --out.")
+            if numbered(self.out, other):
+                raise InputError(f"{self.out} holds {other}s. Give the {kind}s another --out.")
+            each = {n: self.settings | self._start(kind, n) | own[n] for n in own}
+            for count, (number, settings) in enumerate(each.items(), start=1):
+                log.info("%s %d, run %d of %d.", kind.title(), number, count, len(each))
+                folder = f"{self.out.rstrip('/')}/{kind}-{number}"
+                outcome = train_run(self.config, settings, self.tables, folder, started, preparer)
+                yield outcome
+                if outcome.state == "stopped":
+                    return
+
+    def _start(self, kind: str, number: int) -> Layer:
+        """If `train.init` is a folder of such runs too, each starts from that of its number."""
+        init = self.settings.get("train.init")
+        if not (init and (starts := numbered(str(init), kind))):
+            return {}
+        if number not in starts:
+            raise InputError(f"{init} has no {kind}-{number}. Give its own {kind}s.")
+        return {"train.init": starts[number]}
 
 
 class _SharedPreparation:

@@ -34,7 +34,7 @@ from trainkeel.engine.outputs import writing_outputs
 from trainkeel.engine.report_data import json_text
 from trainkeel.engine.run_folder import REPORT, RunFolder
 from trainkeel.registry.domain import Request
-from trainkeel.registry.ensembles import members, require_distinct
+from trainkeel.registry.ensembles import members_of
 from trainkeel.registry.model import Loaded
 from trainkeel.registry.models import ModelPath
 from trainkeel.registry.paths import local
@@ -76,8 +76,7 @@ def probe(
         raise InputError(f"the temperatures are {list(temperatures)}. Give them in K, as 300,1000.")
     if steps < _FEWEST_STEPS:
         raise InputError(f"the steps are {steps}, but a drift needs {_FEWEST_STEPS} or more.")
-    given = [model] if isinstance(model, str | os.PathLike) else model
-    paths = [path for each in given for path in members(os.fspath(each))]
+    paths = members_of(model)
     run = expanded(paths[0]) if len(paths) == 1 and out is None else None
     run = run if run and RunFolder(run).holds_a_run() else None
     folder = expanded(out) if out else (run or Path()) / PROBE.parent
@@ -114,7 +113,6 @@ def _open(
     request, is_trusted = Request(settings), settings.get("data.trust_pickle") is True
     request.allow("a potential", [], READING_KEYS)
     models = {shown(path): open_potential(path, "cpu", is_trusted) for path in paths}
-    require_distinct(paths)
     config, *_ = (reading_config(Loaded(model), request) for model in models.values())
     if not (sources := sources_of(data, "data")):
         raise InputError("there is no data. Give structures like those of the simulation.")

@@ -16,11 +16,15 @@ from trainkeel.base.settings import Tree
 from trainkeel.commands.arguments import Data, sources_of, with_flags
 from trainkeel.engine.outputs import writing_outputs
 from trainkeel.registry.catalog import domain_of
-from trainkeel.registry.domain import Request
+from trainkeel.registry.domain import Domain, Request
+from trainkeel.registry.ensembles import members_of
 from trainkeel.registry.layers import as_layer
 from trainkeel.registry.model import Loaded, Model
 from trainkeel.registry.models import ModelPath, open_model
 from trainkeel.registry.paths import local
+
+#: One model or several, each loaded or by its path.
+Models = ModelPath | nn.Module | Sequence[ModelPath | nn.Module]
 
 
 def test(
@@ -64,7 +68,7 @@ test.__test__ = False  # type: ignore[attr-defined]  # or pytest would collect i
 
 
 def predict(
-    model: ModelPath | nn.Module,
+    model: Models,
     data: Data,
     *,
     allow: str | Sequence[str] | None = None,
@@ -72,10 +76,14 @@ def predict(
 ) -> Tree:
     """Predict for each sample of `data`, which need have no labels.
 
+    Args:
+        model: A loaded model or any path that `load` takes, a list of these, or a folder of runs.
+
     Returns:
         Columns with a row for each sample. Beside `id`, a potential gives `energy` in eV, `forces`
         as (n_atoms, 3) arrays in eV/Å, and `stress` as (6,) arrays in eV/Å³. Any other model
-        gives `prediction`.
+        gives `prediction`. Several models give their mean, and their standard deviation as
+        `energy_std`, `prediction_std` and so on.
 
     Example:
         >>> from ase.build import bulk
@@ -84,8 +92,8 @@ def predict(
     """
     request = Request(with_flags(settings, {"check.allow": allow}))
     with console_logging(), _on_device(request):
-        loaded = _opened(model, request)
-        return domain_of(loaded.model.config.name).predict(loaded, _sources(data), request)
+        domain, members = _opened_together(model, request)
+        return domain.predict(members, _sources(data), request)
 
 
 def score(model: ModelPath | nn.Module, data: Data, request: Request) -> Tree:
@@ -96,12 +104,11 @@ def score(model: ModelPath | nn.Module, data: Data, request: Request) -> Tree:
         return domain_of(loaded.model.config.name).score(loaded, sources, request, table)
 
 
-def write_predictions(model: ModelPath, source: str, out: Path, request: Request) -> str:
+def write_predictions(model: Models, source: str, out: Path, request: Request) -> str:
     """Write the predictions for one input to `out`, and say in a few words what was written."""
     with writing_outputs(request.overwrite) as outputs, _on_device(request):
-        loaded = _opened(model, request)
-        domain = domain_of(loaded.model.config.name)
-        return domain.write_predictions(loaded, _local_input(source), out, request, outputs)
+        domain, members = _opened_together(model, request)
+        return domain.write_predictions(members, _local_input(source), out, request, outputs)
 
 
 def _on_device(request: Request) -> AbstractContextManager[None]:
@@ -115,6 +122,14 @@ def _opened(model: ModelPath | nn.Module, request: Request) -> Loaded[Model]:
     if not isinstance(model, Model):
         raise InputError(f"a {type(model).__name__} is none of our models. Call it yourself.")
     return Loaded(model)
+
+
+def _opened_together(models: Models, request: Request) -> tuple[Domain, list[Loaded[Model]]]:
+    members = [_opened(model, request) for model in members_of(models)]
+    names = [loaded.model.config.name for loaded in members]
+    if others := [name for name in names if domain_of(name) is not domain_of(names[0])]:
+        raise InputError(f"{names[0]} and {others[0]} read other kinds of data. Give one kind.")
+    return domain_of(names[0]), members
 
 
 def _sources(data: Data) -> list[str | Table]:

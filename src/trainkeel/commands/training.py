@@ -38,6 +38,8 @@ from trainkeel.registry.resuming import Earlier, given_text
 from trainkeel.registry.sections import Config
 from trainkeel.tracking.listener import OnRecord
 
+Preparer = Callable[[Ranks, Config, Tables, Resumed | None], PreparedData]
+
 
 def train(
     config: ConfigSource = None,
@@ -107,7 +109,7 @@ def train_run(
     tables: Tables,
     out: str | os.PathLike[str] | None,
     started: float,
-    preparer: Callable[[Ranks, Config, Tables, Resumed | None], PreparedData],
+    preparer: Preparer,
     on_record: OnRecord | None = None,
 ) -> Outcome:
     """Train one run. The members of an ensemble share the clock and the preparer."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from trainkeel.base.settings import Tree, lookup
+from trainkeel.base.settings import Layer, Tree, lookup
 from trainkeel.base.sniffing import file_kind
 from trainkeel.genome.codes import CODES
 from trainkeel.genome.config import GenomeConfig
@@ -34,6 +34,14 @@ class GenomeDomain(Domain[GenomeConfig, TrackModel]):
         first = data[0] if isinstance(data, list | tuple) and data else data
         is_tracks = isinstance(first, str) and file_kind(first, ["tracks"])
         return "tracks" if is_tracks or isinstance(first, Mapping) else None
+
+    def fold_settings(self, fold: int, folds: int) -> Layer:
+        """The data brings its own folds, of which the first so many are run."""
+        return {"data.fold": fold}
+
+    def own_data(self, config: GenomeConfig) -> tuple[list[str], Layer]:
+        settings: Layer = {"train.device": config.train.device, "check.allow": config.check.allow}
+        return [source.path for source in config.data.sources], settings
 
     def unread_keys(self, value: Callable[[str], object]) -> dict[str, str]:
         kind = str(value("loss.kind"))

@@ -11,7 +11,7 @@ from trainkeel.base.findings import Codes, Finding
 from trainkeel.base.settings import Layer, Tree
 from trainkeel.engine.outputs import Outputs
 from trainkeel.engine.task import Task
-from trainkeel.registry.model import Loaded, Model
+from trainkeel.registry.model import Committee, Loaded, Model
 from trainkeel.registry.sections import Config, ModelSection
 from trainkeel.registry.spec import Kind, ModelSpec
 
@@ -140,6 +140,14 @@ class Domain(ABC, Generic[C, M]):
         return self.prepare(config, tables, resumed)
 
     @abstractmethod
+    def fold_settings(self, fold: int, folds: int) -> Layer:
+        """Give the settings of the run that keeps this fold, of so many, for its test."""
+
+    @abstractmethod
+    def own_data(self, config: C) -> tuple[list[str], Layer]:
+        """Give the sources and the settings with which `score` reads a run's own data."""
+
+    @abstractmethod
     def task_from_bundle(self, model: M, bundle: Tree) -> Task:
         """Build a task whose training data is the batch in an incident's bundle."""
 
@@ -156,12 +164,12 @@ class Domain(ABC, Generic[C, M]):
         """Compute what `trainkeel test --json` prints, and write the rows of `table`."""
 
     @abstractmethod
-    def predict(self, loaded: Loaded[M], sources: Sequence[Any], request: Request) -> Tree:
+    def predict(self, members: Committee[M], sources: Sequence[Any], request: Request) -> Tree:
         """Predict for each sample, and return the results as columns."""
 
     @abstractmethod
     def write_predictions(
-        self, loaded: Loaded[M], source: str, out: Path, request: Request, outputs: Outputs
+        self, members: Committee[M], source: str, out: Path, request: Request, outputs: Outputs
     ) -> str:
         """Write the predictions to `out`, and say in a few words what was written."""
 

@@ -1,6 +1,6 @@
 """What every model has, whatever it predicts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -57,3 +57,7 @@ class Loaded(Generic[M]):
     from_run: bool = False
     #: Whether `--head` has been applied already, so that the model has only that head.
     is_one_head: bool = False
+
+
+#: Models that predict together. One alone has no spread.
+Committee = Sequence[Loaded[M]]

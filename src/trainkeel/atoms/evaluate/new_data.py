@@ -22,7 +22,7 @@ from trainkeel.engine import run_folder
 from trainkeel.registry.domain import Request
 from trainkeel.registry.layers import as_layer, spelt_out
 from trainkeel.registry.merge import merge
-from trainkeel.registry.model import Loaded
+from trainkeel.registry.model import Committee, Loaded
 from trainkeel.registry.sections import Config
 
 #: Paths, or data in memory.
@@ -67,6 +67,33 @@ def reading_config(
         keys=matching.in_learnt_order(config.data.keys, model.record),
         type_map=config.data.type_map or matching.type_names(model),
     )
+
+
+def common_config(members: Committee[AtomicModel], request: Request) -> AtomsConfig:
+    """Make the one config that reads files for several models, which must agree on how to."""
+    configs = [reading_config(loaded, request) for loaded in members]
+    first, *others = map(_conventions, configs)
+    for number, other in enumerate(others, start=2):
+        if differing := [key for key in first if first[key] != other[key]]:
+            key = differing[0]
+            raise InputError(
+                f"model 1 has the {key} {first[key]}, and model {number} has {other[key]}. Give "
+                "models that agree."
+            )
+    # Without a common order of the types, a system has to name its own.
+    has_one_order = all(config.data.type_map == configs[0].data.type_map for config in configs)
+    return configs[0] if has_one_order else configs[0].with_data(type_map=None)
+
+
+def _conventions(config: AtomsConfig) -> dict[str, object]:
+    model, keys = config.model, config.data.keys
+    return {
+        "targets": sorted(model.target_names) or "energy and forces",
+        "output": "probabilities" if model.is_classifier else "values",
+        "unit of length": config.data.units.length,
+        "inputs": [*keys.state, *filter(None, [keys.atom_state, keys.fidelity])] or "none",
+        "fidelities": keys.fidelity_names or "none by name",
+    }
 
 
 @lru_cache(maxsize=8)

@@ -1,6 +1,6 @@
-"""A model's predictions for structures, as columns or in a file."""
+"""The predictions of one model or several for structures, as columns or in a file."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
@@ -10,8 +10,8 @@ import numpy as np
 from trainkeel.atoms import checks, matching
 from trainkeel.atoms.calculator import Results, ase_results
 from trainkeel.atoms.checks.codes import CODES, finding
-from trainkeel.atoms.evaluate.new_data import READING_KEYS, Sources, reading_config, select_part
-from trainkeel.atoms.evaluate.writers import Prediction, writer_for
+from trainkeel.atoms.evaluate.new_data import READING_KEYS, Sources, common_config, select_part
+from trainkeel.atoms.evaluate.writers import Layout, Prediction, writer_for
 from trainkeel.atoms.neighbours import NeighbourCache, find_pairs
 from trainkeel.atoms.neighbours.limit import crowded
 from trainkeel.atoms.nn.model import AtomicModel
@@ -26,23 +26,28 @@ from trainkeel.base.settings import Tree
 from trainkeel.base.words import counted
 from trainkeel.engine.outputs import Outputs
 from trainkeel.registry.domain import Request
-from trainkeel.registry.model import Loaded
+from trainkeel.registry.ensembles import STD, mean_and_spread
+from trainkeel.registry.model import Committee
 
 #: Takes the errors of some samples, which then get no prediction.
 Reject = Callable[[list[Finding]], None]
 
 
-def predict(loaded: Loaded[AtomicModel], sources: Sources, request: Request) -> Tree:
+def predict(members: Committee[AtomicModel], sources: Sources, request: Request) -> Tree:
     """Predict for each structure, and return the results as columns. None is ever skipped."""
-    predictions = _predictions(loaded, sources, request, lambda errors: refuse(errors, CODES))
+    predictions = _predictions(members, sources, request, lambda errors: refuse(errors, CODES))
     rows = [prediction.results | {"id": prediction.id} for prediction in predictions]
-    names = ["prediction"] if loaded.model.config.target_names else ["energy", "forces", "stress"]
+    is_property = bool(members[0].model.config.target_names)
+    names = ["prediction"] if is_property else ["energy", "forces", "stress"]
+    arrays = [names[0], names[0] + STD]
+    if len(members) > 1:
+        names += [name + STD for name in names]
     columns = {name: [row.get(name) for row in rows] for name in ["id", *names]}
-    return columns | {names[0]: np.array(columns[names[0]], dtype=float)}
+    return columns | {name: np.array(columns[name], float) for name in arrays if name in columns}
 
 
 def write_predictions(
-    loaded: Loaded[AtomicModel], source: str, out: Path, request: Request, outputs: Outputs
+    members: Committee[AtomicModel], source: str, out: Path, request: Request, outputs: Outputs
 ) -> str:
     """Stream the predictions to `out`, and say in a few words what was written.
 
@@ -50,11 +55,14 @@ def write_predictions(
     """
     write, file = writer_for(out), outputs.claim(out)
     errors: list[Finding] = []
-    predictions, counter = _predictions(loaded, [source], request, errors.extend), count()
-    write(file, (p for p, _ in zip(predictions, counter, strict=False)), loaded.model.config)
+    predictions, counter = _predictions(members, [source], request, errors.extend), count()
+    layout = Layout(members[0].model.config.target_names, has_spread=len(members) > 1)
+    write(file, (p for p, _ in zip(predictions, counter, strict=False)), layout)
     if not (written := next(counter)):
         refuse(errors, CODES)
     summary = f"{written:,} frames to {out}"
+    if len(members) > 1:
+        summary += f", with the mean and the spread of {len(members)} models"
     if errors:
         lines = [f"wrote {summary}, and left out the rest for {counted(len(errors), 'error')}."]
         lines += [render(errors, most=None), advice(errors, CODES)]
@@ -63,33 +71,32 @@ def write_predictions(
 
 
 def _predictions(
-    loaded: Loaded[AtomicModel], sources: Sources, request: Request, reject: Reject
+    members: Committee[AtomicModel], sources: Sources, request: Request, reject: Reject
 ) -> Iterator[Prediction]:
-    request.allow(loaded.model.config.name, ["split"], READING_KEYS)
-    model, config = loaded.model, reading_config(loaded, request)
+    models = [loaded.model for loaded in members]
+    request.allow(models[0].config.name, ["split"], READING_KEYS)
+    config = common_config(members, request)
     if config.data.units.length != "Angstrom":
         _check_lengths(sources, config)
     samples: Iterable[Sample] = _read(sources, config, reject)
     if request.split:
-        whole = list(samples)
-        part = select_part(Structures(s.frame for s in whole), loaded, config, request.split)
-        samples = [whole[i] for i in part]
+        samples = _of_part(list(samples), members, config, request.split)
+    predictors = [_Predictor(model, config, models[0].config.target_names) for model in models]
     undetermined: list[Finding] = []
-    fast = model.for_prediction() if config.train.fast_path else None
-    for batch in _batches(samples, model.batch_atoms):
-        errors, partial = _unpredictable(model, Structures(s.frame for s in batch), config)
+    for batch in _batches(samples, min(model.batch_atoms for model in models)):
+        errors, partial = _unpredictable(models, Structures(s.frame for s in batch), config)
         reject(errors)
         undetermined += partial
         left_out, no_energy = ({Origin(f.file, f.index) for f in fs} for fs in (errors, partial))
         usable = [sample for sample in batch if sample.frame.origin not in left_out]
-        with model.using(fast, model.shortcuts and config.train.fast_path):
-            predicted = model.predict([sample.frame for sample in usable]) if usable else []
-        for sample, outputs in zip(usable, predicted, strict=True):
-            frame = sample.frame
-            if all(np.isfinite(values).all() for values in outputs.values()):
-                yield Prediction(sample, _results(frame, outputs, frame.origin not in no_energy))
+        by_model = [predictor([sample.frame for sample in usable]) for predictor in predictors]
+        for sample, *by_member in zip(usable, *by_model, strict=True):
+            frame, has_energy = sample.frame, sample.frame.origin not in no_energy
+            if all(np.isfinite(array).all() for own in by_member for array in own.values()):
+                each = [_results(frame, outputs, has_energy) for outputs in by_member]
+                yield Prediction(sample, mean_and_spread(each))
             else:
-                reject([_not_finite(model, frame)])
+                reject([_not_finite(models[0], frame)])
     if undetermined:
         log.warning(
             "%s\nThese frames get forces but no energy. For differences between frames of one "
@@ -97,6 +104,33 @@ def _predictions(
             render(undetermined),
             matching.UNDETERMINED,
         )
+
+
+class _Predictor:
+    """Runs one model on batches, and gives its targets in the order of `targets`."""
+
+    def __init__(self, model: AtomicModel, config: AtomsConfig, targets: Sequence[str]) -> None:
+        self._model, self._is_fast = model, config.train.fast_path
+        self._fast = model.for_prediction() if self._is_fast else None
+        self._columns = [model.config.target_names.index(name) for name in targets]
+
+    def __call__(self, frames: Sequence[Frame]) -> list[dict[str, np.ndarray]]:
+        model = self._model
+        with model.using(self._fast, model.shortcuts and self._is_fast):
+            predicted = model.predict(frames) if frames else []
+        if not self._columns:
+            return predicted
+        return [{"prediction": outputs["prediction"][self._columns]} for outputs in predicted]
+
+
+def _of_part(
+    samples: list[Sample], members: Committee[AtomicModel], config: AtomsConfig, name: str
+) -> list[Sample]:
+    frames = Structures(sample.frame for sample in samples)
+    part, *others = (select_part(frames, loaded, config, name) for loaded in members)
+    if not all(np.array_equal(part, other) for other in others):
+        raise InputError(f"the models differ in their part {name!r:.40}. Leave out --split.")
+    return [samples[i] for i in part]
 
 
 def _check_lengths(sources: Sources, config: AtomsConfig) -> None:
@@ -140,12 +174,14 @@ def _batches(samples: Iterable[Sample], max_atoms: int) -> Iterator[list[Sample]
 
 
 def _unpredictable(
-    model: AtomicModel, frames: Structures, config: AtomsConfig
+    models: Sequence[AtomicModel], frames: Structures, config: AtomsConfig
 ) -> tuple[list[Finding], list[Finding]]:
     """Report the frames that can have no prediction, and those that can have only forces."""
-    too_dense = crowded(frames, config.model.reach)
+    too_dense = crowded(frames, max(model.config.reach for model in models))
     errors = [finding("frame-too-large", f"it {text}", frames.origin(i)) for i, text in too_dense]
-    unlearnt, partial = matching.unlearnt(model, frames, config.check.allow)
+    found = [matching.unlearnt(model, frames, config.check.allow) for model in models]
+    # Members that were trained on the same data would each report the same.
+    unlearnt, partial = (list(dict.fromkeys(chain(*each))) for each in zip(*found, strict=True))
     return errors + unlearnt, partial
 
 

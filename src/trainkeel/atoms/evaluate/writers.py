@@ -11,12 +11,12 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from trainkeel.atoms.calculator import ENERGIES, Results
-from trainkeel.atoms.nn.config import ModelConfig
 from trainkeel.atoms.readers import Sample
 from trainkeel.atoms.readers.rows.stated_units import unit_quantity
 from trainkeel.atoms.readers.texts.xyz_comment import for_ase_writer, parse_value
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import write_table
+from trainkeel.registry.ensembles import STD
 
 _STRESS = [f"stress_{axes}" for axes in ("xx", "yy", "zz", "yz", "xz", "xy")]
 #: In an XYZ file's comment, these are the structure's own.
@@ -36,7 +36,15 @@ class Prediction(NamedTuple):
         return str(frame.origin.index) if frame.id is None else frame.id
 
 
-Writer = Callable[[Path, Iterable[Prediction], ModelConfig], None]
+class Layout(NamedTuple):
+    """What the predictions hold."""
+
+    #: The names of a property model's targets. A potential has none.
+    targets: Sequence[str]
+    has_spread: bool = False
+
+
+Writer = Callable[[Path, Iterable[Prediction], Layout], None]
 
 
 def writer_for(out: Path) -> Writer:
@@ -70,24 +78,29 @@ def with_extras(
         yield [*row, *map(extras.get, names)]
 
 
-def _write_csv(path: Path, predictions: Iterable[Prediction], config: ModelConfig) -> None:
-    targets = config.target_names
+def _write_csv(path: Path, predictions: Iterable[Prediction], layout: Layout) -> None:
+    targets, suffixes = layout.targets, ["", STD] if layout.has_spread else [""]
     names = [f"prediction_{name}" for name in targets] if len(targets) > 1 else ["prediction"]
-    header = ["id", "formula", *(names if targets else ["energy", "max_force", *_STRESS])]
-    write_table(path, with_extras(header, ((_row(p), p.sample.extras) for p in predictions)))
+    names = names if targets else ["energy", "max_force", *_STRESS]
+    header = ["id", "formula", *(name + suffix for suffix in suffixes for name in names)]
+    rows = ((_row(prediction, suffixes), prediction.sample.extras) for prediction in predictions)
+    write_table(path, with_extras(header, rows))
 
 
-def _row(prediction: Prediction) -> list[object]:
+def _row(prediction: Prediction, suffixes: Sequence[str]) -> list[object]:
     (_, atoms, extras), results = prediction
-    if "prediction" in results:
-        values = np.atleast_1d(results["prediction"]).tolist()
-    else:
-        largest = np.linalg.norm(results["forces"], axis=1).max()
-        values = [results.get("energy"), largest, *results.get("stress", [None] * 6)]
-    return [prediction.id, extras.get("formula") or atoms.get_chemical_formula(), *values]
+    row: list[object] = [prediction.id, extras.get("formula") or atoms.get_chemical_formula()]
+    for suffix in suffixes:
+        if "prediction" in results:
+            row += np.atleast_1d(results["prediction" + suffix]).tolist()
+        else:
+            largest = np.linalg.norm(results["forces" + suffix], axis=1).max()
+            stress = results.get("stress" + suffix, [None] * 6)
+            row += [results.get("energy" + suffix), largest, *stress]
+    return row
 
 
-def _write_frames(form: str, path: Path, predictions: Iterable[Prediction], _: ModelConfig) -> None:
+def _write_frames(form: str, path: Path, predictions: Iterable[Prediction], _: Layout) -> None:
     frames = (_labelled(prediction, form) for prediction in predictions)
     ase.io.write(path, frames, format=form)  # type: ignore[arg-type]
 
@@ -105,15 +118,19 @@ def _labelled(prediction: Prediction, form: str) -> Atoms:
     if form == "extxyz":
         atoms.info = dict(_for_comment(atoms.info))
     if "prediction" in results:
+        atoms.info.pop("prediction" + STD, None)  # that of an earlier prediction
         atoms.info |= results
         return atoms
     # Old labels under the same names would be written in place of ours, and their units with them.
     units = [key for key in atoms.info if unit_quantity(key)]
-    for name in (*results, *ENERGIES, "stress", "virial", *units):
+    labels = [*ENERGIES, "forces", "stress"]
+    for name in (*labels, *(label + STD for label in labels), "virial", *units):
         atoms.info.pop(name, None)
         atoms.arrays.pop(name, None)
-    results.pop("free_energy", None)
-    atoms.calc = SinglePointCalculator(atoms, **results)
+    own = {name: results[name] for name in labels if name in results and name != "free_energy"}
+    atoms.calc = SinglePointCalculator(atoms, **own)
+    atoms.info |= {key: results[key] for key in ("energy" + STD, "stress" + STD) if key in results}
+    atoms.arrays |= {key: results[key] for key in ["forces" + STD] if key in results}
     return atoms
 
 

@@ -9,7 +9,7 @@ from scipy.sparse.csgraph import connected_components
 from trainkeel.atoms.config import SplitConfig
 from trainkeel.atoms.splits.stretches import stretches
 from trainkeel.atoms.structures import Structures
-from trainkeel.atoms.structures.groups import factorize, formula_numbers
+from trainkeel.atoms.structures.groups import factorize, formula_numbers, reduced_formulas
 from trainkeel.base.record import fingerprints_of
 
 #: A file or kind with fewer units than this cannot spare one for validation.
@@ -18,7 +18,7 @@ MIN_UNITS = 3
 
 @dataclass(frozen=True)
 class Units:
-    """What a split may not cut: copies, a stretch of a trajectory, or a declared group.
+    """What a split may not cut: copies, a stretch of a trajectory, a group or a composition.
 
     A stratum is a file's units of one kind and formula.
     """
@@ -52,6 +52,10 @@ def find_units(data: Structures, config: SplitConfig) -> Units:
 
     first_of_group = named[np.unique(group, return_index=True)[1]]
     links = [(frames, originals), (named, first_of_group[group])]
+    if config.by_composition:
+        formulas = fingerprints_of(reduced_formulas(data))
+        _, first_of_formula, formula = np.unique(formulas, return_index=True, return_inverse=True)
+        links.append((frames, first_of_formula[formula]))
     links += [(run[1:], run[:-1]) for run in stretches(data, free, keys)]
     ends = tuple(np.concatenate(side) for side in zip(*links, strict=True))
     graph = coo_array((np.ones(len(ends[0])), ends), shape=(len(data), len(data)))
@@ -59,6 +63,8 @@ def find_units(data: Structures, config: SplitConfig) -> Units:
 
     if not config.by_file:  # a group keeps its part when it gains a frame
         keys[named] = fingerprints_of(str(names[i]) for i in named)
+    if config.by_composition:
+        keys, is_named = formulas, np.ones(len(data), dtype=bool)
     draws = _splitmix64(keys, config.seed or 0)
     # Each unit is represented by its frame of the lowest draw.
     order = np.lexsort((prints.values, draws, of_frame))

@@ -1,10 +1,11 @@
 """The groups of a data set. A split draws from each, and errors are reported for each."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
 from trainkeel.atoms.structures.dataset import Structures
+from trainkeel.atoms.structures.frame import as_formula
 
 #: With more formulas, or fewer frames for each, a set is a collection of materials, and a formula
 #: is no group.
@@ -23,6 +24,13 @@ def formula_numbers(data: Structures) -> np.ndarray:
     sums = sum(counts * w for counts, w in zip(data.composition().T, weights, strict=True))
     formulas, which = np.unique(np.round(sums, 8), return_inverse=True)
     return which if len(formulas) <= _MAX_FORMULAS else np.zeros_like(which)
+
+
+def reduced_formulas(data: Structures) -> Iterator[str]:
+    """Yield each frame's formula with the smallest whole numbers, such as `O2Ti` for Ti4O8."""
+    counts = data.composition().astype(int)
+    for row in counts // np.gcd.reduce(counts, axis=1, keepdims=True):
+        yield as_formula({str(data.elements[k]): int(row[k]) for k in np.flatnonzero(row)})
 
 
 def named_groups(data: Structures) -> dict[str, np.ndarray]:

@@ -1,6 +1,6 @@
 """What `test` and `predict` share: choosing a head, opening its data, and running it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
@@ -31,7 +31,7 @@ from trainkeel.genome.readers import read_tracks
 from trainkeel.genome.strands import ensemble
 from trainkeel.genome.task import stacked
 from trainkeel.genome.tracks import Tracks
-from trainkeel.genome.windows import Dataset, Window, Windows
+from trainkeel.genome.windows import Dataset, Geometry, Window, Windows
 from trainkeel.registry.domain import Request
 from trainkeel.registry.merge import assemble
 from trainkeel.registry.model import Loaded
@@ -56,6 +56,10 @@ class Head(NamedTuple):
     request: Request
     #: The output for each of `tracks`, or None if they are all the outputs in order.
     columns: list[int] | None = None
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.model.geometry(self.number)
 
     def run(self, windows: Windows) -> Iterator[tuple[list[Window], Tensor]]:
         """Yield each batch of windows with its predictions, which are (batch, bins, tracks)."""
@@ -159,6 +163,17 @@ def open_split(
     head = Head(model, match.head, tracks, learnt.strand_pair, request, chosen)
     names, is_training = _split_names(source, dataset, request.split, model.record)
     return Split(head, dataset, names, dataset.split(names), columns, is_training)
+
+
+def require_alike(chosen: Sequence[Head]) -> None:
+    """Refuse to average heads whose outputs do not stand for the same."""
+    first = chosen[0]
+    for number, other in enumerate(chosen[1:], start=2):
+        pair = f"models 1 and {number}"
+        if other.geometry != first.geometry:
+            raise InputError(f"{pair} differ in their windows or bins. Give models that agree.")
+        if other.tracks.identifiers != first.tracks.identifiers:
+            raise InputError(f"{pair} differ in their tracks. Give models that agree.")
 
 
 def report_findings(findings: list[Finding], config: GenomeConfig) -> None:

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import IO, Any
@@ -22,6 +23,7 @@ from trainkeel.genome.windows import Geometry, Interval, Windows
 
 VERSION = 1
 _HDF5, _BIGWIG = (".h5", ".hdf5"), (".bw", ".bigwig")
+_DATASETS = {"prediction": "preds", "prediction_std": "preds_std"}
 _SIGNATURE = (0x888FFC26).to_bytes(4, sys.byteorder)
 
 
@@ -30,22 +32,21 @@ def write_tracks(
     windows: Windows,
     tracks: Tracks,
     geometry: Geometry,
-    predictions: Iterable[np.ndarray],
+    predictions: Iterable[Mapping[str, np.ndarray]],
 ) -> None:
     """Write predictions in the format that the files' suffix names.
 
     Args:
         files: One path for each of `output_files`.
-        predictions: A (bins, tracks) array for each window, in order. Only one is held at a time.
+        predictions: For each window in order, its `prediction` and any spread, as (bins, tracks).
+            Only one is held at a time. A bigWig has no room for the spread.
     """
     # With too few predictions, the rest would read as zeros.
-    rows = (
-        np.asarray(row, np.float32) for _, row in zip(windows.entries, predictions, strict=True)
-    )
+    rows = (row for _, row in zip(windows.entries, predictions, strict=True))
     if files[0].suffix.lower() in _HDF5:
         _write_hdf5(files[0], windows, tracks, geometry, rows)
     else:
-        _write_bigwigs(files, windows, geometry, rows)
+        _write_bigwigs(files, windows, geometry, (row["prediction"].astype("f4") for row in rows))
 
 
 def output_files(path: Path, tracks: Tracks) -> list[Path]:
@@ -87,7 +88,11 @@ class _DeferredErrorFile(io.FileIO):
 
 
 def _write_hdf5(
-    path: Path, windows: Windows, tracks: Tracks, geometry: Geometry, rows: Iterable[np.ndarray]
+    path: Path,
+    windows: Windows,
+    tracks: Tracks,
+    geometry: Geometry,
+    rows: Iterable[Mapping[str, np.ndarray]],
 ) -> None:
     """Write HDF5, with Baskerville's names for `preds`, `chrom`, `start` and `end`."""
     text = h5py.string_dtype()
@@ -104,9 +109,11 @@ def _write_hdf5(
         _write_columns(file, "bed", windows.bed_columns())
         if "bed/name" in file:
             file["name"] = file["bed/name"]
-        values = file.create_dataset("preds", (len(windows), geometry.bins, len(tracks)), "f4")
+        shape = len(windows), geometry.bins, len(tracks)
+        dataset = cache(lambda name: file.create_dataset(_DATASETS[name], shape, "f4"))
         for window, row in enumerate(rows):
-            values[window] = row
+            for name, values in row.items():
+                dataset(name)[window] = values
             raw.check()
     raw.check()
 
