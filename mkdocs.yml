@@ -26,6 +26,7 @@ nav:
       - runs.md
       - fine-tuning.md
       - guard.md
+      - audit.md
       - cluster.md
       - deployment.md
       - troubleshooting.md

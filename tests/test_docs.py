@@ -206,6 +206,7 @@ def test_the_potential_tutorial_and_deployment(capsys):
     small = f"--model deeppot {shlex.join(flags(SMALL_DEEPPOT))}"
     follow("tutorial-potential.md", {"--model deeppot": small})
     assert "force-outlier\n  train.extxyz[7]" in capsys.readouterr().out
+    assert {s["index"] for s in trainkeel.audit("runs/alloy")["suspects"]} == {7, 20, 41, 66}
 
     shorter = {"1,2,3,4": "1,2", "--steps 300": "--steps 60", "run(200)": "run(30)"}
     shorter["0.05,0.5"] = "0,100"  # members that are trained so briefly disagree on every frame

@@ -129,3 +129,10 @@ def shape(run):
 def test_no_format_changes_shape_without_a_new_fixture(tmp_path):
     write_run(tmp_path)
     assert not shape(tmp_path / "run") ^ shape(STORED[-1] / "run")
+
+
+def test_it_can_be_audited_from_its_model(run, monkeypatch):
+    monkeypatch.chdir("stopped")
+    [incident] = (i for _, i in read_incidents(run) if i.action == "quarantine")
+    results = trainkeel.audit(run)
+    assert (results["total"], results["suspects"][0]["index"]) == (20, incident.samples[0].index)

@@ -8,6 +8,7 @@ from trainkeel.base.version import __version__ as __version__
 if TYPE_CHECKING:
     from trainkeel.base.errors import GaveUp as GaveUp
     from trainkeel.base.errors import InputError as InputError
+    from trainkeel.commands.auditing import audit as audit
     from trainkeel.commands.checking import check as check
     from trainkeel.commands.probing import probe as probe
     from trainkeel.commands.scoring import predict as predict
@@ -27,6 +28,7 @@ _PATHS = {
     "Task": "trainkeel.engine.task:Task",
     "Trainer": "trainkeel.engine.trainer:Trainer",
     "atoms": "trainkeel.atoms:",
+    "audit": "trainkeel.commands.auditing:audit",
     "check": "trainkeel.commands.checking:check",
     "load": "trainkeel.registry.models:load",
     "optim": "trainkeel.optim:",

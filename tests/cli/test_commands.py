@@ -143,6 +143,7 @@ def test_the_demo_meets_its_own_accidents(run):
     incidents = json.loads(run("explain", "runs/demo", "--json")[1])["incidents"]
     assert {sample["index"] for i in incidents for sample in i["samples"]} == {7, 21, 40}
     assert "rollback" in [incident["action"] for incident in incidents]
+    assert all(text in out for text in ("[90]", "Bohr against Å", "[120]", "in another order"))
 
 
 def test_test_reads_the_labels_that_the_run_was_trained_on(run):

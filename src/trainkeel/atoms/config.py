@@ -240,6 +240,8 @@ class DataConfig(Section):
     """Each system's odds with `by_system`, as `auto_prob` or `sys_probs`. By default, its size."""
     rare_repeats: PositiveInt = 1
     """Draw a [rare kind of structure](algorithms.md#rare-structures) up to N times as often."""
+    down_weight: bool = False
+    """Turn down the [labels that stay far out](audit.md#training-in-spite-of-them) in training."""
     valid_batch_size: BatchSize | None = None
     """The batch size for validation. By default it is `train.batch_size`."""
 

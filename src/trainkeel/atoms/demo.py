@@ -8,6 +8,7 @@ from ase import Atoms
 from ase.build import bulk
 from ase.calculators.emt import EMT
 from ase.calculators.singlepoint import SinglePointCalculator
+from ase.units import Bohr
 
 from trainkeel.base.settings import Layer
 from trainkeel.registry.domain import Demo
@@ -55,6 +56,8 @@ def demo(settings: Layer, scratch: Path, folder: Path) -> Demo:
         verdict = f"MAE {{mae:.4f}} eV/atom; predicting the mean gives {baseline:.4f} eV/atom"
         train[40].info["energy_per_atom"] = np.nan
         accidents.append("frame 40 has NaN as its label, which reading already finds")
+        train[90].info["energy_per_atom"] *= -1
+        accidents.append("frame 90 has its label's sign flipped, which only the audit can find")
     else:
         baseline = np.sqrt(np.mean([atoms.get_forces() ** 2 for atoms in test]))
         verdict = f"force RMSE {{force_rmse:.3f}} eV/Å; predicting zero gives {baseline:.3f} eV/Å"
@@ -62,6 +65,10 @@ def demo(settings: Layer, scratch: Path, folder: Path) -> Demo:
         train[40].calc.results["forces"] *= 1000
         accidents.insert(0, "frame 7 has a NaN among its forces")
         accidents.append("frame 40 has forces 1,000 times too large")
+        train[90].calc.results["forces"] *= Bohr
+        train[120].calc.results["forces"] = train[120].get_forces()[::-1]
+        accidents.append("frame 90 has its forces in eV/Bohr, which only the audit can find")
+        accidents.append("frame 120 has its forces in reverse order, likewise")
 
     files = {}
     for name, frames in {"train": train, "valid": valid, "test": test}.items():

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import cast
 
 from trainkeel.atoms import targets
+from trainkeel.atoms.audit.runs import audit
 from trainkeel.atoms.checks.codes import CODES
 from trainkeel.atoms.demo import demo
 from trainkeel.atoms.evaluate.describing import describe
@@ -45,6 +46,7 @@ class AtomsDomain(Domain[AtomsConfig, AtomicModel]):
     score = staticmethod(score)
     predict = staticmethod(predict)
     write_predictions = staticmethod(write_predictions)
+    audit = staticmethod(audit)
     describe = staticmethod(describe)
 
     def build(self, spec: ModelSpec, section: ModelSection) -> Model:

@@ -15,7 +15,12 @@ FINE_TUNING_LR = 5e-4
 #: In steps. Under `plateau` the length is only a limit, which no rate should depend on.
 PLATEAU_WARMUP = 100
 
-_COMMON = {"train.ema": 0.99, "schedule.name": "cosine", "schedule.warmup_ratio": 0.05}
+_COMMON = {
+    "train.ema": 0.99,
+    "schedule.name": "cosine",
+    "schedule.warmup_ratio": 0.05,
+    "data.down_weight": True,
+}
 _ROBUST = {"train.epochs": 100, "optimizer.clip_global_norm": 10, "loss.kind": "huber"}
 _PROPERTY = _ROBUST | {"train.batch_size": 32, "loss.huber_delta": 0.1}
 _POTENTIAL = _ROBUST | {
@@ -23,6 +28,8 @@ _POTENTIAL = _ROBUST | {
     "loss.huber_delta": 0.02,
     "loss.intensive": True,
     "data.rare_repeats": 5,
+    # A quicker rise closes M3GNet's gates for good in a dense liquid such as water.
+    "schedule.min_warmup_steps": 25,
 }
 _WEIGHTS = {"energy": (1.0, 1.0), "forces": (1.0, 1.0), "stress": (0.01, 0.01)}
 

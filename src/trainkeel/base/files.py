@@ -81,12 +81,16 @@ def sync_folder(folder: Path) -> None:
         sync_file(folder)
 
 
-def write_table(path: Path, rows: Iterable[Iterable[object]]) -> None:
-    """Write rows with commas if the name ends in `.csv`, and else with tabs."""
+def write_table(path: Path, rows: Iterable[Iterable[object]], escapes: bool = True) -> None:
+    """Write rows with commas if the name ends in `.csv`, and else with tabs.
+
+    Without `escapes`, text stays exactly as it is, for a table that we are to read again.
+    """
     with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
         separator = "," if path.suffix.lower() == ".csv" else "\t"
         csv.writer(file, delimiter=separator, lineterminator="\n").writerows(
-            [as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
+            [as_text(cell) if escapes and isinstance(cell, str) else cell for cell in row]
+            for row in rows
         )
 
 

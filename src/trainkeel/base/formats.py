@@ -6,6 +6,7 @@ The versions, and the steps between them, are in `migrations`.
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from trainkeel.base.settings import Tree
 
 #: The files of a run that only its report reads.
 FINDINGS, REVIEW, VERSIONS = "findings.json", "review.json", "versions.json"
+#: The results of the audit, from the end of the run or from `trainkeel audit`.
+AUDIT = "audit.json"
 #: The results of `trainkeel probe`, which the report shows if they are in the run's folder.
 PROBE = Path("probe", "probe.json")
 #: The stamp of `config.yaml` is a comment, so that the file is also an ordinary config.
@@ -66,6 +69,14 @@ def read_json(kind: str, path: Path) -> Tree:
     if not isinstance(content, dict):
         raise ValueError(f"it holds {content!r:.40}")
     return _unstamp(kind, content, path)
+
+
+def read_audit(run: Path, step: int) -> Tree:
+    """Read a run's audit, or give nothing if it has none of this step, or a damaged one."""
+    with suppress(OSError, ValueError):
+        if (audit := read_json("audit", run / AUDIT)).get("step") == step:
+            return audit
+    return {}
 
 
 def read_given(path: Path) -> Tree:

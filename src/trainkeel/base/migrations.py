@@ -70,6 +70,7 @@ def _guard_2(guard: Tree) -> Tree:
             "highest_rate": recovery["highest_used"],
         },
         "heads": {},
+        "samples": {},
         "log": log | {"incidents": list(map(_incident_2, log["incidents"]))},
         "snapshot": kept and kept | {"groups": [], "shared": [{}]},
         "exempt": snapshots["exempt"],

@@ -17,6 +17,7 @@ from trainkeel.base.eviction import release
 from trainkeel.base.paths import expanded
 from trainkeel.base.redaction import redacted
 from trainkeel.cli import (
+    audit,
     check,
     demo,
     deviation,
@@ -58,6 +59,7 @@ app.command()(scoring.predict)
 app.command()(explain.explain)
 app.command()(report.report)
 app.command()(info.info)
+app.command()(audit.audit)
 app.command()(probe.probe)
 app.command()(export.export)
 app.command()(deviation.deviation)

@@ -10,10 +10,12 @@ import typer
 from trainkeel.base import group_errors
 from trainkeel.base.errors import InputError
 from trainkeel.base.signals import handled_by, stop_signals
-from trainkeel.cli import options
+from trainkeel.cli import audit, options
 
 if TYPE_CHECKING:
     from trainkeel.engine.run_writer import Outcome
+
+_MOST_SUSPECTS = 8
 
 
 def train(
@@ -101,6 +103,8 @@ def train(
             outcomes = [train(config, data=data, valid=valid, settings=settings, out=out)]
     for outcome in outcomes:
         report(outcome)
+        if not folds:
+            _report_audit(outcome)
     if summary:
         _report_folds(summary, series.out)
 
@@ -141,6 +145,20 @@ def report(outcome: "Outcome") -> None:
         options.say(options.plain(warning))
 
 
+def _report_audit(outcome: "Outcome") -> None:
+    from trainkeel.base.formats import read_audit
+
+    command = f"`trainkeel audit {shlex.quote(str(outcome.out))}"
+    if not (results := read_audit(outcome.out, outcome.step)):
+        options.say(f"{command}` looks for wrong labels. It would have added too much to this run.")
+        return
+    options.say(f"Audit: {audit.described(results, _MOST_SUSPECTS, 'The report shows')}")
+    if any(suspect["trained"] is False for suspect in results["suspects"]):
+        options.say("Those that are held out make the validation errors look larger than they are.")
+    if results["suspects"]:
+        options.say(f"{command} --out FILE` writes the data without them.")
+
+
 def _report_folds(summary: dict[str, Any], out: str) -> None:
     from trainkeel.commands.folds import PREDICTIONS, SCORES
 
@@ -152,3 +170,4 @@ def _report_folds(summary: dict[str, Any], out: str) -> None:
     options.say("On the fold that each run never saw:")
     options.say(options.aligned([["fold", "samples", *names], *rows]))
     options.say(f"{out} has these in {SCORES}, and the rows behind them in {PREDICTIONS}.")
+    options.say(f"`trainkeel audit {shlex.quote(out)}` looks for wrong labels with these models.")

@@ -12,6 +12,8 @@ from trainkeel.guard.thresholds import PATIENCE
 from trainkeel.optim.build import build_schedule
 
 DEFAULT_STEPS = 10_000
+#: In fewer steps a model learns too little for a second opinion on a label.
+_FEWEST_STEPS_TO_WEIGH = 20
 
 
 class Plan:
@@ -75,6 +77,11 @@ class Plan:
             for name, factors in self._monitor.items()
             if not name or factors.keys() <= metrics.keys()
         }
+
+    def weighs_labels_at(self, step: int) -> bool:
+        """Tell whether the labels are weighed after this step: each epoch, and ever more seldom."""
+        rounds, rest = divmod(step, max(self.sampler.epoch, _FEWEST_STEPS_TO_WEIGH))
+        return not rest and rounds % 2 ** (rounds // 16).bit_length() == 0
 
     def is_done(self, step: int, validations_since_best: int) -> bool:
         """Tell whether the run has taken all its steps, or has run out of patience."""

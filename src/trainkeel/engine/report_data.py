@@ -3,7 +3,8 @@
 import json
 import math
 import platform
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -23,20 +24,24 @@ _MIN_SAMPLES, _MAX_SAMPLES = 16, 2000
 _EXAMPLES_PER_CODE = 5
 
 
-def evaluate_best(task: Task, best: Tree, samples_seen: int, quarantine: Iterable[int]) -> Tree:
-    """Compute what `review.json` holds, for the contents of the best model's file.
-
-    The task's model is left as it was found.
-    """
-    trained = np.delete(np.arange(len(task.train)), list(quarantine))
-    max_samples = min(max(samples_seen // 10, _MIN_SAMPLES), _MAX_SAMPLES)
+@contextmanager
+def predicting_with(task: Task, best: Tree) -> Iterator[None]:
+    """Put the weights of a model's file into the task's model, for a while."""
     weights = cpu_copy(task.model.state_dict())
     try:
         task.model.load_state_dict(best["weights"])
         with evaluating(task.model), torch.no_grad(), np.errstate(all="ignore"):
-            data = task.report_data(trained, max_samples)
+            yield
     finally:
         task.model.load_state_dict(weights)
+
+
+def evaluate_best(task: Task, best: Tree, samples_seen: int, quarantine: Iterable[int]) -> Tree:
+    """Compute what `review.json` holds, for the contents of the best model's file."""
+    trained = np.delete(np.arange(len(task.train)), list(quarantine))
+    max_samples = min(max(samples_seen // 10, _MIN_SAMPLES), _MAX_SAMPLES)
+    with predicting_with(task, best):
+        data = task.report_data(trained, max_samples)
     split = "validation" if len(task.valid) else "training"
     total = len(task.valid) or len(task.train)
     return _as_json({"step": best["step"], "split": split, "total": total, **vars(data)})

@@ -17,7 +17,7 @@ from trainkeel.base.console import log
 from trainkeel.base.documents import strict_json
 from trainkeel.base.errors import GaveUp, InputError
 from trainkeel.base.files import atomic_write
-from trainkeel.base.formats import FINDINGS, REVIEW, VERSIONS
+from trainkeel.base.formats import AUDIT, FINDINGS, REVIEW, VERSIONS
 from trainkeel.base.migrations import stamp
 from trainkeel.base.settings import Tree, lookup
 from trainkeel.base.version import __version__
@@ -34,7 +34,7 @@ CONFIG, STATUS, LOCK = "config.yaml", "status.json", "lock"
 _RUN_FILES = (
     BEST, LAST, "best-*.safetensors", "finished-[0-9]*", "checkpoints", "incidents",
     CONFIG, GIVEN, PARTS, REPLAY, STATUS, LOCK, "STOP",
-    "metrics.jsonl", STEPS, "tensorboard", REPORT, FINDINGS, REVIEW, VERSIONS, TRACKERS,
+    "metrics.jsonl", STEPS, "tensorboard", REPORT, AUDIT, FINDINGS, REVIEW, VERSIONS, TRACKERS,
 )  # fmt: skip
 _LOCK_TEXT = re.compile(rb"(process \d+ on .*\n)?")
 

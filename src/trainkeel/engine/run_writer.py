@@ -161,6 +161,12 @@ class RunWriter:
         self._tracker = self._resources.enter_context(tracker)
         return all(written)
 
+    @property
+    def elapsed(self) -> float:
+        """The seconds of training, over all starts of the run. Only the main rank knows them."""
+        assert self._tracker is not None
+        return self._tracker.elapsed
+
     def follow_folder(self) -> Path:
         """Give the folder's path. If it has been moved, checkpoints and models now go there."""
         if self.folder.is_displaced:
@@ -202,7 +208,7 @@ class RunWriter:
     def _save_on_main(self, contents: Tree) -> bool:
         assert self._tracker is not None
         self._tracker.sync()
-        contents = contents | {"identity": self._identity, "elapsed": self._tracker.elapsed}
+        contents = contents | {"identity": self._identity, "elapsed": self.elapsed}
         if not self.checkpoints.save(self.state.step, contents):
             return False
         if self.state.step:

@@ -3,18 +3,24 @@
 import math
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 
 from trainkeel.base import formats, launch
 from trainkeel.base.console import log
 from trainkeel.base.errors import GaveUp
 from trainkeel.base.redaction import redacted
-from trainkeel.engine.report_data import evaluate_best, json_text
+from trainkeel.engine.audit import Deadline, OutOfTime
+from trainkeel.engine.report_data import evaluate_best, json_text, predicting_with
 from trainkeel.engine.run_folder import BEST, REPORT
 from trainkeel.engine.run_writer import URGENT, Outcome, RunWriter, Stage
 from trainkeel.engine.task import Task
 from trainkeel.report.page import write_report
+
+#: The share of a run's time that its audit's predictions may take. With the rest it is under 5%.
+AUDIT_SHARE = 0.045
+#: To predict a sample takes at least this share of the time to train on it.
+_LEAST_COST = 0.2
 
 
 def finish(writer: RunWriter, valid_loss: float | None) -> Outcome:
@@ -100,9 +106,24 @@ def _end(writer: RunWriter, stage: Stage, reason: str) -> Outcome:
             review = evaluate_best(state.task, best, state.samples, state.quarantine)
             writer.folder.write(formats.REVIEW, json_text("review", review))
             outcome = writer.write_status(stage, reason, review["groups"])
+    if stage == "done" and type(state.task).audit is not Task.audit:
+        with _best_effort("the audit"), suppress(OutOfTime):
+            _audit(writer)
     with _best_effort("the report"):
         write_report([path], path / REPORT, is_urgent)
     return outcome
+
+
+def _audit(writer: RunWriter) -> None:
+    """Write `audit.json`, unless it is there already or would take too long."""
+    state, path = writer.state, writer.folder.path
+    task, deadline = state.task, Deadline(AUDIT_SHARE * writer.elapsed)
+    cannot_afford = state.samples * AUDIT_SHARE < _LEAST_COST * (len(task.train) + len(task.valid))
+    if cannot_afford or formats.read_audit(path, state.step):
+        return
+    with predicting_with(task, formats.read_model(path / BEST)):
+        audit = task.audit(state.guard.samples, state.quarantine, deadline)
+    writer.folder.write(formats.AUDIT, json_text("audit", audit.to_dict() | {"step": state.step}))
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Everything that affects the next step, and so everything that a checkpoint holds."""
 
 import math
-from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
@@ -9,10 +8,12 @@ import torch
 
 from trainkeel.base.console import log
 from trainkeel.base.errors import GaveUp
+from trainkeel.base.findings import Origin
 from trainkeel.base.ranks import Ranks
 from trainkeel.base.record import Record
 from trainkeel.base.settings import Tree
 from trainkeel.base.tensorfile import cpu_copy
+from trainkeel.base.words import listing
 from trainkeel.engine.best_models import BestModels, model_file, record_of
 from trainkeel.engine.ema import EMA
 from trainkeel.engine.objective import Totals
@@ -27,6 +28,9 @@ from trainkeel.guard.supervisor import StepResult, Supervisor
 from trainkeel.optim.build import build_clipping, build_optimizer
 from trainkeel.optim.scheduler import Scheduler
 from trainkeel.optim.schedules import TwoStages
+
+#: The steps for which the marks of the samples may stay on the device.
+_SETTLE_EVERY = 256
 
 
 class State:
@@ -91,7 +95,7 @@ class State:
         return min(self.lr / self.plan.config.optimizer.lr, 1.0)
 
     @property
-    def quarantine(self) -> Iterable[int]:
+    def quarantine(self) -> set[int]:
         """The indices of the training samples that the guard has set aside."""
         return self.guard.log.quarantine
 
@@ -111,19 +115,36 @@ class State:
         self.scheduler.step()
         self.step += 1
         self.samples += len(batch)
-        if not result.applied:
-            return result
+        if result.applied:
+            self._after_update(result)
+        self._follow_samples()
+        return result
+
+    def _after_update(self, result: StepResult) -> None:
         if not self.plan.config.guard.enabled and not math.isfinite(result.loss + result.grad_norm):
             raise GaveUp(
                 f"Step {self.step}: the loss is {result.loss:.3g} and the gradient norm "
                 f"{result.grad_norm:.3g}. The guard is off; with it, the cause would be named."
             )
         pieces = result.outputs if isinstance(result.outputs, list) else [result.outputs]
-        for sums in pieces:
-            self._recent.add(sums)
+        for piece in pieces:
+            self._recent.add(piece.sums)
+            if piece.marks is not None:
+                self.guard.samples.note(self.step, piece.ids, piece.marks)
         if self.ema:
             self.ema.update()
-        return result
+
+    def _follow_samples(self) -> None:
+        """Bring the record of the samples up to date, and weigh their labels if that is due."""
+        task, record = self.task, self.guard.samples
+        is_due = task.turns_down and self.guard.acts and self.plan.weighs_labels_at(self.step)
+        if is_due or self.step % _SETTLE_EVERY == 0:
+            record.settle(self._ranks, len(task.train))
+        if not (is_due and record.visits.any()):
+            return
+        if new := record.judge(self._ranks.on_main(lambda: task.score_labels(record))):
+            names = listing((Origin(*task.origin(index)) for index in new), 3)
+            log.info("Step %d: turning down labels that stay far out, in %s.", self.step, names)
 
     def pop_train_metrics(self) -> dict[str, float]:
         """Compute the training metrics of all ranks since the last call."""
@@ -189,6 +210,7 @@ class State:
 
     def state_dict(self) -> Tree:
         """Collect what a checkpoint holds. All ranks must call this."""
+        self.guard.samples.settle(self._ranks, len(self.task.train))
         record = record_of(self.task.model)
         return {name: part.state_dict() for name, part in self._parts.items()} | {
             "step": self.step,

@@ -1,6 +1,6 @@
 """A `Task` holds the science: the model, its data, its losses and its metrics."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -10,16 +10,20 @@ from torch.utils.data import default_collate
 
 from trainkeel.base.errors import InputError
 from trainkeel.base.settings import Tree
+from trainkeel.engine.audit import Audit, Deadline
 from trainkeel.engine.config import EngineConfig
 from trainkeel.engine.figures import ReportData
 from trainkeel.engine.loader import Dataset
 from trainkeel.engine.plan import Plan
 from trainkeel.engine.sampler import Sampler, in_order
 from trainkeel.guard.batch import Diagnosis
+from trainkeel.guard.samples import SampleRecord
 
 DEFAULT_BATCH_SIZE = 32
 #: The name of a term that is the loss of a perfect prediction. The guard watches the loss above it.
 FLOOR = "trainkeel.floor"
+#: The name of a `Tally` with a row for each sample of a training step, for the guard's record.
+MARKS = "trainkeel.marks"
 
 
 class Tally(NamedTuple):
@@ -165,6 +169,21 @@ class Task:
             trained: The indices of the training samples that are not in quarantine.
             max_samples: About how many samples of each part to predict.
         """
+        raise NotImplementedError
+
+    #: Whether the labels that `score_labels` finds far out are to count for less.
+    turns_down = False
+
+    def score_labels(self, record: SampleRecord) -> np.ndarray:
+        """Score each training sample's labels from its `MARKS`: (n_samples, n_labels)."""
+        raise NotImplementedError
+
+    def turned_down(self, sample: Any, weights: Sequence[float]) -> Any:
+        """Give a sample whose labels have these weights, in the order of `score_labels`."""
+        raise NotImplementedError
+
+    def audit(self, record: SampleRecord, quarantine: Collection[int], deadline: Deadline) -> Audit:
+        """Name the labels that are probably wrong. Only the main rank calls this."""
         raise NotImplementedError
 
     def state_dict(self) -> Tree:

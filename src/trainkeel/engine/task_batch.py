@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -14,11 +14,19 @@ from trainkeel.base.ranks import ALONE, Ranks
 from trainkeel.base.settings import Tree
 from trainkeel.base.tensorfile import map_tensors
 from trainkeel.engine.config import EngineConfig
-from trainkeel.engine.loader import Samples
-from trainkeel.engine.objective import Value, term_sums, weighted
+from trainkeel.engine.loader import Samples, read
+from trainkeel.engine.objective import Sums, Value, term_sums, weighted
 from trainkeel.engine.plan import Plan
-from trainkeel.engine.task import FLOOR, ComputeMode, Task
+from trainkeel.engine.task import FLOOR, MARKS, ComputeMode, Task
 from trainkeel.guard.batch import Diagnosis, GuardedBatch, Loss
+
+
+class Piece(NamedTuple):
+    """What a pass over some of a batch's samples gives, beside their loss."""
+
+    ids: list[int]
+    sums: Sums
+    marks: Tensor | None
 
 
 @dataclass
@@ -34,6 +42,8 @@ class TaskBatch(GuardedBatch):
     ranks: Ranks = ALONE
     #: The samples that have been read, by their index. The others are read when first needed.
     loaded: Mapping[int, object] = field(default_factory=dict)
+    #: The weights of the labels of the samples that are turned down, by their index.
+    turned_down: Mapping[int, Sequence[float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         task, heads = self.task, self.plan.heads
@@ -41,7 +51,11 @@ class TaskBatch(GuardedBatch):
         self.head = next((name for name in heads if self.ids[0] in heads[name]), "")
         self.has_fast_path = task.compute_mode != ComputeMode()
         self.is_linear = task.is_linear
-        self.samples = Samples(task.train, self.ids, self.loaded)
+        loaded = dict(self.loaded)
+        for index in self.turned_down.keys() & self.ids:
+            sample = loaded[index] if index in loaded else read(task.train, index)
+            loaded[index] = task.turned_down(sample, self.turned_down[index])
+        self.samples = Samples(task.train, self.ids, loaded)
 
     @classmethod
     def standalone(cls, task: Task, ids: Sequence[int], rate: float) -> Self:
@@ -67,6 +81,7 @@ class TaskBatch(GuardedBatch):
         if positions is None:
             positions = range(len(self))
         sums = term_sums(task, [self.samples[i] for i in positions])
+        marks, _ = sums.pop(MARKS, (None, 0))
         weights, steady = task.weights(self.rate), task.weights(1.0)
         used = sums.keys() if weights is None or steady is None else {*weights, *steady, FLOOR}
         means = self._means({name: value for name, (value, _) in sums.items() if name in used})
@@ -79,7 +94,8 @@ class TaskBatch(GuardedBatch):
                 watched = watched - means[FLOOR]
         # Inputs that were differentiated by are leaves too, and their gradients would be waste.
         weights_only = bool(task.differentiates_inputs)
-        return Loss(value, watched, map_tensors(Tensor.detach, sums), weights_only)
+        piece = Piece([self.ids[i] for i in positions], map_tensors(Tensor.detach, sums), marks)
+        return Loss(value, watched, piece, weights_only)
 
     def piece_size(self) -> int | None:
         return self.plan.piece_size(self._local_samples)

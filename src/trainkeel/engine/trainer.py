@@ -125,8 +125,8 @@ class Trainer:
         position = (step,) if ranks.is_main else (step, ranks.rank)
         process.seed_torch(torch_seed(self._config.train.seed, STEP, *position), self._device)
         loaded = dict(zip(self._local_ids(step), self._loader[step], strict=True))
-        batch = TaskBatch(self._task, plan, plan.sampler[step], state.rate, ranks, loaded)
-        return state.update(batch)
+        ids, weights = plan.sampler[step], state.guard.samples.turned_down
+        return state.update(TaskBatch(self._task, plan, ids, state.rate, ranks, loaded, weights))
 
     def _validate(self) -> None:
         task, state, plan, ranks = self._task, self._state, self._plan, self._ranks

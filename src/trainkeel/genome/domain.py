@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from trainkeel.base.settings import Layer, Tree, lookup
 from trainkeel.base.sniffing import file_kind
+from trainkeel.genome.audit.runs import audit
 from trainkeel.genome.codes import CODES
 from trainkeel.genome.config import GenomeConfig
 from trainkeel.genome.demo import demo
@@ -25,6 +26,7 @@ class GenomeDomain(Domain[GenomeConfig, TrackModel]):
     prepare = staticmethod(prepare)
     task_from_bundle = staticmethod(task_from_bundle)
     demo = staticmethod(demo)
+    audit = staticmethod(audit)
     score = staticmethod(score)
     predict = staticmethod(predict)
     write_predictions = staticmethod(write_predictions)

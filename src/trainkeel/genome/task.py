@@ -1,7 +1,7 @@
 """Training a model of tracks on any number of data sets, each with its head."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 from trainkeel.base.devices import upload
 from trainkeel.base.findings import Origin
 from trainkeel.base.settings import Tree
+from trainkeel.engine.audit import Audit, Deadline
 from trainkeel.engine.config import EngineConfig
 from trainkeel.engine.figures import ReportData
 from trainkeel.engine.loader import Dataset, read
@@ -19,6 +20,8 @@ from trainkeel.engine.plan import Plan
 from trainkeel.engine.sampler import AUGMENT, InterleavedSampler, in_order, stream
 from trainkeel.engine.task import FLOOR, ComputeMode, Fingerprint, Tally, Task
 from trainkeel.genome import metrics, report_data
+from trainkeel.genome.audit import tallies
+from trainkeel.genome.audit.tracks import audit_tracks
 from trainkeel.genome.checks.targets import diagnose, track_means
 from trainkeel.genome.config import AugmentConfig, GenomeTrainConfig
 from trainkeel.genome.losses import TrackLossConfig, sample_losses
@@ -27,6 +30,7 @@ from trainkeel.genome.strands import reverse_complement, shifted, turned_back
 from trainkeel.genome.tracks import Tracks
 from trainkeel.genome.windows import Interval, Joined, Sample, Window
 from trainkeel.guard.batch import Diagnosis
+from trainkeel.guard.samples import SampleRecord
 from trainkeel.guard.thresholds import LEARNING
 
 #: Most of a count's loss is noise that no model removes, so a small gain on a constant is real.
@@ -46,6 +50,7 @@ class GenomeTask(Task):
         loss: The `loss` section.
         augment: The `augment` section.
         frozen_trunk: Whether only the heads learn.
+        sources: The path of each head's data, by which the audit names it.
     """
 
     model: TrackModel
@@ -63,11 +68,12 @@ class GenomeTask(Task):
         loss: TrackLossConfig,
         augment: AugmentConfig,
         frozen_trunk: bool = False,
+        sources: Sequence[str] = (),
     ) -> None:
         super().__init__(model, Joined(train), Joined(valid))
         self._tracks, self._loss, self._augment = tracks, loss, augment
         self._names = model.config.head_names[: len(tracks)]
-        self._frozen_trunk = frozen_trunk
+        self._frozen_trunk, self._sources = frozen_trunk, sources or self._names
         model.trunk.requires_grad_(not frozen_trunk)
         self._seed, self._flip, self._shift = 0, False, 0
         self._means: dict[int, Tensor] = {}
@@ -241,6 +247,14 @@ class GenomeTask(Task):
             report.used += 1
         report.figures += predictions.figures()
         report.worst.append(predictions.worst())
+
+    def audit(self, record: SampleRecord, quarantine: Collection[int], deadline: Deadline) -> Audit:
+        heads, sweeps = [tallies.Tallies(tracks) for tracks in self._tracks], []
+        for head, own in enumerate(heads):
+            parts = self.train.parts[head], self.valid.parts[head]
+            sweeps += tallies.sweeps_of(self.model, head, *parts, own)
+        tallies.run(sweeps, deadline)
+        return audit_tracks(list(zip(self._sources, heads, strict=True)))
 
     def fingerprint(self) -> Fingerprint:
         data: dict[str, str] = {}

@@ -56,7 +56,7 @@ def set_aside(
     state: GuardState, incident: Incident, batch: GuardedBatch, evidence: Evidence
 ) -> None:
     """Quarantine the culprits, or drop the batch if there is none."""
-    if reason := state.log.set_aside(batch, evidence.culprits):
+    if reason := state.log.set_aside(batch, evidence.culprits, state.samples.turned_down):
         _give_up(state, incident, batch, reason)
     state.log.record(incident, batch, "quarantine" if evidence.culprits else "drop_batch")
 

@@ -1,6 +1,7 @@
 """The incidents so far, and the samples in quarantine."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +50,13 @@ class IncidentLog:
         rest = [i for i, name in enumerate(batch.ids) if name not in self.quarantine]
         return batch.take(rest) if rest and batch.divisible else None
 
-    def set_aside(self, batch: GuardedBatch, culprits: list[int]) -> str | None:
+    def set_aside(
+        self, batch: GuardedBatch, culprits: list[int], exempt: Iterable[Any] = ()
+    ) -> str | None:
         """Quarantine the culprits, or with none count a dropped batch.
+
+        Args:
+            exempt: The samples that do not count towards `guard.quarantine`.
 
         Returns:
             The reason to give up instead, if that would pass a limit.
@@ -63,8 +69,8 @@ class IncidentLog:
         # If the size of the set is unknown, the share is of the samples seen so far.
         cap = math.ceil(self.config.quarantine * (batch.population or self.seen))
         cap = max(cap, 8) if cap and batch.population is None else cap
-        if len(aside) > cap:
-            return f"{len(aside)} samples are bad, and guard.quarantine allows {cap}"
+        if (count := len(aside.difference(exempt))) > cap:
+            return f"{count} samples are bad, and guard.quarantine allows {cap}"
         self.quarantine = aside
         return None
 

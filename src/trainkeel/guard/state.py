@@ -21,6 +21,7 @@ from trainkeel.guard.incident_log import IncidentLog
 from trainkeel.guard.kept import KeptBatch, KeptBatches, with_latest
 from trainkeel.guard.policy import Watch
 from trainkeel.guard.runner import StepRunner
+from trainkeel.guard.samples import SampleRecord
 from trainkeel.guard.snapshots import Snapshots, Stateful
 from trainkeel.guard.thresholds import PATIENCE
 
@@ -95,6 +96,7 @@ class GuardState:
         self.runner, self.config = runner, config
         self.acts = config.enabled and not config.watch_only
         self.log = IncidentLog(runner, config, out)
+        self.samples = SampleRecord()
         memory = config.snapshot_memory_mb * 2**20
         self.snapshots = Snapshots(runner, extra, memory, out, compact=is_own_loop)
         self.edits = None if is_own_loop else Edits(runner)
@@ -202,6 +204,7 @@ class GuardState:
         self.next_snapshot, self.recovery.healthy_steps = self.steps + self.config.snapshot_every, 0
         for head in self.heads.values():
             head.open_anew()
+        self.samples.forget_visits()
         if self.edits:
             self.edits.forget()
         self.on_restore()
@@ -221,6 +224,7 @@ class GuardState:
             "recovery": asdict(self.recovery),
             "heads": {name: head.to_dict() for name, head in self.heads.items()},
             "log": self.log.state_dict(),
+            "samples": self.samples.state_dict(),
             "snapshot": self.snapshots.sound,
             "exempt": self.snapshots.exempt,
         }
@@ -238,5 +242,6 @@ class GuardState:
         self.heads.clear()
         self.heads.update({name: Head.from_dict(head) for name, head in state["heads"].items()})
         self.log.load_state_dict(state["log"])
+        self.samples.load_state_dict(state["samples"])
         self.snapshots.sound = self.snapshots.store(state["snapshot"])
         self.snapshots.exempt = list(state["exempt"])

@@ -24,6 +24,17 @@ EXTREME_INPUT = 30.0
 #: A suspect that comes back with this share of its error is bad. A sound one is learnt faster.
 UNLEARNT = 0.7
 
+# Labels. A task scores each against those of its kind, with all that it knows of their form.
+
+#: Until it has had so many visits, a sample's marks are mostly of a model that knew nothing.
+FIRST_VISITS = 3
+#: From this score a label is probably wrong.
+SUSPECT = 1.0
+#: From this score it is turned down. The margin keeps a hard label from going in and out.
+TURNED_DOWN = 1.5
+#: The most weight that it keeps, so that a sound label can still be learnt, and then come back.
+RESIDUAL_WEIGHT = 0.1
+
 # Weights. Harm is what they have lost, as a share of all that the run had learnt.
 
 #: The steps in which a bump may heal. Until then, harm of (PATIENCE / age) ** 2 is tolerated.

@@ -62,6 +62,8 @@ def build_schedule(
 ) -> Schedule:
     """Build the schedule of a run. `epoch` is in steps, and only `half_period_epochs` needs it."""
     warmup = config.warmup_steps or int((config.warmup_ratio or 0) * total_steps)
+    if config.warmup_ratio:
+        warmup = max(warmup, min(config.min_warmup_steps, total_steps // 2))
     if warmup >= total_steps:
         log.warning(
             f"The warm-up takes {warmup:,} steps, and the run has only {total_steps:,}, so the "

@@ -105,6 +105,8 @@ class ScheduleConfig(Section):
     """Rise to the base rate over this many steps, then start the schedule."""
     warmup_ratio: float | None = Field(None, ge=0, lt=1)
     """`warmup_steps` as a fraction of the run."""
+    min_warmup_steps: NonNegativeInt = 0
+    """With `warmup_ratio`, the warm-up takes at least so many steps, or else half of the run."""
     warmup_from: NonNegativeFloat = 0.0
     """The first rate of the warm-up, as a fraction of the base rate."""
     stage_two: float | None = Field(None, gt=0, lt=1)
@@ -144,6 +146,8 @@ class ScheduleConfig(Section):
                 unread[key] = f"with the schedule '{name}' (it is for {readers})"
         if not values["warmup_steps"] and not values["warmup_ratio"]:
             unread["warmup_from"] = "without warmup_steps or warmup_ratio"
+        if not values["warmup_ratio"]:
+            unread["min_warmup_steps"] = "without warmup_ratio"
         if not values["stage_two"]:
             unread["stage_two_lr"] = "without stage_two"
         return unread

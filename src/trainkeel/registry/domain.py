@@ -9,9 +9,11 @@ from typing import Any, Generic, TypeVar
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Codes, Finding
 from trainkeel.base.settings import Layer, Tree
+from trainkeel.engine.audit import Audit
 from trainkeel.engine.outputs import Outputs
 from trainkeel.engine.task import Task
 from trainkeel.registry.model import Committee, Loaded, Model
+from trainkeel.registry.runs import StoredRun
 from trainkeel.registry.sections import Config, ModelSection
 from trainkeel.registry.spec import Kind, ModelSpec
 
@@ -172,6 +174,12 @@ class Domain(ABC, Generic[C, M]):
         self, members: Committee[M], source: str, out: Path, request: Request, outputs: Outputs
     ) -> str:
         """Write the predictions to `out`, and say in a few words what was written."""
+
+    @abstractmethod
+    def audit(
+        self, runs: Sequence[StoredRun[C, M]], tables: Tables, out: Path | None, outputs: Outputs
+    ) -> Audit:
+        """Audit the data of a run, or of its folds, and write it to `out` without the suspects."""
 
     @abstractmethod
     def describe(self, model: M) -> Tree:

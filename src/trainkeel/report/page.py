@@ -10,7 +10,7 @@ from pathlib import Path
 from trainkeel.base import formats
 from trainkeel.base.files import atomic_write
 from trainkeel.base.version import __version__
-from trainkeel.report import curves, predictions, probe, sections
+from trainkeel.report import audit, curves, predictions, probe, sections
 from trainkeel.report.comparison import Comparison
 from trainkeel.report.markup import Markup, Node, tag
 from trainkeel.report.run import Run
@@ -23,6 +23,7 @@ _SECTIONS: dict[str, Callable[[Run], Sequence[Node]]] = {
     "Errors by group": predictions.groups,
     "Predictions": predictions.predictions,
     "Worst samples": predictions.worst,
+    "Audit": lambda run: audit.section(formats.read_audit(run.path, run.status.get("step", -1))),
     "Data check": sections.findings,
     "Incidents": sections.incidents,
     "Config and versions": sections.settings,
@@ -56,6 +57,13 @@ def probe_page(path: Path) -> str:
     title = ", ".join(results["models"])
     header = [tag("p.above", title), tag("h1", probe.verdict(results))]
     return _document(title, header, [], probe.parts(results))
+
+
+def audit_page(path: Path, title: str) -> str:
+    """Make the page of an audit that belongs to no single run, from the file of its results."""
+    results = formats.read_json("audit", path)
+    header = [tag("p.above", title), tag("h1", audit.verdict(results))]
+    return _document(title, header, [], {"Audit": audit.section(results)})
 
 
 def _of_one(run: Run) -> tuple[str, list[str]]:

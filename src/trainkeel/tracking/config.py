@@ -12,6 +12,7 @@ _RESERVED = {
     "checkpoints", "config.yaml", "findings.json", "given.json", "incidents", "lock",
     "metrics.jsonl", "replay.json", "report.html", "review.json", "split-used.json", "status.json",
     "steps.bin", "stop", "tensorboard", "trackers.json", "versions.json", "writer.json",
+    "audit.json",
 }  # fmt: skip
 _MAX_NAME_BYTES = 200  # file systems allow 255
 

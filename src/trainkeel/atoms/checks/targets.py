@@ -6,11 +6,14 @@ import numpy as np
 
 from trainkeel.atoms.checks.codes import finding
 from trainkeel.atoms.checks.table import subsample
+from trainkeel.atoms.offsets.least_squares import robust_residuals
 from trainkeel.atoms.structures import Structures
 from trainkeel.base.findings import Finding
 
 #: Times `robust_spread`. Clean dielectric constants reach 20, and a value in meV for eV 400.
 _FAR = 100
+#: Times the spread of a fit's residuals, beyond which a value takes no part in any statistic.
+_OFF_THE_FIT = 10
 _MIN_VALUES = 20  # values, to tell a target's kind
 _BETTER_FIT = 0.6  # the ratio of two errors that decides between a sum and a mean
 _MAX_FITTED = 5000
@@ -102,6 +105,9 @@ def _is_extensive(counts: np.ndarray, values: np.ndarray) -> bool | None:
     atoms = counts.sum(axis=1, keepdims=True)
     if len(values) < 4 * counts.shape[1]:  # too few to tell the elements apart
         counts = atoms
+    kept = follows_composition(counts, np.ones(len(counts)), values)
+    kept &= follows_composition(counts, atoms[:, 0], values)
+    counts, atoms, values = counts[kept], atoms[kept], values[kept]
     by_sum, by_mean = (
         np.std(values - table @ np.linalg.lstsq(table, values)[0])
         for table in (counts, counts / atoms)
@@ -109,6 +115,16 @@ def _is_extensive(counts: np.ndarray, values: np.ndarray) -> bool | None:
     if min(by_sum, by_mean) + 1e-9 * np.abs(values).max() >= _BETTER_FIT * max(by_sum, by_mean):
         return None
     return bool(by_sum < by_mean)
+
+
+def follows_composition(counts: np.ndarray, atoms: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Flag the values that are not far from a fit of `counts / atoms` to most of them."""
+    # Where the fit is exact, rounding must not make outliers.
+    resolution = robust_spread(values) / _FAR
+    if len(values) < _MIN_VALUES or not resolution:
+        return np.ones(len(values), dtype=bool)
+    residuals = robust_residuals(counts, atoms, values, resolution)
+    return residuals <= _OFF_THE_FIT * max(robust_spread(np.r_[residuals, -residuals]), resolution)
 
 
 def robust_spread(values: np.ndarray) -> float:

@@ -100,12 +100,12 @@ def _row(prediction: Prediction, suffixes: Sequence[str]) -> list[object]:
     return row
 
 
-def _write_frames(form: str, path: Path, predictions: Iterable[Prediction], _: Layout) -> None:
-    frames = (_labelled(prediction, form) for prediction in predictions)
+def _write_frames(form: str, path: Path, predictions: Iterable[Prediction], layout: Layout) -> None:
+    frames = (_labelled(prediction, form, layout) for prediction in predictions)
     ase.io.write(path, frames, format=form)  # type: ignore[arg-type]
 
 
-def _labelled(prediction: Prediction, form: str) -> Atoms:
+def _labelled(prediction: Prediction, form: str, layout: Layout) -> Atoms:
     """Attach the results to the atoms, as ASE's writer of a format expects them."""
     (frame, atoms, extras), results = prediction
     for key in extras.keys() & atoms.info.keys():
@@ -117,7 +117,7 @@ def _labelled(prediction: Prediction, form: str) -> Atoms:
         atoms.info.setdefault("id", frame.id)  # a row's key or a file's name
     if form == "extxyz":
         atoms.info = dict(_for_comment(atoms.info))
-    if "prediction" in results:
+    if layout.targets:
         atoms.info.pop("prediction" + STD, None)  # that of an earlier prediction
         atoms.info |= results
         return atoms

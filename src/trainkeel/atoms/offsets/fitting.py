@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from trainkeel.atoms.checks import overlaps
-from trainkeel.atoms.checks.targets import far_out
+from trainkeel.atoms.checks.targets import far_out, follows_composition
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.nn.config import ModelConfig
 from trainkeel.atoms.offsets.compositions import spanning_rows
-from trainkeel.atoms.offsets.least_squares import row_blocks, solve
+from trainkeel.atoms.offsets.least_squares import fit_shares, robust_residuals, row_blocks, solve
 from trainkeel.atoms.structures import Frame, Structures
 from trainkeel.base.console import log
 from trainkeel.engine.sampler import STATISTICS, spread, stream
@@ -67,9 +67,12 @@ def fit_targets(
         if config.is_classifier:
             offsets[:, k] = np.log((each[kept].sum() + 1) / ((1 - each[kept]).sum() + 1))
             continue
+        # A few values in another unit would set the scale, and so blunt the loss for all others.
+        shares = counts[kept] if config.is_extensive else np.ones((kept.sum(), 1))
+        kept[kept] = follows_composition(shares, atoms[kept], each[kept])
         deviation = each[kept].std()
         if config.is_extensive:
-            offsets[:, k] = _fit_shares(counts[kept], atoms[kept], each[kept], np.ones(kept.sum()))
+            offsets[:, k] = fit_shares(counts[kept], atoms[kept], each[kept], np.ones(kept.sum()))
             totals = np.concatenate([counts[b] @ offsets[:, k] for b in row_blocks(counts)])
             # With few frames the offsets fit them exactly, and leave nothing to measure.
             deviation = max((each - totals / atoms)[kept].std(), deviation / 20)
@@ -106,23 +109,9 @@ def fit_offsets(
     counts, energies = counts[usable], energies[usable]
     if not len(energies):
         return [0.0] * counts.shape[1], 0
-    # Least absolute deviations first, from the median: one extreme energy would drag a plain fit
-    # so far that every frame looked like an outlier.
     atoms = counts.sum(axis=1)
-    per_atom = energies / atoms
-    residuals = np.abs(per_atom - np.median(per_atom))
-    for _ in range(20):
-        fit = _fit_shares(counts, atoms, per_atom, 1 / np.sqrt(np.maximum(residuals, 0.1)))
-        fitted = [counts[block] / atoms[block, None] @ fit for block in row_blocks(counts)]
-        residuals = np.abs(per_atom - np.concatenate(fitted))
+    residuals = robust_residuals(counts, atoms, energies / atoms, resolution=0.1)
     kept = residuals <= max(_OUTLIER, 20 * np.median(residuals))
     counts = counts[kept]
     offsets = solve(counts, lambda block: counts[block].astype(float), energies[kept], rcond)
     return offsets.tolist(), len(usable) - len(counts)
-
-
-def _fit_shares(
-    counts: np.ndarray, atoms: np.ndarray, values: np.ndarray, weights: np.ndarray
-) -> np.ndarray:
-    """Fit per-atom values to each element's share of the atoms, by weighted least squares."""
-    return solve(counts, lambda b: counts[b] / atoms[b, None] * weights[b, None], values * weights)

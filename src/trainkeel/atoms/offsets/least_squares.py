@@ -28,3 +28,26 @@ def solve(
     stacked = np.concatenate(triangles)
     rcond = float(np.finfo(float).eps) * len(table) if rcond is None else rcond
     return np.linalg.lstsq(stacked[:, :-1], stacked[:, -1], rcond)[0]
+
+
+def fit_shares(
+    counts: np.ndarray, atoms: np.ndarray, values: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """Fit per-atom values to each element's share of the atoms, by weighted least squares."""
+    return solve(counts, lambda b: counts[b] / atoms[b, None] * weights[b, None], values * weights)
+
+
+def robust_residuals(
+    counts: np.ndarray, atoms: np.ndarray, values: np.ndarray, resolution: float
+) -> np.ndarray:
+    """Give the sizes of the residuals of `fit_shares` by least absolute deviations.
+
+    One extreme value would drag a plain fit so far that every other looked like an outlier.
+    Residuals below `resolution` are weighted alike.
+    """
+    residuals = np.abs(values - np.median(values))
+    for _ in range(20):
+        fit = fit_shares(counts, atoms, values, 1 / np.sqrt(np.maximum(residuals, resolution)))
+        fitted = [counts[block] / atoms[block, None] @ fit for block in row_blocks(counts)]
+        residuals = np.abs(values - np.concatenate(fitted))
+    return residuals

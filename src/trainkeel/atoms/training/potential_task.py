@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainkeel.atoms.audit.marks import potential_marks
 from trainkeel.atoms.checks.outliers import impossible_totals
 from trainkeel.atoms.graph import Graph, element_indices
 from trainkeel.atoms.nn.potential import Potential
 from trainkeel.atoms.structures import Frame
 from trainkeel.atoms.training import losses
 from trainkeel.atoms.training.task import AtomsTask
+from trainkeel.engine.task import MARKS, Tally
 from trainkeel.guard.batch import Diagnosis
 
 
@@ -30,14 +32,18 @@ class PotentialTask(AtomsTask):
             graph = self.model.graph(samples, self._neighbours)
         return graph, losses.collate_labels(samples), has_virial
 
-    def loss(self, batch: tuple[Graph, losses.Labels, bool]) -> dict[str, Tensor]:
+    def loss(self, batch: tuple[Graph, losses.Labels, bool]) -> dict[str, Tensor | Tally]:
         graph, labels, has_virial = batch
         # Validation measures the virial even if the loss gives it no weight.
         is_training = torch.is_grad_enabled()
         is_needed = bool(self._ramps.keys() & {"virial", "stress"}) or not is_training
         with self._on_chosen_path(), self.model.without_core() if is_training else nullcontext():
             predicted = self.model(graph, has_virial and is_needed)
-        return losses.term_sums(predicted, labels, self._loss)
+        marks = {MARKS: Tally(potential_marks(predicted, labels))} if is_training else {}
+        return {**losses.term_sums(predicted, labels, self._loss), **marks}
+
+    def turned_down(self, sample: Frame, weights: Sequence[float]) -> Frame:
+        return replace(sample, weight=1.0, label_weights=sample.weights * weights)
 
     def counts(self, samples: Sequence[Frame]) -> dict[str, float]:
         return losses.counts(samples)

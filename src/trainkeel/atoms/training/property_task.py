@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +15,7 @@ from trainkeel.atoms.offsets.fitting import fit_targets
 from trainkeel.atoms.structures import Frame
 from trainkeel.atoms.training import losses
 from trainkeel.atoms.training.task import AtomsTask
+from trainkeel.engine.task import MARKS, Tally
 
 
 class PropertyTask(AtomsTask):
@@ -26,12 +28,17 @@ class PropertyTask(AtomsTask):
         with self._on_chosen_path():
             return self.model.graph(samples, self._neighbours), *losses.collate_targets(samples)
 
-    def loss(self, batch: tuple[object, Tensor, Tensor]) -> dict[str, Tensor]:
+    def loss(self, batch: tuple[object, Tensor, Tensor]) -> dict[str, Tensor | Tally]:
         graph, targets, weight = batch
         with self._on_chosen_path():
             predicted = self.model(graph)
-        sums = {"target": self._losses(predicted["value"], predicted["unit"], targets, weight)}
-        error = torch.where(targets.isnan(), 0, predicted["prediction"].detach() - targets)
+        sums: dict[str, Tensor | Tally] = {
+            "target": self._losses(predicted["value"], predicted["unit"], targets, weight)
+        }
+        error = targets - predicted["prediction"].detach()
+        if torch.is_grad_enabled():
+            sums[MARKS] = Tally(error)
+        error = torch.where(targets.isnan(), 0, error)
         if self.model.config.classify:
             return sums | {"wrong": (error.abs() >= 0.5).sum(dim=1)}
         sums |= {"abs": error.abs().sum(dim=1), "square": error.square().sum(dim=1)}
@@ -40,6 +47,10 @@ class PropertyTask(AtomsTask):
     def _losses(self, value: Tensor, unit: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
         classify = self.model.config.classify
         return losses.target_losses(value, unit, targets, weight, self._loss, classify)
+
+    def turned_down(self, sample: Frame, weights: Sequence[float]) -> Frame:
+        """A frame has one weight, so one wrong target turns down all of its targets."""
+        return replace(sample, weight=sample.weight * min(weights))
 
     def counts(self, samples: Sequence[Frame]) -> dict[str, float]:
         known = (~np.isnan(np.array([frame.targets for frame in samples]))).sum(axis=0).tolist()

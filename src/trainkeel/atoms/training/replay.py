@@ -19,6 +19,7 @@ from trainkeel.base.words import OLD
 from trainkeel.engine.config import TrainConfig
 from trainkeel.engine.figures import ReportData
 from trainkeel.engine.sampler import MixedSampler, Sampler, packed
+from trainkeel.engine.task import Tally
 
 _VALID_ATOMS = 256  # in a batch
 
@@ -73,10 +74,11 @@ class ReplayTask(PotentialTask):
         is_old = torch.tensor([frame.origin in self._old for frame in samples])
         return super().collate(samples), is_old
 
-    def loss(self, batch: tuple[Any, Tensor]) -> dict[str, Tensor]:  # type: ignore[override]
+    def loss(self, batch: tuple[Any, Tensor]) -> dict[str, Tensor | Tally]:  # type: ignore[override]
         sums, is_old = super().loss(batch[0]), batch[1]
-        for name in [name for name in sums if name not in losses.TERMS]:
-            sums[name], sums[OLD + name] = sums[name].where(~is_old, 0), sums[name].where(is_old, 0)
+        for name, term in list(sums.items()):
+            if name not in losses.TERMS and isinstance(term, Tensor):
+                sums[name], sums[OLD + name] = term.where(~is_old, 0), term.where(is_old, 0)
         return sums
 
     def counts(self, samples: Sequence[Frame]) -> dict[str, float]:

@@ -1,12 +1,14 @@
 """What the tasks on structures share: batches, origins, diagnoses and the fast path."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
+from trainkeel.atoms.audit.auditing import Witnesses, audit_frames, examiner_for
+from trainkeel.atoms.audit.examiner import Examiner, Observed
 from trainkeel.atoms.checks import diagnose, overlaps
 from trainkeel.atoms.config import DataConfig, LossConfig
 from trainkeel.atoms.neighbours import NeighbourCache
@@ -17,6 +19,7 @@ from trainkeel.atoms.training import batching, rarity, report_data
 from trainkeel.base.console import log
 from trainkeel.base.errors import InputError
 from trainkeel.base.settings import Tree
+from trainkeel.engine.audit import Audit, Deadline
 from trainkeel.engine.config import EngineConfig, TrainConfig
 from trainkeel.engine.figures import ReportData
 from trainkeel.engine.loader import read
@@ -24,6 +27,7 @@ from trainkeel.engine.plan import Plan
 from trainkeel.engine.sampler import PackedSampler, Sampler, in_order, packed
 from trainkeel.engine.task import ComputeMode, Fingerprint, Task
 from trainkeel.guard.batch import Diagnosis
+from trainkeel.guard.samples import SampleRecord
 
 #: Beyond this many frames, no rank should have to find the neighbours of the other ranks' frames.
 _MAX_FRAMES_FOR_EXACT_COST = 10_000
@@ -68,6 +72,7 @@ class AtomsTask(Task):
         self._loss, self._data = loss, data or DataConfig()
         self._neighbours = neighbours or NeighbourCache(model.config.reach)
         self._fast_path = fast_path or FastPath()
+        self.turns_down = self._data.down_weight
 
     def _on_chosen_path(self) -> AbstractContextManager[None]:
         """Make the model use its fast path, or its plain one, as `compute_mode` says."""
@@ -184,23 +189,46 @@ class AtomsTask(Task):
             for name, split in self._splits.items()
             for file, text in split.frames.memoize("fingerprint", partial(_hashes, split.frames))
         }
-        # The checksums also cover constraints, and the frames that are left out or kept for test.
-        pieces = (columns for split in self._splits.values() for columns, _ in split.frames.pieces)
-        checksums: dict[str, str] = {}
-        for columns in dict.fromkeys(columns.unmasked or columns for columns in pieces):
-            checksums |= Structures(columns).memoize("checksums", columns.checksums)
-        return Fingerprint(data=data, checksums=checksums)
+        return Fingerprint(data=data, checksums=checksums(s.frames for s in self._splits.values()))
 
     def report_data(self, trained: np.ndarray, max_samples: int) -> ReportData:
         return report_data.build(
             self.model, self.train, trained, self.valid, self._loss, max_samples
         )
 
+    @cached_property
+    def _examiner(self) -> Examiner:
+        return examiner_for(self.train, self._neighbours, self.model.config, self._loss)
+
+    def score_labels(self, record: SampleRecord) -> np.ndarray:
+        recent, mean = (marks.astype(float) for marks in record.marks())
+        observed = Observed(recent, mean, is_trained=np.ones(len(mean), dtype=bool))
+        return self._examiner.scores(observed) / self._examiner.caution(observed)
+
+    def audit(self, record: SampleRecord, quarantine: Collection[int], deadline: Deadline) -> Audit:
+        # These are the run's own frames, without any that it replays.
+        train, valid = self._splits["training"].frames, self._splits.get("validation")
+        rows = np.setdiff1d(np.arange(len(train)), np.array(list(quarantine), dtype=int))
+        data = train.subset(rows) + (valid.frames if valid else train.subset([]))
+        rows = np.concatenate([rows, np.full(len(data) - len(rows), -1)])
+        witnesses = Witnesses([self.model], np.zeros_like(rows), rows >= 0, rows, record)
+        examiner = examiner_for(data, self._neighbours, self.model.config, self._loss)
+        return audit_frames(examiner, witnesses, deadline)
+
     def state_dict(self) -> Tree:
         return self._fast_path.state_dict()
 
     def load_state_dict(self, state: Tree) -> None:
         self._fast_path.load_state_dict(state)
+
+
+def checksums(sets: Iterable[Structures]) -> dict[str, str]:
+    """Hash the files that these frames are from, with their other frames and their constraints."""
+    pieces = (columns for frames in sets for columns, _ in frames.pieces)
+    by_file: dict[str, str] = {}
+    for columns in dict.fromkeys(columns.unmasked or columns for columns in pieces):
+        by_file |= Structures(columns).memoize("checksums", columns.checksums)
+    return by_file
 
 
 def _hashes(frames: Structures) -> list[tuple[str | None, str]]:

@@ -65,6 +65,7 @@ class PreparedWindows(PreparedData):
             config.loss,
             config.augment,
             frozen_trunk=config.transfer.mode == "linear",
+            sources=[source.path for source in config.data.sources],
         )
 
     def _record(self) -> Record:

@@ -1,6 +1,7 @@
 """Taking Keras's steps through the guard's phases, and keeping its logs true."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -88,10 +89,12 @@ class Driver:
 class _KerasLog(IncidentLog):
     """A bad sample costs its whole batch, and an incident tells that batch's place."""
 
-    def set_aside(self, batch: GuardedBatch, culprits: list[int]) -> str | None:
-        return (super().set_aside(batch, culprits) if culprits else None) or super().set_aside(
-            batch, []
-        )
+    def set_aside(
+        self, batch: GuardedBatch, culprits: list[int], exempt: Iterable[Any] = ()
+    ) -> str | None:
+        return (
+            super().set_aside(batch, culprits, exempt) if culprits else None
+        ) or super().set_aside(batch, [])
 
     def record(
         self, incident: Incident, batch: GuardedBatch, action: Action, **details: object

@@ -1,0 +1,1 @@
+"""Finding the labels that are probably wrong, from how they differ from a trained model."""

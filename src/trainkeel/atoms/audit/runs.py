@@ -1,0 +1,133 @@
+"""Auditing a stored run of structures, or the runs of a cross-validation."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from trainkeel.atoms import checks, matching
+from trainkeel.atoms.audit.auditing import Witnesses, audit_frames, examiner_for
+from trainkeel.atoms.audit.cleaning import clean_writer
+from trainkeel.atoms.checks.codes import CODES
+from trainkeel.atoms.neighbours import NeighbourCache
+from trainkeel.atoms.nn.model import AtomicModel
+from trainkeel.atoms.prepare.checking import check_data
+from trainkeel.atoms.prepare.data import read_all
+from trainkeel.atoms.prepare.resuming import stored_selection
+from trainkeel.atoms.readers import ReadResult
+from trainkeel.atoms.run_config import AtomsConfig
+from trainkeel.atoms.structures import Structures
+from trainkeel.atoms.training.task import checksums
+from trainkeel.base.findings import Finding, Origin, allowing, refuse
+from trainkeel.base.words import counted
+from trainkeel.engine.audit import Audit, Deadline, Suspect
+from trainkeel.engine.outputs import Outputs
+from trainkeel.registry.domain import Tables
+from trainkeel.registry.runs import StoredRun
+
+#: The masks of labels that are wrong. The other masks are of labels that are absent or unneeded.
+_WRONG_LABELS = ("force-net", "energy-stray")
+
+Run = StoredRun[AtomsConfig, AtomicModel]
+
+
+def audit(runs: Sequence[Run], tables: Tables, out: Path | None, outputs: Outputs) -> Audit:
+    """Check and predict all of the data, and with `out` write it without the suspects."""
+    config = runs[0].config
+    write = clean_writer(config, out, outputs) if out else None
+    results, neighbours = read_all(config, tables)
+    unread = allowing((f for result in results for f in result.findings), config.check.allow)
+    refuse([found for found in unread if found.bars_set], CODES)
+    checked = _check(results, config, neighbours)
+    notes = [f"The check says of the whole set: {f.message}." for f in checked if f.bars_set]
+    is_unchanged = runs[0].had_files(checksums(result.structures for result in results))
+    if not is_unchanged:
+        notes.append("The data has changed since the run, so it is judged by the model alone.")
+
+    whole = _joined(results)
+    suspects = {suspect.origin: suspect for suspect in _by_check([*unread, *checked])}
+    data = checks.masked(whole.where((whole.weight > 0) & ~whole.is_among(suspects)), checked)
+    data, unknown = _predictable(data, runs)
+    if unknown:
+        notes.append(
+            f"Not judged, as a model never learnt their kind: {counted(unknown, 'sample')}."
+        )
+    total = len(data) + len(suspects)
+    examiner = examiner_for(data, neighbours, runs[0].model.config, config.loss)
+    found = audit_frames(examiner, _witnesses(runs, data, results, is_unchanged), Deadline())
+    suspects |= {suspect.origin: suspect for suspect in found.suspects}
+    files = [file for result in results for file in result.files]
+    for suspect in (own for run in runs if is_unchanged for own in run.quarantined(files)):
+        # The check and the model can tell a cause, where the guard saw only the effect.
+        known = suspects.get(suspect.origin, suspect)
+        suspects[suspect.origin] = replace(suspect, reason=known.reason, trained=known.trained)
+    ids = {frame.origin: frame.id for frame in whole.where(whole.is_among(suspects))}
+    if write:
+        notes += write(results, tables, suspects)
+    listed = [replace(suspect, id=ids.get(origin)) for origin, suspect in suspects.items()]
+    return replace(found, total=total, suspects=listed, notes=notes + found.notes)
+
+
+def _joined(results: Sequence[ReadResult]) -> Structures:
+    """Join training and validation, with each frame once."""
+    train, *valid = (result.structures for result in results)
+    if not valid:
+        return train
+    is_other = np.isin(valid[0].files, train.files, invert=True)  # type: ignore[arg-type]
+    return train + valid[0].where(is_other[valid[0].file_index])
+
+
+def _check(
+    results: Sequence[ReadResult], config: AtomsConfig, neighbours: NeighbourCache
+) -> list[Finding]:
+    """Check the test part too, and also if the run did without the check."""
+    data = _joined(results)
+    config, data = config.with_values("check", enabled=True), data.where(data.weight > 0)
+    found = check_data(data, data.subset([]), config, neighbours, infers_extensive=False)
+    return allowing(found, config.check.allow)
+
+
+def _by_check(findings: Iterable[Finding]) -> list[Suspect]:
+    return [
+        Suspect.of_finding(f)
+        for f in findings
+        if f.bars_sample or (f.code in _WRONG_LABELS and not f.allowed)
+    ]
+
+
+def _predictable(data: Structures, runs: Sequence[Run]) -> tuple[Structures, int]:
+    """Leave out the frames that a model cannot predict, and mask its undetermined energies."""
+    total = len(data)
+    for run in runs if data else ():
+        errors, partial = matching.unlearnt(run.model, data, run.config.check.allow)
+        data = data.where(~data.is_among({Origin(f.file, f.index) for f in errors}))
+        data = checks.masked(data, partial)
+    return data.where(data.labelled), total - int(np.count_nonzero(data.labelled))
+
+
+def _witnesses(
+    runs: Sequence[Run], data: Structures, results: Sequence[ReadResult], is_unchanged: bool
+) -> Witnesses:
+    """Give each frame the model that kept it for its test, or else one that never trained on it."""
+    ranks = np.array([_familiarity(run, data, results) for run in runs])
+    chosen, is_trained = ranks.argmin(axis=0), ranks.min(axis=0) == 2
+    witnesses = Witnesses([run.model for run in runs], chosen, is_trained, np.full(len(data), -1))
+    stored = stored_selection(runs[0].folder, results)
+    if len(runs) == 1 and is_unchanged and stored and stored.is_complete:
+        train = stored.selection.frames("train")
+        rows = {train.origin(row): row for row in range(len(train))}
+        witnesses.rows = np.array([rows.get(data.origin(i), -1) for i in range(len(data))], int)
+        witnesses.record = runs[0].sample_record()
+    return witnesses
+
+
+def _familiarity(run: Run, data: Structures, results: Sequence[ReadResult]) -> np.ndarray:
+    """Give 0 for each frame in the run's test part, 2 in its training part, and 1 otherwise."""
+    ranks = np.ones(len(data), dtype=int)
+    if parts := matching.parts_in(run.model.record, data):
+        ranks[parts["test"]], ranks[parts["train"]] = 0, 2
+    elif stored := stored_selection(run.folder, results):  # a released model has no fingerprints
+        train = stored.selection.frames("train")
+        ranks[data.is_among({train.origin(i) for i in range(len(train))})] = 2
+    return ranks
