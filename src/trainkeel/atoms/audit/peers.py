@@ -71,6 +71,11 @@ class Peers:
         """Give for each sample the upper quartile of its peers' values."""
         return np.quantile(values[self._indices], 0.75, axis=1)
 
+    def scatter(self, values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Give the middle and the width of the range of the values of so many peers."""
+        own = values[self._indices[:, :count]]
+        return (own.max(axis=1) + own.min(axis=1)) / 2, np.ptp(own, axis=1)
+
     def handicap(self, errors: np.ndarray, is_trained: np.ndarray) -> np.ndarray:
         """Give the factor by which each sample's error is larger for not being trained on."""
         if not (held_out := self.is_witness & ~is_trained).any():

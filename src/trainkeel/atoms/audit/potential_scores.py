@@ -16,6 +16,8 @@ from trainkeel.atoms.structures import Frame, Structures
 _FORCE_FLOOR, _ENERGY_FLOOR, _VIRIAL_FLOOR = 0.02, 0.001, 0.05
 #: In the peers' own deviations.
 _FAR = 6.0
+#: From the middle of the peers' errors, in widths of their whole range.
+_APART = 1.4
 #: An energy's error must also be this many times the usual one of the whole set.
 _ENERGY_RATIO = 4.0
 #: Forces are suspect at this many times their peers' error. Far less is enough if a large share
@@ -58,7 +60,11 @@ def _of_energies(error: np.ndarray, is_trained: np.ndarray, peers: Peers) -> np.
     deviation = np.abs(error - peers.median(error, NEAREST))
     scale = np.max([peers.upper(deviation), peers.median(deviation, NEAREST)], axis=0)
     scale = np.maximum(scale, usual / 2) * peers.novelty
-    score = np.minimum(deviation / (_FAR * scale), np.abs(error) / (_ENERGY_RATIO * usual))
+    # In a hard kind of frame, a gap beside all of the peers is surer than their quartile.
+    middle, width = peers.scatter(error, NEAR)
+    apart = np.abs(error - middle) / (_APART * np.maximum(width, _FAR * usual) * peers.novelty)
+    score = np.maximum(deviation / (_FAR * scale), apart)
+    score = np.minimum(score, np.abs(error) / (_ENERGY_RATIO * usual))
     return score / peers.handicap(deviation + usual / 2, is_trained)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainkeel.atoms.audit import causes
 from trainkeel.atoms.audit.examiner import Examiner, Observed
-from trainkeel.atoms.audit.peers import MIN_SAMPLES, Peers, score_among_peers
+from trainkeel.atoms.audit.peers import MIN_SAMPLES, NEAREST, Peers, score_among_peers
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.nn.config import ModelConfig
 from trainkeel.atoms.structures import Frame, Structures
@@ -53,7 +53,7 @@ class PropertyExaminer(Examiner):
         self, label: np.ndarray, model: np.ndarray, has_mean: np.ndarray, is_trained: np.ndarray
     ) -> np.ndarray:
         is_known = np.isfinite(model)
-        if np.count_nonzero(is_known) < MIN_SAMPLES:
+        if np.count_nonzero(is_known) <= MIN_SAMPLES:
             return np.zeros(len(label))
         if self._classify:
             errors = -np.log1p(-np.abs(label - model).clip(max=1 - 1e-9))
@@ -64,11 +64,7 @@ class PropertyExaminer(Examiner):
             # A target that is mostly zero has no error there, which says nothing of the rest.
             least = max(np.quantile(errors[is_known], 0.9) / 4, np.finfo(np.float32).eps)
         is_final = is_trained & ~has_mean
-        usual = np.full(len(label), least)
-        # The errors of each of these are at least as large as those of the one before.
-        for part in (is_final & is_known, has_mean & is_known, ~is_trained & is_known):
-            if part.any():
-                usual[part] = least = max(least, np.quantile(errors[part], 0.75, method="lower"))
+        usual = np.maximum(least, _usual_errors(errors, is_final, has_mean, ~is_trained))
         score = partial(_among_peers, errors / usual)
         scores = score_among_peers(score, [self.traits, model, model], is_known)
         return np.where(is_final, scores / _LEARNT_BY_HEART, scores)
@@ -102,6 +98,18 @@ def _tamed(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """
     low, middle, high = np.quantile(labels, [0.25, 0.5, 0.75])
     return np.arcsinh((values - middle) / (high - low or labels.std() or 1))
+
+
+def _usual_errors(errors: np.ndarray, *parts: np.ndarray) -> np.ndarray:
+    """Give each sample the upper quartile of its part's errors.
+
+    The last part, which is held out, gets the highest of them all, and so does a part that is too
+    small to have a quartile.
+    """
+    own = (errors[part & np.isfinite(errors)] for part in parts)
+    levels = [np.quantile(e, 0.75, method="lower") if len(e) > NEAREST else np.nan for e in own]
+    usual = np.select(parts[:-1], levels[:-1], np.nan)
+    return np.where(np.isnan(usual), np.nanmax(levels), usual)
 
 
 def _among_peers(errors: np.ndarray, peers: Peers) -> np.ndarray:
