@@ -118,7 +118,9 @@ def _setting_changes(saved: Tree, present: Tree, schema: type[EngineConfig]) -> 
     before, now = dict(flatten(saved)), dict(flatten(present))
     # A key that was added after the checkpoint was saved had its default.
     with suppress(ValidationError):
-        before = dict(flatten(schema.model_validate(saved).model_dump(mode="json"))) | before
+        filled = dict(flatten(schema.model_validate(saved).model_dump(mode="json")))
+        # The sections in a list may have gained keys too.
+        before = filled | {key: old for key, old in before.items() if not isinstance(old, list)}
     # Patience counts validations, so with it their interval changes the result.
     has_patience = now["train.patience"] or now["schedule.name"] == "plateau"
     free = _ADJUSTABLE if has_patience else (*_ADJUSTABLE, "train.validate_every")
