@@ -65,11 +65,17 @@ def test_baskerville_heads_come_in_natural_order():
         (section({"name": "res_towr"}), "trunk.1: the block 'res_towr' .*mean 'res_tower'"),
         (section({"name": "squeeze_excite"}), "'squeeze_excite' is not supported"),
         (section("conv_nac"), "trunk.1: found 'conv_nac', but a block is a section"),
-        (section(heads={"a": [{"name": "upper_tri"}]}), "heads.a.0: the block 'upper_tri'"),
+        (section(heads={"a": [{"name": "upper_tri"}]}), "a.0: the block 'upper_tri' .* contact"),
         (section(heads={"a": {"name": "final"}}), "heads.a.units is missing"),
         (section(heads={"a": {"name": "unet_conv"}}), "heads.a has a unet_conv"),
         (section(adapter="houlsby"), "'adapter' is not supported"),
-        (section(batch_norm=True), "obsolete"),
+        (section(batch_norm=True), "write norm_type: batch"),
+        (
+            section({"name": "conv_nac", "kernel_size": 16, "padding": "valid"}),
+            "needs 16 .* has 15",
+        ),
+        (section({"name": "wheeze_excite", "pool_size": 4}), "pool_size is 4. Give an odd one"),
+        (section({"name": "dense_block", "flatten": True, "residual": True}), "cannot add"),
         (section({"name": "ConvDNA"}, other=1), "'ConvDNA' belongs to .* PyTorch successor"),
         (section(act_func="silu"), "'act_func' belongs to .* PyTorch successor"),
         (section({"name": "res_tower", "filters_init": 4}), "filters_end or filters_mult"),
@@ -85,7 +91,7 @@ def test_refusals_name_the_place_and_the_cause(values, message):
         SeqNN(values)
 
 
-WORDS = ["relu", "batch", "layer", "separable", "softmax", "zeros", "inherit", "x"]
+WORDS = ["relu", "batch", "layer", "separable", "softmax", "zeros", "inherit", "valid", "x"]
 VALUES = st.sampled_from([1, 2, 3, 0, -1, 0.5, None, True, [1, 2], {}, *WORDS])
 
 

@@ -1,6 +1,7 @@
 """The settings of SeqNN's blocks, under Baskerville's names."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Literal, Self, get_args, get_origin
 
@@ -21,6 +22,7 @@ Activation = Literal["relu", "gelu", "sigmoid", "tanh", "softplus", "linear"]
 LastActivation = Literal[Activation, "exponential", "softmax"]
 NormType = Literal["batch", "batch-sync", "layer"]
 Initializer = Literal["he_normal", "lecun_normal", "glorot_uniform"]
+Padding = Literal["same", "valid"]
 Inherit = Literal["inherit"]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Repeats = Annotated[int, Field(ge=1, le=256)]
@@ -69,8 +71,9 @@ class BlockConfig(SpellChecked):
     """The penalty on the squares of the block's kernels."""
     kernel_initializer: Initializer | Inherit = "inherit"
     """The distribution that the kernels are drawn from."""
-    padding: Literal["same"] = "same"
-    """Convolutions and pools are padded, so that only their stride shortens the sequence."""
+    padding: Padding = "same"
+    """`valid` leaves a max pool unpadded, except in `res_tower`. As in Baskerville, it reaches the
+    convolution only in `conv_nac` and `res_tower`."""
 
 
 class ConvConfig(BlockConfig):
@@ -106,6 +109,8 @@ class PreActivationConfig(DilatedConvConfig):
     """The first value of the norm's weight. With null, it is uniform on ±sqrt(3 / channels)."""
     activation_end: Activation | None = None
     """A second activation, before the pool."""
+    conv_padding: Padding = "same"
+    """`valid` leaves the convolution unpadded, as `padding` did in Basenji until November 2020."""
 
 
 class FiltersConfig(Section):
@@ -270,6 +275,34 @@ class UnetConv(BlockConfig):
     """The share of values dropped in training."""
 
 
+class DenseBlock(BlockConfig):
+    """An activation, a dense layer and a norm, in that order."""
+
+    name: Literal["dense_block"]
+    units: PositiveInt | None = None
+    """The number of output channels. By default, it is that of the input."""
+    flatten: bool = False
+    """Join all positions into one before the dense layer."""
+    l1_scale: NonNegativeFloat | Inherit = "inherit"
+    """The penalty on the kernel's absolute values."""
+    norm_gamma: Literal["ones", "zeros"] | None = None
+    """The first value of the norm's weight. With null, it is 0 in a residual and otherwise 1."""
+    dropout: Rate = 0.0
+    """The share of values dropped in training."""
+    residual: bool = False
+    """Add the block's input."""
+    activation_end: Activation | None = None
+    """A second activation, at the end."""
+
+
+class WheezeExcite(BlockConfig):
+    """Scales each channel by a gate that sees the mean of the positions nearby."""
+
+    name: Literal["wheeze_excite"]
+    pool_size: PositiveInt
+    """The number of positions in that mean. It is odd."""
+
+
 class Cropping(Section):
     """Drops positions at the ends."""
 
@@ -302,10 +335,14 @@ AnyBlock = (
     | Transformer
     | TransformerTower
     | UnetConv
+    | DenseBlock
+    | WheezeExcite
     | Cropping
     | Final
 )
 NAMES = [next(_words(kind.model_fields["name"].annotation)) for kind in get_args(AnyBlock)]
+#: Baskerville's blocks for contact maps, which are Akita's.
+_TWO_DIMENSIONAL = re.compile(r"one_to_two|upper_tri|\w+(_2d|2D)")
 
 
 def _check_name(block: object) -> object:
@@ -313,7 +350,11 @@ def _check_name(block: object) -> object:
         return block
     if not isinstance(block, Mapping) or "name" not in block:
         raise ValueError(f"found {block!r:.60}, but a block is a section with a name")
-    if (name := block["name"]) not in NAMES:
+    if _TWO_DIMENSIONAL.fullmatch(str(name := block["name"])):
+        raise ValueError(
+            f"the block {name!r:.60} is for contact maps, and only tracks are supported"
+        )
+    if name not in NAMES:
         raise ValueError(f"the block {name!r:.60} is not supported {_hint(name, NAMES)}")
     return block
 

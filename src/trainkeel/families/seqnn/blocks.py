@@ -23,6 +23,7 @@ from trainkeel.families.seqnn.layers import (
     Residual,
     Scale,
     Separable,
+    WheezeExcite,
 )
 from trainkeel.families.seqnn.norms import BatchNorm, LayerNorm
 from trainkeel.families.seqnn.pooling import MaxPool, SoftmaxPool
@@ -88,10 +89,10 @@ class Builder:
         self._keep_output()
 
     def _conv_block(self, block: config.ConvBlock) -> None:
-        self._add_stage(self._activation_conv_norm(block), block)
+        self._add_stage(self._activation_conv_norm(block), block, block.padding)
 
     def _conv_nac(self, block: config.ConvNac) -> None:
-        self._add_stage(self._norm_activation_conv(block), block)
+        self._add_stage(self._norm_activation_conv(block), block, block.padding)
 
     def _conv_dna(self, block: config.ConvDna) -> None:
         bias = not (block.norm_type or block.residual) if block.use_bias is None else block.use_bias
@@ -101,7 +102,7 @@ class Builder:
             layers.append(Residual(*self._norm_activation_conv(inner), Scale(self.shape.channels)))
         else:
             layers += [_norm(block, self.shape.channels), self._activation(block.activation)]
-        self._add_stage([*layers, _dropout(block.dropout)], block)
+        self._add_stage([*layers, _dropout(block.dropout)], block, block.padding)
 
     def _conv_tower(self, block: config.ConvTower) -> None:
         passed = [key for key in config.ConvBlock.model_fields if key != "filters"]
@@ -173,6 +174,23 @@ class Builder:
         self.stages.append(Unet(source, coarse, fine, body, block.kernel_size))
         self.shape = replace(self.shape, length=length, stride=skip.stride)
 
+    def _dense_block(self, block: config.DenseBlock) -> None:
+        start, units = self.shape, block.units or self.shape.channels
+        dense = self._dense(block, units, bias=not block.norm_type)
+        norm = _norm(block, units, block.norm_gamma or ("zeros" if block.residual else "ones"))
+        layers: Layers = [self._activation(block.activation), *dense, norm, _dropout(block.dropout)]
+        if block.residual:
+            layers = [self._residual(start, layers)]
+        self._add_stage([*layers, self._activation(block.activation_end)])
+
+    def _wheeze_excite(self, block: config.WheezeExcite) -> None:
+        size, length, channels = block.pool_size, self.shape.length, self.shape.channels
+        if size % 2 == 0 or size > 2 * length + 1:
+            raise InputError(f"pool_size is {size}. Give an odd one, up to {2 * length + 1}.")
+        if channels < 4:
+            raise InputError(f"it keeps a quarter of the channels, but has {channels}. Give it 4.")
+        self._add_stage([WheezeExcite(channels, size)])
+
     def _cropping1d(self, block: config.Cropping) -> None:
         crop, old = block.cropping, self.shape
         left, right = (crop, crop) if isinstance(crop, int) else crop
@@ -187,16 +205,17 @@ class Builder:
             self._add_stage([Crop(left, right)])
 
     def _final(self, block: config.Final) -> None:
+        name = "exact_gelu" if block.activation == "gelu" else block.activation
+        self._add_stage([*self._dense(block, block.units, bias=True), self._activation(name)])
+
+    def _dense(self, block: config.DenseBlock | config.Final, units: int, bias: bool) -> Layers:
         inputs = self.shape.channels
         if block.flatten:
             inputs *= self.shape.length
             self._shorten(self.shape.length)
-        dense = Dense(inputs, block.units, _spec(block)._replace(l1=float(block.l1_scale)))
-        self.shape = replace(self.shape, channels=block.units)
-        activation = self._activation(
-            "exact_gelu" if block.activation == "gelu" else block.activation
-        )
-        self._add_stage([Flatten() if block.flatten else None, dense, activation])
+        self.shape = replace(self.shape, channels=units)
+        spec = _spec(block)._replace(l1=float(block.l1_scale))
+        return [Flatten() if block.flatten else None, Dense(inputs, units, spec, bias)]
 
     def _activation(self, name: str | None) -> Activate | None:
         if name is None or name == "linear":
@@ -205,7 +224,7 @@ class Builder:
 
     def _activation_conv_norm(self, block: config.ConvBlock) -> Layers:
         start = self.shape
-        conv = self._conv(block, block.dilation_rate, bias=not block.norm_type)
+        conv = self._conv(block, block.dilation_rate, not block.norm_type, block.conv_padding)
         norm = _norm(block, self.shape.channels, block.norm_gamma or "glorot_uniform")
         layers: Layers = [self._activation(block.activation), conv, norm, _dropout(block.dropout)]
         if block.residual:
@@ -214,20 +233,24 @@ class Builder:
 
     def _norm_activation_conv(self, block: config.ConvNac) -> Layers:
         start = self.shape
-        conv = self._conv(block, block.dilation_rate, bias=True)
+        conv = self._conv(block, block.dilation_rate, True, block.padding)
         norm = _norm(block, start.channels)
         layers = [norm, self._activation(block.activation), conv, _dropout(block.dropout)]
         return [self._residual(start, layers)] if block.residual else layers
 
     def _conv(
-        self, block: config.ConvBlock | config.ConvNac | config.ConvDna, dilation: int, bias: bool
+        self,
+        block: config.ConvBlock | config.ConvNac | config.ConvDna,
+        dilation: int,
+        bias: bool,
+        padding: str = "same",
     ) -> nn.Module:
         inputs, window = self.shape.channels, ConvWindow(block.kernel_size, block.stride, dilation)
         self.shape = replace(self.shape, channels=block.filters or inputs)
-        self._shorten(block.stride)
+        self._shorten(block.stride, window.reach if padding == "valid" else 1)
         if block.conv_type == "separable":  # Keras ignores the initializer and penalty of these.
-            return Separable(inputs, self.shape.channels, window, KernelSpec(), bias)
-        return Conv(inputs, self.shape.channels, window, _spec(block), bias)
+            return Separable(inputs, self.shape.channels, window, KernelSpec(), bias, padding)
+        return Conv(inputs, self.shape.channels, window, _spec(block), bias, padding=padding)
 
     def _residual(self, start: Shape, layers: Layers) -> Residual:
         if start != self.shape:
@@ -235,19 +258,28 @@ class Builder:
             raise InputError(f"a residual cannot add {old} to {new}. Keep the filters and stride.")
         return Residual(*layers)
 
-    def _add_stage(self, layers: Layers, pooling: config.ConvConfig | None = None) -> None:
+    def _add_stage(
+        self, layers: Layers, pooling: config.ConvConfig | None = None, padding: str = "same"
+    ) -> None:
         pool = None
         if pooling and (size := pooling.pool_size) > 1:
             length, is_softmax = self.shape.length, pooling.pool_type == "softmax"
             if is_softmax and length % size:
                 raise InputError(f"a softmax pool_size must divide the length, {length}: {size}.")
-            pool = SoftmaxPool(size, self.shape.channels) if is_softmax else MaxPool(size)
-            self._shorten(size)
+            pool = SoftmaxPool(size, self.shape.channels) if is_softmax else MaxPool(size, padding)
+            self._shorten(size, size if padding == "valid" else 1)
         self.stages.append(Stage(Chain(*layers), pool))
 
-    def _shorten(self, factor: int) -> None:
+    def _shorten(self, factor: int, reach: int = 1) -> None:
+        """Take every `factor`-th place at which `reach` positions fit. With padding, one does."""
         old = self.shape
-        self.shape = replace(old, length=math.ceil(old.length / factor), stride=old.stride * factor)
+        if reach > old.length:
+            raise InputError(
+                f"with valid padding it needs {reach} positions, but has {old.length}. "
+                "Pool less before it, or pad."
+            )
+        length = math.ceil((old.length - reach + 1) / factor)
+        self.shape = replace(old, length=length, stride=old.stride * factor)
 
     def _keep_output(self) -> None:
         self.kept.append((Location(len(self.stages) - 1), self.shape))

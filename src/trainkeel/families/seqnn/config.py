@@ -33,7 +33,7 @@ class SeqNNConfig(TrackModelConfig, SpellChecked):
     name: Literal["seqnn"] = "seqnn"
     """The model."""
     activation: Activation | None
-    """The activation that ends the trunk. Blocks inherit this key and the next six."""
+    """The activation that ends the trunk. Blocks inherit this key and the next five."""
     norm_type: NormType | None = None
     """The kind of norm in each block, or null for none."""
     bn_momentum: Rate = 0.99
@@ -41,11 +41,11 @@ class SeqNNConfig(TrackModelConfig, SpellChecked):
     l2_scale: NonNegativeFloat = 0.0
     """The penalty on the squares of kernels."""
     l1_scale: NonNegativeFloat = 0.0
-    """The penalty on the absolute values of the kernel of `final`."""
+    """The penalty on the absolute values of the kernels of `final` and `dense_block`."""
     kernel_initializer: Initializer = "he_normal"
     """The distribution that the kernels are drawn from."""
     padding: Literal["same"] = "same"
-    """Convolutions and pools are padded, so that only their stride shortens the sequence."""
+    """Each block is padded unless it says `padding: valid` for itself."""
     gelu_form: GeluForm = "tanh"
     """How `gelu` is approximated. `sigmoid` is x sigmoid(1.702 x), as in Basenji until April 2022.
     A weight file or a starting model brings its own."""
@@ -71,7 +71,7 @@ class SeqNNConfig(TrackModelConfig, SpellChecked):
         if "adapter" in values:
             raise ValueError("'adapter' is not supported. Remove it, and fine-tune without one")
         if "batch_norm" in values:
-            raise ValueError("'batch_norm' is obsolete. Write norm_type: batch in its place")
+            raise ValueError("'batch_norm' is for a params.json. Here, write norm_type: batch")
         return values
 
     @model_validator(mode="after")

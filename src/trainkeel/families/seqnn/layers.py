@@ -114,9 +114,14 @@ class ConvWindow(NamedTuple):
     stride: int = 1
     dilation: int = 1
 
+    @property
+    def reach(self) -> int:
+        """The number of positions from its first tap to its last."""
+        return (self.width - 1) * self.dilation + 1
+
 
 class Conv(Kernel):
-    """A convolution along the sequence, with `same` padding."""
+    """A convolution along the sequence. With `padding` set to `valid`, it shortens the sequence."""
 
     def __init__(
         self,
@@ -126,18 +131,20 @@ class Conv(Kernel):
         spec: KernelSpec,
         bias: bool,
         groups: int = 1,
+        padding: str = "same",
     ) -> None:
         super().__init__((outputs, inputs // groups, window.width), spec, bias, groups)
-        self.window, self.groups = window, groups
+        self.window, self.groups, self.padding = window, groups, padding
 
     def forward(self, x: Tensor, mode: Mode) -> Tensor:
         width, stride, dilation = self.window
-        is_plain = stride == dilation == self.groups == 1
+        is_padded = self.padding == "same"
+        is_plain = is_padded and stride == dilation == self.groups == 1
         if mode.fast and is_plain and native.can_take(x, self.weight):
             return native.Convolve.apply(x, self.weight, self.bias)
         if width == stride == self.groups == 1 and mode.fast and suits_onednn(x):
             return pointwise(x, self.weight, self.bias)
-        left, right = same_padding(x.shape[1], (width - 1) * dilation + 1, stride)
+        left, right = same_padding(x.shape[1], self.window.reach, stride) if is_padded else (0, 0)
         if right > left:
             x = F.pad(x, (0, 0, 0, right - left))
         if mode.fast and suits_onednn(x) and is_plain:
@@ -151,10 +158,18 @@ class Separable(nn.Module):
     """A convolution within each channel, and then one of width 1 across the channels."""
 
     def __init__(
-        self, inputs: int, outputs: int, window: ConvWindow, spec: KernelSpec, bias: bool
+        self,
+        inputs: int,
+        outputs: int,
+        window: ConvWindow,
+        spec: KernelSpec,
+        bias: bool,
+        padding: str = "same",
     ) -> None:
         super().__init__()
-        self.depthwise = Conv(inputs, inputs, window, spec, bias=False, groups=inputs)
+        self.depthwise = Conv(
+            inputs, inputs, window, spec, bias=False, groups=inputs, padding=padding
+        )
         self.pointwise = Conv(inputs, outputs, ConvWindow(), spec, bias)
 
     def forward(self, x: Tensor, mode: Mode) -> Tensor:
@@ -170,6 +185,23 @@ class Scale(nn.Module):
 
     def forward(self, x: Tensor, mode: Mode) -> Tensor:
         return x * self.weight
+
+
+class WheezeExcite(nn.Module):
+    """Squeeze-and-excitation whose squeeze is the mean over an odd window around each position."""
+
+    def __init__(self, channels: int, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self.down = Dense(channels, channels // 4, KernelSpec())
+        self.up = Dense(channels // 4, channels, KernelSpec())
+
+    def forward(self, x: Tensor, mode: Mode) -> Tensor:
+        half = self.size // 2
+        mirrored = torch.cat([x[:, :half].flip(1), x, x[:, x.shape[1] - half :].flip(1)], dim=1)
+        means = F.avg_pool1d(mirrored.mT, self.size, stride=1).mT.contiguous()
+        # Baskerville has a relu before the sigmoid, so the gate never closes below a half.
+        return x * self.up(self.down(means, mode).relu(), mode).relu().sigmoid()
 
 
 class Dropout(nn.Module):

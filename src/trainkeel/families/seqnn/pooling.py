@@ -13,14 +13,16 @@ from trainkeel.families.seqnn.layers import Mode, same_padding
 
 
 class MaxPool(nn.Module):
-    """The maximum over the window, with Keras's `same` padding."""
+    """The maximum over the window. With `padding` set to `valid`, a last short one is dropped."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, padding: str = "same") -> None:
         super().__init__()
-        self.size = size
+        self.size, self.padding = size, padding
 
     def forward(self, x: Tensor, mode: Mode) -> Tensor:
-        if x.shape[1] % self.size:
+        if (rest := x.shape[1] % self.size) and self.padding == "valid":
+            x = x[:, :-rest].contiguous()
+        elif rest:
             x = F.pad(x, (0, 0, *same_padding(x.shape[1], self.size, self.size)), value=-math.inf)
         if mode.fast and self.size == 2:
             return (pool.MaxOfPairs if pool.can_take(x) else MaxOfPairs).apply(x)

@@ -56,7 +56,9 @@ class Stage(nn.Module):
         first, *rest = self.body
         if rest and isinstance(first, Activate) and first.name in _FACTORS:
             first = rest[0]
-        return isinstance(first, Conv) and first.window.stride == first.window.dilation == 1
+        if not isinstance(first, Conv) or first.padding == "valid":
+            return False
+        return first.window.stride == first.window.dilation == 1
 
 
 class Unet(Stage):
