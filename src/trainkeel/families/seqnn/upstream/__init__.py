@@ -7,7 +7,7 @@ from typing import ClassVar
 from trainkeel.base.documents import read_document
 from trainkeel.base.errors import InputError
 from trainkeel.base.record import Record
-from trainkeel.base.settings import Layer, Tree, parse
+from trainkeel.base.settings import Layer, Tree, lookup, parse
 from trainkeel.families.seqnn.config import SeqNNConfig
 from trainkeel.families.seqnn.model import SeqNN
 from trainkeel.families.seqnn.upstream import params as baskerville
@@ -33,6 +33,11 @@ class Baskerville(Upstream):
     }
 
     def translate(self, document: Tree, settings: Layer, source: str) -> Translation | None:
+        if lookup(document, "model.rnn_type"):
+            raise InputError(
+                f"{source} is for Saluki, a recurrent network of RNA, which is not supported. "
+                "Give the params of a SeqNN, which have model.trunk."
+            )
         if not baskerville.is_baskerville_params(document):
             return None
         put_over(document, take(settings, baskerville.is_baskerville_key))

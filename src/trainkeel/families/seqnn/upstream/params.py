@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from difflib import get_close_matches
+from functools import partial
 from typing import Annotated
 
 from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -10,6 +11,7 @@ from trainkeel.base.console import log
 from trainkeel.base.errors import InputError, suggest
 from trainkeel.base.settings import Section, Tree, parse
 from trainkeel.base.words import natural
+from trainkeel.families.seqnn.upstream import basenji
 from trainkeel.families.seqnn.upstream.optimizer import OPTIMIZER_KEYS, optimizer_sections
 from trainkeel.genome.losses import LOSS_OPTIONS, READS, LossKind
 
@@ -19,11 +21,15 @@ _MISSPELT = 0.75
 _SECTIONS = ("train", "model", "transfer")
 _NO_SHIFT = (None, False, [0])
 #: These keys of `model` say nothing about the network.
-_ELSEWHERE = "augment_rc", "augment_shift", "strand_pair", "target_length", "num_targets", "verbose"
+_ELSEWHERE = (
+    *("augment_rc", "augment_shift", "ensemble_rc", "ensemble_shifts", "strand_pair", "verbose"),
+    *("target_length", "target_crop", "diagonal_offset", "num_targets"),
+)
+#: Baskerville's transformer swallows these. Its adapters come from `model.adapter`.
+_IDLE_IN_TRANSFORMER = "adapter", "latent"
 #: Baskerville takes a null, a 0 or a false in these as not given.
 _OPTIONAL = (
     "norm_type",
-    "batch_norm",
     "bn_momentum",
     "l2_scale",
     "l1_scale",
@@ -42,12 +48,21 @@ class _Train(Section):
     num_gpu: NonNegativeInt = 1
     train_epochs_min: NonNegativeFloat = 1
     train_epochs_max: PositiveFloat = 10_000
+    #: Basenji's name for `train_epochs_max` until May 2020.
+    train_epochs: PositiveFloat | None = None
     patience: NonNegativeInt = 20
     loss: Annotated[LossKind, BeforeValidator(lambda name: str(name).lower())] = "poisson"
     spec_weight: NonNegativeFloat = 1
     total_weight: NonNegativeFloat = 1
     weight_range: float = 1
     weight_exp: PositiveInt = 1
+
+    @property
+    def epochs(self) -> float:
+        """The limit on the epochs. Of its two spellings, the newer one wins."""
+        if self.train_epochs is None or "train_epochs_max" in self.model_fields_set:
+            return self.train_epochs_max
+        return self.train_epochs
 
 
 class _Document(Section):
@@ -85,6 +100,11 @@ def translate(tree: Tree, source: str) -> Tree:
         log.warning("%s: train.%s is no key of Baskerville's, and has no effect.", source, key)
     if train.batch_size is None:
         raise InputError(f"{source}: train.batch_size is missing. Add it, or give --batch-size.")
+    if train.train_epochs == train.epochs:
+        text = "%s: train.train_epochs limits the run to %g epochs. Today's Basenji ignores it."
+        log.info(text, source, train.epochs)
+    elif train.train_epochs:
+        log.warning("%s: train.train_epochs has no effect beside train_epochs_max.", source)
     if train.num_gpu != 1:
         text = "%s: num_gpu is %d, but it has no effect. Use torchrun for several devices."
         log.warning(text, source, train.num_gpu)
@@ -92,7 +112,7 @@ def translate(tree: Tree, source: str) -> Tree:
         "model": model,
         "train": {
             "batch_size": train.batch_size,
-            "epochs": train.train_epochs_max,
+            "epochs": train.epochs,
             "min_epochs": train.train_epochs_min,
             "patience": train.patience + 1,  # Baskerville waits one epoch more than it says.
         },
@@ -105,6 +125,7 @@ def translate(tree: Tree, source: str) -> Tree:
 
 def from_baskerville(section: Tree) -> Tree:
     """Translate the `model` section. An unknown key is passed on, for `SeqNNConfig` to refuse."""
+    section = basenji.with_blocks(basenji.modernised(section), partial(_block, section))
     native: Tree = {"name": "seqnn"}
     heads: Tree = {}
     for key in sorted((str(k) for k in section if str(k).startswith("head")), key=natural):
@@ -115,7 +136,17 @@ def from_baskerville(section: Tree) -> Tree:
         is_unset = key in _OPTIONAL and value in (None, 0)
         if not (is_unset or key in _ELSEWHERE or str(key).startswith("head")):
             native[key] = value
+    if native.get("padding") == "valid":  # The blocks have taken it.
+        del native["padding"]
     return native | {"heads": heads}
+
+
+def _block(model: Tree, block: Tree) -> Tree:
+    name = str(block.get("name"))
+    if name.startswith("transformer"):
+        block = {key: value for key, value in block.items() if key not in _IDLE_IN_TRANSFORMER}
+    inherits_padding = model.get("padding") == "valid" and name.islower()
+    return {"padding": "valid"} | block if inherits_padding else block
 
 
 def unwritten_keys(tree: Tree) -> list[str]:
