@@ -15,6 +15,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": partial(F.gelu, approximate="tanh"),
     "exact_gelu": F.gelu,
     "sigmoid_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "silu": F.silu,
+    "elu": F.elu,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
     "softplus": F.softplus,
@@ -22,6 +24,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": partial(torch.softmax, dim=-1),
     "linear": lambda x: x,
 }
+#: What `gelu` stands for, by the model's `gelu_form`.
+GELU_FORMS = {"tanh": "gelu", "sigmoid": "sigmoid_gelu", "exact": "exact_gelu"}
 
 
 def activate(name: str, x: Tensor, mode: Mode) -> Tensor:

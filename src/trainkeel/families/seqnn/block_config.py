@@ -18,7 +18,7 @@ from pydantic import (
 from trainkeel.base.errors import suggest
 from trainkeel.base.settings import Section
 
-Activation = Literal["relu", "gelu", "sigmoid", "tanh", "softplus", "linear"]
+Activation = Literal["relu", "gelu", "silu", "elu", "sigmoid", "tanh", "softplus", "linear"]
 LastActivation = Literal[Activation, "exponential", "softmax"]
 NormType = Literal["batch", "batch-sync", "layer"]
 Initializer = Literal["he_normal", "lecun_normal", "glorot_uniform"]
@@ -164,6 +164,16 @@ class ConvNac(DilatedConvConfig, FiltersConfig):
     """A norm, an activation and a convolution, in that order."""
 
     name: Literal["conv_nac"]
+    use_bias: bool = True
+    """Whether the convolution has a bias."""
+
+
+class NormAct(BlockConfig):
+    """A norm and an activation, with no kernel."""
+
+    name: Literal["norm_act"]
+    pool_size: PositiveInt = 1
+    """The number of positions that a max pool joins at the end."""
 
 
 class ConvDna(ConvConfig, FiltersConfig):
@@ -233,6 +243,8 @@ class AttentionConfig(BlockConfig):
     """Above 1, queries, keys and values are separable convolutions of this width."""
     dense_expansion: NonNegativeFloat = 2.0
     """The hidden width of the dense half, over the channels. 0 leaves that half out."""
+    dense_activation: Activation = "relu"
+    """The activation of the dense half."""
     dropout: Rate = 0.25
     """The dropout after attention and after each dense layer."""
     attention_dropout: Rate = 0.05
@@ -246,7 +258,7 @@ class AttentionConfig(BlockConfig):
 
 
 class Transformer(AttentionConfig):
-    """Attention and a dense half, always with layer norm and relu."""
+    """Attention and a dense half, always with layer norm. It does not read `activation`."""
 
     name: Literal["transformer"]
 
@@ -328,6 +340,7 @@ class Final(BlockConfig):
 AnyBlock = (
     ConvBlock
     | ConvNac
+    | NormAct
     | ConvDna
     | ConvTower
     | ResTower

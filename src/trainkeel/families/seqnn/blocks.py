@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 from pydantic import BaseModel
@@ -25,7 +26,7 @@ from trainkeel.families.seqnn.layers import (
     Separable,
     WheezeExcite,
 )
-from trainkeel.families.seqnn.norms import BatchNorm, LayerNorm
+from trainkeel.families.seqnn.norms import EPSILON, BatchNorm, LayerNorm
 from trainkeel.families.seqnn.pooling import MaxPool, SoftmaxPool
 from trainkeel.families.seqnn.stages import Location, Stage, Unet
 
@@ -52,14 +53,6 @@ def _spec(block: config.BlockConfig) -> KernelSpec:
     return KernelSpec(block.kernel_initializer, float(block.l2_scale))
 
 
-def _norm(block: config.BlockConfig, channels: int, gamma: str = "ones") -> nn.Module | None:
-    if block.norm_type is None:
-        return None
-    if block.norm_type == "layer":
-        return LayerNorm(channels, gamma)
-    return BatchNorm(channels, float(block.bn_momentum), gamma, block.norm_type == "batch-sync")
-
-
 def _inner(kind: type[B], outer: config.BlockConfig, *passed: str, **values: object) -> B:
     """Make the settings of a block inside `outer`, which passes on these keys and the inherited."""
     keys = (*config.BlockConfig.model_fields, *passed)
@@ -72,11 +65,12 @@ class Builder:
     Attributes:
         shape: The shape of the output so far.
         gelu: The activation that `gelu` stands for.
+        epsilon: That of every norm.
         kept: The tensors that a later `unet_conv` may add, with their shapes.
     """
 
-    def __init__(self, shape: Shape, gelu: str) -> None:
-        self.shape, self.gelu = shape, gelu
+    def __init__(self, shape: Shape, gelu: str, epsilon: float = EPSILON) -> None:
+        self.shape, self.gelu, self.epsilon = shape, gelu, epsilon
         self.stages: list[Stage] = []
         self.kept: list[tuple[Location, Shape]] = []
 
@@ -94,6 +88,13 @@ class Builder:
     def _conv_nac(self, block: config.ConvNac) -> None:
         self._add_stage(self._norm_activation_conv(block), block, block.padding)
 
+    def _norm_act(self, block: config.NormAct) -> None:
+        # A stage needs a layer, so `linear` is one here.
+        activation = self._activation(block.activation) or Activate("linear")
+        pooling = _inner(config.ConvConfig, block, "pool_size")
+        norm = self._norm(block, self.shape.channels)
+        self._add_stage([norm, activation], pooling, block.padding)
+
     def _conv_dna(self, block: config.ConvDna) -> None:
         bias = not (block.norm_type or block.residual) if block.use_bias is None else block.use_bias
         layers: Layers = [self._conv(block, 1, bias)]
@@ -101,7 +102,7 @@ class Builder:
             inner = _inner(config.ConvNac, block, "conv_type", dropout=block.dropout_residual)
             layers.append(Residual(*self._norm_activation_conv(inner), Scale(self.shape.channels)))
         else:
-            layers += [_norm(block, self.shape.channels), self._activation(block.activation)]
+            layers += [self._norm(block, self.shape.channels), self._activation(block.activation)]
         self._add_stage([*layers, _dropout(block.dropout)], block, block.padding)
 
     def _conv_tower(self, block: config.ConvTower) -> None:
@@ -145,11 +146,13 @@ class Builder:
             raise InputError(
                 f"{block.heads} heads cannot share {channels} channels. Use a divisor."
             )
-        layers: Layers = [Residual(LayerNorm(channels), Attention(channels, block), _dropout(rate))]
+        norm = partial(LayerNorm, channels, eps=self.epsilon)
+        layers: Layers = [Residual(norm(), Attention(channels, block), _dropout(rate))]
         if hidden := int(block.dense_expansion * channels):
-            up = Dense(channels, hidden, _spec(block)), _dropout(rate), Activate("relu")
+            activation = self._activation(block.dense_activation)
+            up = Dense(channels, hidden, _spec(block)), _dropout(rate), activation
             down = Dense(hidden, channels, _spec(block)), _dropout(rate)
-            layers.append(Residual(LayerNorm(channels), *up, *down))
+            layers.append(Residual(norm(), *up, *down))
         self._add_stage(layers)
 
     def _transformer_tower(self, block: config.TransformerTower) -> None:
@@ -166,9 +169,9 @@ class Builder:
             )
         source, skip = fitting[-1]
         dense = Dense(channels, channels, _spec(block)) if block.upsample_conv else None
-        coarse = Chain(_norm(block, channels), self._activation(block.activation), dense)
+        coarse = Chain(self._norm(block, channels), self._activation(block.activation), dense)
         dense = Dense(skip.channels, channels, _spec(block))
-        fine = Chain(_norm(block, skip.channels), self._activation(block.activation), dense)
+        fine = Chain(self._norm(block, skip.channels), self._activation(block.activation), dense)
         conv = Separable(channels, channels, ConvWindow(block.kernel_size), KernelSpec(), bias=True)
         body = Chain(conv, _dropout(block.dropout))
         self.stages.append(Unet(source, coarse, fine, body, block.kernel_size))
@@ -177,7 +180,7 @@ class Builder:
     def _dense_block(self, block: config.DenseBlock) -> None:
         start, units = self.shape, block.units or self.shape.channels
         dense = self._dense(block, units, bias=not block.norm_type)
-        norm = _norm(block, units, block.norm_gamma or ("zeros" if block.residual else "ones"))
+        norm = self._norm(block, units, block.norm_gamma or ("zeros" if block.residual else "ones"))
         layers: Layers = [self._activation(block.activation), *dense, norm, _dropout(block.dropout)]
         if block.residual:
             layers = [self._residual(start, layers)]
@@ -217,6 +220,16 @@ class Builder:
         spec = _spec(block)._replace(l1=float(block.l1_scale))
         return [Flatten() if block.flatten else None, Dense(inputs, units, spec, bias)]
 
+    def _norm(
+        self, block: config.BlockConfig, channels: int, gamma: str = "ones"
+    ) -> nn.Module | None:
+        if block.norm_type is None:
+            return None
+        if block.norm_type == "layer":
+            return LayerNorm(channels, gamma, self.epsilon)
+        sync = block.norm_type == "batch-sync"
+        return BatchNorm(channels, float(block.bn_momentum), gamma, sync, self.epsilon)
+
     def _activation(self, name: str | None) -> Activate | None:
         if name is None or name == "linear":
             return None
@@ -225,7 +238,7 @@ class Builder:
     def _activation_conv_norm(self, block: config.ConvBlock) -> Layers:
         start = self.shape
         conv = self._conv(block, block.dilation_rate, not block.norm_type, block.conv_padding)
-        norm = _norm(block, self.shape.channels, block.norm_gamma or "glorot_uniform")
+        norm = self._norm(block, self.shape.channels, block.norm_gamma or "glorot_uniform")
         layers: Layers = [self._activation(block.activation), conv, norm, _dropout(block.dropout)]
         if block.residual:
             layers = [self._residual(start, layers)]
@@ -233,8 +246,8 @@ class Builder:
 
     def _norm_activation_conv(self, block: config.ConvNac) -> Layers:
         start = self.shape
-        conv = self._conv(block, block.dilation_rate, True, block.padding)
-        norm = _norm(block, start.channels)
+        conv = self._conv(block, block.dilation_rate, block.use_bias, block.padding)
+        norm = self._norm(block, start.channels)
         layers = [norm, self._activation(block.activation), conv, _dropout(block.dropout)]
         return [self._residual(start, layers)] if block.residual else layers
 

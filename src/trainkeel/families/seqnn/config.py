@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import Field, NonNegativeFloat, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from trainkeel.base.settings import ONE_OR_MORE, Layer, Section, Tree
 from trainkeel.families.seqnn.block_config import (
@@ -11,19 +11,23 @@ from trainkeel.families.seqnn.block_config import (
     Block,
     Final,
     Initializer,
+    NormAct,
     NormType,
     Rate,
     SpellChecked,
     UnetConv,
 )
+from trainkeel.families.seqnn.norms import EPSILON
 from trainkeel.genome.model import TrackModelConfig
 
 B = TypeVar("B", bound=Section)
 
 #: A block may change keys with these parts without changing what its trained weights compute.
 _HARMLESS = ("dropout", "_scale", "initializer", "bn_momentum", "norm_", "cropping")
+#: These keys belong to a model's weights, so a fine-tune keeps them unless it says otherwise.
+_OF_THE_WEIGHTS = "gelu_form", "norm_epsilon"
 
-GeluForm = Literal["tanh", "sigmoid"]
+GeluForm = Literal["tanh", "sigmoid", "exact"]
 Head = Annotated[list[Block], Field(min_length=1), ONE_OR_MORE]
 
 
@@ -47,8 +51,10 @@ class SeqNNConfig(TrackModelConfig, SpellChecked):
     padding: Literal["same"] = "same"
     """Each block is padded unless it says `padding: valid` for itself."""
     gelu_form: GeluForm = "tanh"
-    """How `gelu` is approximated. `sigmoid` is x sigmoid(1.702 x), as in Basenji until April 2022.
+    """How `gelu` is computed. `sigmoid` is x sigmoid(1.702 x), as in Basenji until April 2022.
     A weight file or a starting model brings its own."""
+    norm_epsilon: PositiveFloat = EPSILON
+    """What each norm adds to the variance. A weight file or a starting model brings its own."""
     trunk: list[Block] = Field(min_length=1)
     """The blocks that all heads share."""
     heads: dict[str, Head] = Field({})
@@ -59,15 +65,6 @@ class SeqNNConfig(TrackModelConfig, SpellChecked):
     def _check_dialect(cls, values: object) -> object:
         if not isinstance(values, Mapping):
             return values
-        trunk = values.get("trunk")
-        parts = [values, *trunk] if isinstance(trunk, list) else [values]
-        for part in parts:
-            if isinstance(part, Mapping) and (part.get("name") == "ConvDNA" or "act_func" in part):
-                word = "ConvDNA" if part.get("name") == "ConvDNA" else "act_func"
-                raise ValueError(
-                    f"'{word}' belongs to Baskerville's PyTorch successor, whose params are not "
-                    "supported. Give those of baskerville-tf, with conv_dna and activation"
-                )
         if "adapter" in values:
             raise ValueError("'adapter' is not supported. Remove it, and fine-tune without one")
         if "batch_norm" in values:
@@ -79,6 +76,8 @@ class SeqNNConfig(TrackModelConfig, SpellChecked):
         for name, blocks in self.heads.items():
             if any(isinstance(block, UnetConv) for block in blocks):
                 raise ValueError(f"heads.{name} has a unet_conv. Move it to the trunk")
+            if isinstance(blocks[-1], NormAct):
+                raise ValueError(f"heads.{name} ends in a norm_act. Add a final after it")
         return self
 
     def resolved(self, block: B) -> B:
@@ -112,16 +111,14 @@ class SeqNNConfig(TrackModelConfig, SpellChecked):
         return {f"model.heads.{head}": self.edit_final(head, **changes)}
 
     def completed_from(self, start: Self) -> Self:
-        if "gelu_form" in self.model_fields_set:
-            return self
-        return self.model_copy(update={"gelu_form": start.gelu_form})
+        keys = (key for key in _OF_THE_WEIGHTS if key not in self.model_fields_set)
+        return self.model_copy(update={key: getattr(start, key) for key in keys})
 
     def trunk_changes(self, start: Self) -> dict[str, tuple[object, object]]:
         changes: dict[str, tuple[object, object]] = {}
-        if start.gelu_form != self.gelu_form:
-            changes["gelu_form"] = start.gelu_form, self.gelu_form
-        if start.activation != self.activation:
-            changes["activation"] = start.activation, self.activation
+        for key in *_OF_THE_WEIGHTS, "activation":
+            if getattr(start, key) != getattr(self, key):
+                changes[key] = getattr(start, key), getattr(self, key)
         # A changed activation is reported once, and not again for each block that inherits it.
         config = self.model_copy(update={"activation": start.activation})
         for number, (old_block, block) in enumerate(zip(start.trunk, self.trunk, strict=False)):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from trainkeel.base.errors import InputError
 from trainkeel.base.settings import Tree, parse
-from trainkeel.families.seqnn.activations import Activate, activate
+from trainkeel.families.seqnn.activations import GELU_FORMS, Activate, activate
 from trainkeel.families.seqnn.block_config import AnyBlock
 from trainkeel.families.seqnn.blocks import Builder, Shape
 from trainkeel.families.seqnn.config import SeqNNConfig
@@ -31,7 +31,7 @@ class SeqNN(TrackModel):
     def __init__(self, config: SeqNNConfig | Tree) -> None:
         config = parse(SeqNNConfig, config, "model")
         super().__init__(config)
-        self._gelu = "sigmoid_gelu" if config.gelu_form == "sigmoid" else "gelu"
+        self._gelu = GELU_FORMS[config.gelu_form]
         trunk = self._build(Shape(config.seq_length, 4), config.trunk, "trunk")
         kept = [location for location, _ in trunk.kept]
         last = self._gelu if config.activation == "gelu" else config.activation
@@ -41,7 +41,7 @@ class SeqNN(TrackModel):
         self._shapes = [head.shape for head in heads] or [trunk.shape]
 
     def _build(self, shape: Shape, blocks: Sequence[AnyBlock], where: str) -> Builder:
-        builder = Builder(shape, self._gelu)
+        builder = Builder(shape, self._gelu, self.config.norm_epsilon)
         for number, block in enumerate(blocks):
             builder.add(self.config.resolved(block), f"model.{where}.{number}")
         return builder

@@ -1,4 +1,4 @@
-"""Batch and layer norm with Keras's epsilon and moving statistics."""
+"""Batch and layer norm with Keras's moving statistics."""
 
 from typing import Any
 
@@ -12,19 +12,21 @@ from trainkeel.families.seqnn.fast.kernels import at_least_float32
 from trainkeel.families.seqnn.fast.native import norm as native
 from trainkeel.families.seqnn.layers import FusesGelu, Mode, new_parameter
 
+#: Keras's.
 EPSILON = 1e-3
 
 
 class LayerNorm(nn.Module):
     """Layer norm over the channels. `gamma` names the initializer of its weight."""
 
-    def __init__(self, channels: int, gamma: str = "ones") -> None:
+    def __init__(self, channels: int, gamma: str = "ones", eps: float = EPSILON) -> None:
         super().__init__()
+        self.eps = eps
         self.weight = new_parameter((channels,), gamma, channels, channels)
         self.bias = nn.Parameter(torch.zeros(channels))
 
     def forward(self, x: Tensor, mode: Mode) -> Tensor:
-        return F.layer_norm(x, self.weight.shape, self.weight, self.bias, EPSILON)
+        return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
 
 
 class BatchNorm(nn.BatchNorm1d, FusesGelu):
@@ -38,8 +40,15 @@ class BatchNorm(nn.BatchNorm1d, FusesGelu):
     num_batches_tracked: Tensor
     momentum: float
 
-    def __init__(self, channels: int, keep: float, gamma: str = "ones", sync: bool = False) -> None:
-        super().__init__(channels, eps=EPSILON, momentum=1 - keep)
+    def __init__(
+        self,
+        channels: int,
+        keep: float,
+        gamma: str = "ones",
+        sync: bool = False,
+        eps: float = EPSILON,
+    ) -> None:
+        super().__init__(channels, eps=eps, momentum=1 - keep)
         #: Under torchrun, the statistics are those of all ranks' samples.
         self.sync = sync
         self.weight = new_parameter((channels,), gamma, channels, channels)
@@ -48,15 +57,15 @@ class BatchNorm(nn.BatchNorm1d, FusesGelu):
         rows = x.reshape(-1, x.shape[-1])
         if not self.training:
             moving = self.running_mean, self.running_var
-            return F.batch_norm(rows, *moving, self.weight, self.bias, eps=EPSILON).view_as(x)
+            return F.batch_norm(rows, *moving, self.weight, self.bias, eps=self.eps).view_as(x)
         if mode.fast and not self._is_pooled:
             mean, variance = _fast_statistics(rows.detach())
-            y = Normalise.apply(rows, mean, variance, self.weight, self.bias, EPSILON)
+            y = Normalise.apply(rows, mean, variance, self.weight, self.bias, self.eps)
         else:
             mean, variance = _statistics(rows)
             if self._is_pooled:
                 mean, variance = _over_ranks(mean, variance, len(rows))
-            y = (rows - mean) * (self.weight * (variance + EPSILON).rsqrt()) + self.bias
+            y = (rows - mean) * (self.weight * (variance + self.eps).rsqrt()) + self.bias
         self._follow(mean, variance, mode)
         return y.to(x.dtype).view_as(x)
 
@@ -69,7 +78,7 @@ class BatchNorm(nn.BatchNorm1d, FusesGelu):
             mean, variance = native.statistics(rows.detach())
             self._follow(mean, variance, mode)
         affine = self.weight, self.bias
-        y = native.NormGelu.apply(rows, mean, variance, *affine, EPSILON, self.training)
+        y = native.NormGelu.apply(rows, mean, variance, *affine, self.eps, self.training)
         return y.view_as(x)
 
     @property
