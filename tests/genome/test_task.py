@@ -6,8 +6,9 @@ import torch
 from genome_files import MODEL, learnable_records
 
 from trainkeel.base.findings import Origin
+from trainkeel.families.seqnn.upstream.keras_layers import from_keras_layout
 from trainkeel.families.seqnn.upstream.params import from_baskerville
-from trainkeel.families.seqnn.upstream.weights import from_keras_layout, load_keras
+from trainkeel.families.seqnn.upstream.weights import load_keras
 from trainkeel.genome.config import AugmentConfig
 from trainkeel.genome.losses import TrackLossConfig
 from trainkeel.genome.strands import reverse_complement, shifted

@@ -1,7 +1,7 @@
 """Helpers for the readers of upstream programs' weight files."""
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from trainkeel.base.limits import require_modest_growth
 
 #: What torch, h5py and json raise on a file that is cut short or is not what it seems.
 DAMAGE = (OSError, EOFError, RuntimeError, LookupError, TypeError, ValueError, AttributeError)
+_SHOWN = 8
 
 
 def require_modest_archive(path: Path) -> None:
@@ -40,6 +41,13 @@ def head_contains(path: Path, *words: bytes) -> bool:
     except OSError:
         return False
     return any(word in head for word in words)
+
+
+def misfit(path: Path, cure: str, faults: Sequence[str]) -> InputError:
+    """Make the refusal of a file whose tensors are not the model's, with the first few faults."""
+    more = [f"and {len(faults) - _SHOWN} more"] if len(faults) > _SHOWN else []
+    lines = [f"{path} does not fit the model. {cure}", *faults[:_SHOWN], *more]
+    return InputError("\n  ".join(lines))
 
 
 def load_keras_weights(

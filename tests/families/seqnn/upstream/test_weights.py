@@ -12,12 +12,9 @@ from trainkeel.base.errors import InputError
 from trainkeel.families.seqnn.blocks import Shape
 from trainkeel.families.seqnn.config import SeqNNConfig
 from trainkeel.families.seqnn.layers import Mode
+from trainkeel.families.seqnn.upstream.keras_layers import from_keras_layout
 from trainkeel.families.seqnn.upstream.params import from_baskerville
-from trainkeel.families.seqnn.upstream.weights import (
-    from_keras_layout,
-    is_keras_seqnn,
-    load_keras,
-)
+from trainkeel.families.seqnn.upstream.weights import is_keras_seqnn, load_keras
 
 SMALL = ["basenji2_small", "borzoi_small", "borzoi_mini_small"]
 both_paths = pytest.mark.parametrize("fast", [False, True], ids=["plain", "fast"])

@@ -15,43 +15,22 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainkeel.base.errors import InputError
 from trainkeel.base.hdf5 import open_hdf5
-from trainkeel.families.seqnn.attention import Attention
 from trainkeel.families.seqnn.config import GeluForm, SeqNNConfig
-from trainkeel.families.seqnn.layers import Conv, Dense, Scale, Separable
 from trainkeel.families.seqnn.model import SeqNN
-from trainkeel.families.seqnn.norms import BatchNorm, LayerNorm
-from trainkeel.families.seqnn.pooling import SoftmaxPool
-from trainkeel.registry.weight_files import DAMAGE
+from trainkeel.families.seqnn.norms import EPSILON
+from trainkeel.families.seqnn.upstream.keras_layers import (
+    counted_name,
+    from_keras_layout,
+    keras_layers,
+)
+from trainkeel.registry.weight_files import DAMAGE, misfit
 
-_KINDS = {
-    Conv: "conv1d",
-    Dense: "dense",
-    Separable: "separable_conv1d",
-    BatchNorm: "batch_normalization",
-    LayerNorm: "layer_normalization",
-    Attention: "multihead_attention",
-    Scale: "scale",
-    SoftmaxPool: "softmax_pool1d",
-}
-_NAMES = {
-    "depthwise/weight": "depthwise_kernel",
-    "pointwise/weight": "pointwise_kernel",
-    "pointwise/bias": "bias",
-    "weight": "kernel",
-}
-_NORM_NAMES = {
-    "weight": "gamma",
-    "bias": "beta",
-    "running_mean": "moving_mean",
-    "running_var": "moving_variance",
-}
 #: Basenji had a layer of its own for GELU until April 2022, and then took TensorFlow's.
 _GELU_FORMS: dict[str, GeluForm] = {"gelu": "sigmoid", "tf.nn.gelu": "tanh"}
-_SHOWN = 8
 
 
 @dataclass
@@ -107,7 +86,8 @@ def load_keras(
     if head is not None and not 0 <= head < len(heads):
         raise InputError(f"there is no head {head}: the params have {len(heads)}, counted from 0.")
     stored, strand_pair, gelu_form = _read(path)
-    config = config.model_copy(update={"gelu_form": gelu_form or config.gelu_form})
+    own = {"gelu_form": gelu_form or config.gelu_form, "norm_epsilon": EPSILON}
+    config = config.model_copy(update=own)
     candidates = range(len(heads)) if head is None else [head]
     numbers = [*candidates, None]  # None stands for a file with only a trunk.
     models = {n: _build_on_meta(config, [] if n is None else [heads[n]]) for n in numbers}
@@ -115,7 +95,9 @@ def load_keras(
     fitting = [n for n in numbers if not mismatches[n]]
     if not fitting:
         # On a tie, a head of the wrong width says more than a head that is left over.
-        raise InputError(_mismatch_message(path, min(mismatches.values(), key=len), head))
+        other = "" if head is None else f", or a --head other than {head}"
+        cure = f"Give the params that it was trained with{other}."
+        raise misfit(path, cure, min(mismatches.values(), key=len))
     if len(fitting) > 1 and fitting[-1] is not None and not first_fit:
         choices = " or ".join(f"{n} ({heads[n]})" for n in fitting if n is not None)
         raise InputError(f"{path} could hold head {choices}. Say which with --head.")
@@ -133,42 +115,16 @@ def last_width(path: Path) -> int:
     return len(biases[-1]) if biases else 1
 
 
-def from_keras_layout(name: str, values: Tensor) -> Tensor:
-    """Permute the Keras weight of this name into PyTorch's layout."""
-    if "depthwise_kernel" in name and values.ndim == 3:
-        return values.permute(1, 2, 0).contiguous()
-    if values.ndim in (2, 3):
-        return values.permute(*reversed(range(values.ndim))).contiguous()
-    return values
-
-
 def _build_on_meta(config: SeqNNConfig, heads: list[str]) -> SeqNN:
     with torch.device("meta"):
         return SeqNN(config.select_heads(heads))
 
 
-def _layers(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Yield what Keras counts as layers. Within a kind, they come in the order it makes them."""
-    for name, child in module.named_children():
-        if type(child) in _KINDS:
-            yield f"{path}{name}", child
-        else:
-            yield from _layers(child, f"{path}{name}.")
-
-
 def _keys(model: SeqNN) -> Iterator[tuple[_Key, str]]:
     """Yield the key and the name of each of the model's tensors."""
-    ranks: Counter[str] = Counter()
-    for path, layer in _layers(model):
-        kind = _KINDS[type(layer)]
-        names = _NORM_NAMES if kind.endswith("normalization") else _NAMES
-        for name, tensor in layer.state_dict().items():
-            weight = "scale" if kind == "scale" else name.replace(".", "/")
-            for torch_name, keras_name in names.items():
-                weight = re.sub(f"{torch_name}$", keras_name, weight)
-            if tensor.is_floating_point():
-                yield _Key(kind, ranks[kind], weight), f"{path}.{name}"
-        ranks[kind] += 1
+    for layer in keras_layers(model):
+        for weight, name in layer.weights.items():
+            yield _Key(layer.kind, layer.rank, weight), name
 
 
 def _mismatches(model: SeqNN, stored: dict[_Key, _Stored]) -> Iterator[str]:
@@ -179,13 +135,6 @@ def _mismatches(model: SeqNN, stored: dict[_Key, _Stored]) -> Iterator[str]:
         elif (found := stored[key].values.shape) != (wanted := tensors[name].shape):
             yield f"{stored[key].name} gives {tuple(found)}, but {name} is {tuple(wanted)}"
     yield from (f"{tensor.name} is left over" for key, tensor in stored.items() if key not in keys)
-
-
-def _mismatch_message(path: Path, mismatches: list[str], head: int | None) -> str:
-    more = [f"and {len(mismatches) - _SHOWN} more"] if len(mismatches) > _SHOWN else []
-    other = "" if head is None else f", or a --head other than {head}"
-    lines = [f"{path} does not fit the model. Give the params that it was trained with{other}."]
-    return "\n  ".join(lines + mismatches[:_SHOWN] + more)
 
 
 def _read(path: Path) -> _Contents:
@@ -208,12 +157,20 @@ def _tensors(file: h5py.File) -> Iterator[tuple[_Key, _Stored]]:
     for layer in sorted(_layer_names(file), key=_kind_and_counter):
         kind, group = _kind_and_counter(layer)[0], file.get("model_weights", file)[layer]
         names = _texts(group.attrs["weight_names"])
-        for name in names:
-            # A softmax pool holds a Dense, with a counter of its own.
-            weight = re.sub(r"^[^/]*/(dense(_\d+)?/)?|:0$", "", name)
+        for name, weight in zip(names, _within_layer(names), strict=True):
             values = from_keras_layout(name, torch.from_numpy(np.array(group[name], np.float32)))
             yield _Key(kind, ranks[kind], weight), _Stored(name, values)
         ranks[kind] += bool(names)
+
+
+def _within_layer(names: list[str]) -> Iterator[str]:
+    """Strip the layer's name from its weights', and count any Dense within it from 0."""
+    inner: dict[str, str] = {}
+    for name in names:
+        first, slash, rest = re.sub(r"^[^/]*/|:0$", "", name).partition("/")
+        if _kind_and_counter(first)[0] == "dense":
+            first = inner.setdefault(first, counted_name("dense", len(inner)))
+        yield f"{first}{slash}{rest}"
 
 
 def _strand_pair(file: h5py.File) -> list[int] | None:
