@@ -89,6 +89,13 @@ def find_header(text: str) -> Header | None:
     return None
 
 
+def has_zarr_examples(folder: Path) -> bool:
+    """Tell whether a folder holds windows as the PyTorch version of Baskerville writes them."""
+    with suppress(OSError, ValueError):
+        return any(folder.glob("examples/*.zarr"))
+    return False
+
+
 def _table_format(path: Path, start: str) -> FileKind | None:
     suffix = plain_suffix(path)
     if _JSON.match(start):
@@ -119,7 +126,7 @@ def _is_config(path: Path, start: str, table: FileKind | None) -> bool:
 def _is_tracks_folder(path: Path) -> bool:
     if os.path.isfile(path / STATISTICS):  # noqa: PTH113
         return '"atomic_energies"' not in read_start(path / STATISTICS, 2**16)  # that is MACE's
-    return os.path.isdir(path / "tfrecords")  # noqa: PTH112
+    return os.path.isdir(path / "tfrecords") or has_zarr_examples(path)  # noqa: PTH112
 
 
 def _is_targets_table(path: Path, start: str) -> bool:

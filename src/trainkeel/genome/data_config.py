@@ -86,6 +86,7 @@ class SourceConfig(_SourceKeys):
         folds = folds_of(splits)
         if self.fold is not None or (folds and not roles["train"] and self.train_split is None):
             roles = self._fold_roles(folds)
+            roles["train"] += [name for name in splits if name == "free"]  # It is in no fold.
         # A split that the user trains on is no longer held out for its name alone.
         taken = set(self.train_split or ()) - {"valid", *folds}
         roles["valid"] = [name for name in roles["valid"] if name not in taken]

@@ -1,7 +1,10 @@
-"""A Baskerville data folder: statistics.json, targets.txt, sequences.bed and tfrecords/."""
+"""A Baskerville data folder: statistics.json, targets.txt, sequences.bed and the records.
 
+Those are in tfrecords/, or from the PyTorch version of Baskerville, in examples/.
+"""
+
+import glob
 import os
-import re
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -16,7 +19,7 @@ from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding, Origin
 from trainkeel.base.limits import MAX_TRACKS
 from trainkeel.base.settings import parse
-from trainkeel.base.sniffing import STATISTICS
+from trainkeel.base.sniffing import STATISTICS, has_zarr_examples
 from trainkeel.base.words import counted, listing, natural
 from trainkeel.genome.codes import finding
 from trainkeel.genome.readers.bed import Region, read_bed
@@ -25,6 +28,7 @@ from trainkeel.genome.readers.shards import Layout, Shard
 from trainkeel.genome.readers.subsets import choose_tracks
 from trainkeel.genome.readers.table import read_table
 from trainkeel.genome.readers.track_columns import weighed
+from trainkeel.genome.readers.zarr_shards import ZarrShard
 from trainkeel.genome.tracks import Tracks
 from trainkeel.genome.windows import Dataset, Geometry, Windows
 
@@ -66,6 +70,7 @@ class Folder:
         self.geometry = Geometry(stated.seq_length, stated.target_length, stated.pool_width)
         depth = 1 if stated.seq_1hot else stated.seq_depth
         self.layout = Layout(stated.seq_length, depth, stated.target_length, stated.num_targets)
+        self.is_zarr = has_zarr_examples(path) and not (path / "tfrecords").is_dir()
         self.regions = self._regions()
         self.columns: list[int] | None = None
         self.tracks = self.all_tracks = self._all_tracks()
@@ -115,8 +120,7 @@ class Folder:
         return None
 
     def _open_split(self, name: str) -> Windows:
-        pattern = re.compile(rf"{re.escape(name)}-.*\.tfr")
-        files = [f for f in self.path.glob("tfrecords/*") if pattern.fullmatch(f.name)]
+        files = list(self.path.glob(self._pattern(glob.escape(name))))
         shards = self._decode(sorted(files, key=lambda file: natural(file.name)))
         complete = sum(map(len, shards)) == self.counts[name]
         if complete:
@@ -128,20 +132,27 @@ class Folder:
             self.findings += _corrupt_records(shard, complete)
         return Windows((s, i) for s in shards for i in range(len(s)) if i not in s.faults)
 
+    def _pattern(self, split: str) -> str:
+        if not self.is_zarr:
+            return f"tfrecords/{split}-*.tfr"
+        return "examples/train*.zarr" if split == "train" else f"examples/{split}.zarr"
+
     def _decode(self, files: list[Path]) -> list[Shard]:
-        if (size := sum(f.stat().st_size for f in files if f.exists())) > _SLOW_BYTES:
+        kind = ZarrShard if self.is_zarr else Shard
+        parts = (part for file in files for part in (file, *file.rglob("*")))
+        if (size := sum(part.stat().st_size for part in parts if part.is_file())) > _SLOW_BYTES:
             log.info(
                 f"Opening {size / 1e9:,.1f} GB of records in {self.path}. "
                 f"The first time, they are decoded into {self.cache.folder}."
             )
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _DECODERS)) as pool:
-            return list(pool.map(lambda f: Shard(f, self.layout, self.columns, self.cache), files))
+            return list(pool.map(lambda f: kind(f, self.layout, self.columns, self.cache), files))
 
     def _count_message(self, name: str, shards: list[Shard]) -> str:
         each = (f"{Path(s.file).name} {len(s):,}" for s in sorted(shards, key=len))
         held = counted(sum(map(len, shards)), "readable record")
         return (
-            f"{name}_seqs is {self.counts[name]:,}, but tfrecords/{name}-*.tfr hold {held} "
+            f"{name}_seqs is {self.counts[name]:,}, but {self._pattern(name)} hold {held} "
             f"({listing(each) or 'no such file'}). Restore the files, or correct the count."
         )
 

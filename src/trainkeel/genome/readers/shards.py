@@ -1,6 +1,6 @@
-"""One .tfr file, decoded once into the cache so that any record can be read alone."""
+"""One file of records, decoded once into the cache so that any record can be read alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,16 +24,22 @@ class Layout(NamedTuple):
     tracks: int
 
 
+#: A window's bases and its targets, or the reason that it cannot be used.
+Decoded = tuple[np.ndarray, np.ndarray] | Malformed
+
+
 class Shard(Store):
-    """The windows of one file. Its pack has two blobs for each: the data, and its statistics."""
+    """The windows of a .tfr file. Its pack has two blobs for each: the data, and its statistics."""
+
+    watcher = WatchedFile
 
     def __init__(self, path: Path, layout: Layout, columns: list[int] | None, cache: Cache) -> None:
-        source = WatchedFile(path, cache)
+        source = self.watcher(path, cache)
         key = key_of("records", source.content, *layout)
 
         def fill(add: Add) -> dict[str, object]:
             with source.unchanged():
-                return _decode(path, layout, add)
+                return _decode(self.records(path, layout), add)
 
         self.pack = cache.pack(key, fill, source.edition("records"))
         self.file, self.layout, self.digest = str(path), layout, key_of(key, columns)
@@ -44,6 +50,15 @@ class Shard(Store):
         """The reason that each unreadable record cannot be read."""
         self.broken: str | None = self.pack.notes["broken"]
         """The reason that reading stopped early, or None if it reached the end of the file."""
+
+    @staticmethod
+    def records(path: Path, layout: Layout) -> Iterator[Decoded]:
+        """Read the file's records in turn, and raise `Malformed` where that cannot go on."""
+        for payload in tfrecord.read_records(path):
+            try:
+                yield _parse_example(payload, layout)
+            except Malformed as error:
+                yield error
 
     def __len__(self) -> int:
         return len(self.pack) // 2
@@ -65,18 +80,17 @@ class Shard(Store):
         return WindowStats(fingerprint, unknown, *(values[self.columns] for values in by_track))
 
 
-def _decode(path: Path, layout: Layout, add: Add) -> dict[str, object]:
+def _decode(records: Iterator[Decoded], add: Add) -> dict[str, object]:
     """Add each record's blobs to the pack, and return notes on what could not be read."""
     faults, broken = [], None
     try:
-        for index, payload in enumerate(tfrecord.read_records(path)):
-            try:
-                bases, targets = _parse_example(payload, layout)
-            except Malformed as error:
-                faults.append((index, str(error)))
+        for index, record in enumerate(records):
+            if isinstance(record, Malformed):
+                faults.append((index, str(record)))
                 add(b"")
                 add(b"")
             else:
+                bases, targets = record
                 add(b"".join([bases.data, targets.data]))
                 add(WindowStats.of(bases, targets).to_bytes())
     except Malformed as error:
@@ -102,10 +116,11 @@ def _parse_example(payload: bytes | None, layout: Layout) -> tuple[np.ndarray, n
                 f"in statistics.json make {size:,}"
             )
     sequence = np.frombuffer(found["sequence"], np.uint8).reshape(length, depth)
-    return _to_codes(sequence), np.frombuffer(found["target"], "<f2").reshape(bins, tracks)
+    return to_codes(sequence), np.frombuffer(found["target"], "<f2").reshape(bins, tracks)
 
 
-def _to_codes(sequence: np.ndarray) -> np.ndarray:
+def to_codes(sequence: np.ndarray) -> np.ndarray:
+    """Turn a stored sequence, with one column of codes or several one-hot ones, into codes."""
     if sequence.shape[1] == 1:
         codes, wrong = sequence[:, 0], sequence[:, 0] > N
     else:

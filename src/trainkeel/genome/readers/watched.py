@@ -51,6 +51,9 @@ class WatchedFile:
             status = self.path.stat()
         return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
+    def _checksum(self) -> str:
+        return file_checksum(self.path)
+
     def _hash(self, stamp: tuple[int, ...]) -> str:
         key = key_of("content", str(self.path.resolve()))
         match self._cache.read_note(key):
@@ -58,7 +61,7 @@ class WatchedFile:
                 return content
         settled = has_settled(stamp[-1] / 1e9, time.time())
         with reading(self.path):
-            content = file_checksum(self.path)
+            content = self._checksum()
         if settled:
             self._cache.write_note(key, [stamp, content])
         return content
