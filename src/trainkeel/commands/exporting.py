@@ -14,6 +14,7 @@ from trainkeel.integrations.lammps import exporting as lammps
 from trainkeel.registry import catalog
 from trainkeel.registry.model import Model
 from trainkeel.registry.models import open_model
+from trainkeel.registry.spec import Exporter
 
 #: The format that holds any potential.
 _LAMMPS = "lammps"
@@ -26,30 +27,52 @@ def export(
     allow: Sequence[str] = (),
     overwrite: bool = False,
     trust_pickle: bool = False,
+    params: str | None = None,
+    head: int | None = None,
 ) -> str:
-    """Write the model in `source` in another program's format, and say what to do next."""
+    """Write the model in `source` in another program's format, and say what to do next.
+
+    `params` and `head` say how to read Baskerville's weights.
+    """
     offers = {spec.name: spec.upstream.export_formats for spec in catalog.specs()}
     known = sorted({_LAMMPS, *(name for formats in offers.values() for name in formats)})
     if format_name not in known:
         raise InputError(f"--format is {format_name!r:.60}. {suggest(format_name, known)}")
     with writing_outputs(overwrite) as outputs:
-        model = (loaded := open_model(source, trust_pickle=trust_pickle)).model
-        name, convert = model.config.name, lammps.export
+        model = (loaded := open_model(source, params, head, trust_pickle=trust_pickle)).model
+        if head is not None and not loaded.is_one_head:
+            raise InputError(f"--head is for Keras weights, which {source} is not. Remove it.")
+        name = model.config.name
+        convert: Exporter = lammps.export
         if format_name != _LAMMPS:
             _require_room(model, source, format_name, offers)
-            convert = catalog.lookup(name).upstream.export
+            convert = catalog.lookup(name).upstream.exporter(format_name)
         model.require_one_head(source)
         require_allowable(allow, catalog.domain_of(name).codes)
         for key, tensor in model.state_dict().items():
             if not tensor.isfinite().all():
                 raise InputError(f"{source} has NaN or Inf in {key}. Export an earlier model.")
         exported = convert(model, source, out, allow)
-        outputs.claim(out).write_bytes(exported.content)
+        file = out / exported.name if exported.name else out
+        outputs.claim(file).write_bytes(exported.content)
+        for sibling, content in exported.beside.items():
+            if not overwrite:
+                _require_unshared(file.with_name(sibling), content, file)
+            outputs.claim(file.with_name(sibling)).write_bytes(content)
     if (state := RunFolder(loaded.path.parent).status().get("state", "done")) != "done":
         log.warning("The state of the run is %s, so this is its best model so far.", state)
     for warning in exported.warnings:
         log.warning(warning)
     return exported.advice
+
+
+def _require_unshared(sibling: Path, content: bytes, file: Path) -> None:
+    """Refuse to change a file, such as params.json, on which another export may depend."""
+    if sibling.is_file() and not file.exists() and sibling.read_bytes() != content:
+        raise InputError(
+            f"{file} needs its own {sibling.name}, but that of another model is there. "
+            "Export into another folder, or add --overwrite."
+        )
 
 
 def _require_room(

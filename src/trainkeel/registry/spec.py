@@ -1,6 +1,6 @@
 """What a model family tells trainkeel about itself."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -51,6 +51,14 @@ class Export:
     #: What to do with the file next.
     advice: str
     warnings: Sequence[str] = ()
+    #: The other files that the program needs in the same folder, by name.
+    beside: Mapping[str, bytes] = field(default_factory=dict)
+    #: The file's name, if the format is a folder and `out` names that folder.
+    name: str | None = None
+
+
+#: Takes a model, its source, the file to write and the codes that `--allow` gives.
+Exporter = Callable[[Model, str, Path, Sequence[str]], Export]
 
 
 class Upstream:
@@ -100,6 +108,10 @@ class Upstream:
     def export(self, model: Model, source: str, out: Path, allow: Sequence[str]) -> Export:
         """Convert the model from `source` for the file `out`. `allow` has codes of findings."""
         raise NotImplementedError
+
+    def exporter(self, format_name: str) -> Exporter:
+        """Choose the function for one of `export_formats`. With only one, it is `export`."""
+        return self.export
 
 
 @dataclass(frozen=True)
