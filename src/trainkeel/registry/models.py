@@ -58,7 +58,9 @@ def open_model(
     """
     (path, spec), (given, head_name) = find_model(model), split_head(model)
     if params and not (spec and spec.upstream.takes_params):
-        raise InputError(f"--params is for Baskerville's .h5 weights, which {path} is not.")
+        raise InputError(
+            f"--params is for Baskerville's .h5 weights and .pth files, which {path} is not."
+        )
     if spec:
         if spec.upstream.is_pickle and not trust_pickle:
             raise InputError(

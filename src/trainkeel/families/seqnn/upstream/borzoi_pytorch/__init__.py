@@ -1,0 +1,1 @@
+"""The weights of the package borzoi-pytorch, in and out."""
