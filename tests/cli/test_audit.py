@@ -219,3 +219,16 @@ def test_folds_judge_each_sample_by_the_model_that_never_saw_it(run):
 def test_refusals(run, dirty_run, arguments, message):
     status, _, error = run("audit", *(word.format(dirty_run) for word in arguments))
     assert (status, message in error) == (2, True), error
+
+
+def test_what_it_lacks_is_said(run, dirty):
+    shutil.copy(dirty, "mine.extxyz")
+    units = {"data.units.files": {"mine.extxyz": {"energy": "eV", "forces": "hartree/Bohr"}}}
+    trainkeel.train(data="mine.extxyz", steps=1, settings=TINY | units, out="run")
+    assert "learnt little" in run("audit", "run")[1]
+    Path("mine.extxyz").rename("other.extxyz")
+    assert "Give it with --data" in run("audit", "run")[2]
+    assert "under its old name" in run("audit", "run", "--data", "other.extxyz")[2]
+    Path("other.extxyz").rename("mine.extxyz")
+    shutil.rmtree("run/checkpoints")
+    assert "no intact checkpoint" in run("audit", "run")[1]

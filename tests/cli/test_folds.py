@@ -152,7 +152,12 @@ def test_a_member_that_lacks_an_element_refuses_for_all(alloy_run, tmp_path):
         ("train --data {table} --target gap --folds 2 --seeds 1,2", "Keep one"),
         ("train --data {table} --target gap --folds 2 --set data.split.folds=3", "Keep one"),
         ("train --data {table} --target gap --folds 2 --out {0}", "holds a single run"),
-        ("train --data {table} --target gap --folds 31", "30 groups or distinct samples"),
+        ("train --data {table} --target gap --folds 31", "distinct samples number 30"),
+        (
+            "train --init {0} --data {table} --folds 2 --set data.valid_fraction=0 --out f",
+            "nothing to test",
+        ),
+        ("info {0}/..", "Give one of its runs"),
     ],
 )
 def test_refusals(run, table, two_models, alloy_run, command, message):

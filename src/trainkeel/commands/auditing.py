@@ -1,6 +1,7 @@
 """Naming the labels of a run's data that are probably wrong."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from trainkeel.base import formats
@@ -84,7 +85,17 @@ def _open(folder: Path, settings: Layer, device: Device) -> StoredRun:
         if tree["data"].get(name) == [option] and f"data.{name}" not in settings:
             raise InputError(f"{folder} had its {option} in memory. Give it again, as {option}=.")
     config = parse(config_class_for(tree["model"]), tree, str(folder / CONFIG))
+    for name, option in (("train", "data"), ("valid", "valid")):
+        if f"data.{name}" not in settings and (gone := _moved(tree["data"].get(name) or [])):
+            raise InputError(f"{folder} read {gone}, which is not there. Give it with --{option}.")
     return StoredRun(folder, fetched(config, with_start=False), model)
+
+
+def _moved(sources: Sequence[str | Tree]) -> str | None:
+    """Find a source whose file is gone. Patterns and parts of files are left to their readers."""
+    paths = (source if isinstance(source, str) else source["path"] for source in sources)
+    plain = (path for path in paths if not (is_url(path) or set(path) & set("#@*?[")))
+    return next((path for path in plain if not Path(path).exists()), None)
 
 
 def _keep(found: Tree, folder: Path) -> None:

@@ -12,7 +12,7 @@ from trainkeel.base.console import console_logging, log
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import write_table
 from trainkeel.base.migrations import stamp
-from trainkeel.base.ranks import joined
+from trainkeel.base.ranks import Ranks, joined
 from trainkeel.base.remote import Remote, is_url, reason, shown
 from trainkeel.base.settings import Tree
 from trainkeel.commands.ensembles import Series
@@ -23,7 +23,7 @@ from trainkeel.engine.outputs import writing_outputs
 from trainkeel.engine.report_data import json_text
 from trainkeel.engine.run_writer import Outcome
 from trainkeel.registry.catalog import domain_of
-from trainkeel.registry.domain import Request
+from trainkeel.registry.domain import PreparedData, Request, Resumed, Tables
 from trainkeel.registry.ensembles import FOLD
 from trainkeel.registry.sections import Config
 
@@ -32,12 +32,20 @@ SCORES, PREDICTIONS = "folds.json", "out-of-fold.csv"
 
 def cross_validate(series: Series, folds: int) -> tuple[list[Outcome], Tree | None]:
     """Train the folds that are not done. Once all are, also give what `folds.json` holds."""
+
+    def prepare(
+        ranks: Ranks, config: Config, tables: Tables, resumed: Resumed | None
+    ) -> PreparedData:
+        prepared = prepare_on_ranks(ranks, config, tables, resumed)
+        prepared.require_folds(folds)
+        return prepared
+
     with joined() as ranks, console_logging(ranks.is_main):
         config = ranks.on_all(series.merged)
         own = {k: domain_of(config.model.name).fold_settings(k, folds) for k in range(folds)}
         if given := own[0].keys() & series.settings.keys():
             raise InputError(f"--folds and --set {min(given)} are both given. Keep one.")
-        outcomes = list(series.train(FOLD, own, prepare_on_ranks))
+        outcomes = list(series.train(FOLD, own, prepare))
         if outcomes[-1].state != "done":
             return outcomes, None
         runs = [outcome.out for outcome in outcomes]

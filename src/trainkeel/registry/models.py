@@ -109,6 +109,8 @@ def find_model(model: ModelPath) -> tuple[Path, ModelSpec | None]:
     if not path.exists():
         raise InputError(f"the model {path} does not exist. Give a run folder or a model file.")
     if path.is_dir():
+        if inner := min(path.glob(f"*/{BEST}"), default=None):
+            raise InputError(f"{path} has no {BEST}. Give one of its runs, such as {inner.parent}.")
         raise InputError(f"{path} has no {BEST}. Give a run that has saved one, or a file.")
     with path.open("rb") as file:
         if file.read(9)[8:] != b"{":  # how safetensors files begin

@@ -38,6 +38,10 @@ class StoredRun(Generic[C, M]):
             return Checkpoints(self.folder / "checkpoints", self.config.checkpoint).newest() or {}
         return {}
 
+    @property
+    def has_checkpoint(self) -> bool:
+        return bool(self._checkpoint)
+
     def had_files(self, checksums: Mapping[str, str]) -> bool:
         """Tell whether the run read these files, under any names. Version 1 cannot deny it."""
         before = self._checkpoint.get("identity", {}).get("checksums")

@@ -40,6 +40,8 @@ class Run:
 
     def __init__(self, path: Path, hurried: bool = False) -> None:
         if not any((path / n).exists() for n in ("status.json", "metrics.jsonl", "incidents")):
+            if inner := min(path.glob("*/status.json"), default=None):
+                raise InputError(f"{path} is no run. Give those in it, such as {inner.parent}.")
             problem = "holds no run" if path.exists() else "does not exist"
             raise InputError(f"{path} {problem}. Give the folder that the run wrote to.")
         self.path, self.hurried = path, hurried

@@ -101,6 +101,17 @@ def test_a_whole_kind_in_another_unit_is_named_though_its_peers_agree(truth):
     assert (found <= set(HOT), len(found) >= len(HOT) - 2) == (True, True)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_fifth_of_the_energies_on_another_baseline_is_named_whole(truth, seed):
+    """The model has followed them a fifth of the way, so every energy is off."""
+    spoilt = set(np.random.default_rng(seed).choice(COLD, 9, replace=False).tolist())
+    frames = [
+        replace(f, energy=f.energy + len(f) * (0.06 - 0.3 * (i in spoilt)))
+        for i, f in enumerate(truth)
+    ]
+    assert set(examine(frames, predictions(truth, seed))) == spoilt
+
+
 def test_a_model_that_has_every_force_too_small_blames_no_label(truth):
     outputs = [own | {"forces": own["forces"] / 3} for own in predictions(truth)]
     assert examine(truth, outputs) == {}
@@ -142,9 +153,9 @@ def test_a_heavy_tail_and_held_out_samples_are_no_suspects(truth):
 
 def test_a_class_is_suspect_if_the_model_is_sure_of_the_other(truth):
     labels = np.arange(100.0) % 2
-    predicted = np.abs(labels - np.random.default_rng(0).uniform(0, 0.2, 100))
-    predicted[[4, 6]] = 0.999, 0.7
-    scores = property_scores(truth, labels, predicted, classify=True)
+    predicted = np.abs(labels - np.random.default_rng(0).uniform(0, 0.1, 100))
+    predicted[[4, 6]] = 0.93, 0.7
+    scores = property_scores(truth, labels, predicted, predicted, classify=True)
     assert np.flatnonzero(scores >= 1).tolist() == [4]
 
 
@@ -159,3 +170,7 @@ def test_a_class_is_suspect_if_the_model_is_sure_of_the_other(truth):
 )
 def test_the_cause_of_a_wrong_value(label, cause):
     assert cause in causes.of_target("gap", label, 2.05, 0.05, classify=False)[-45:]
+
+
+def test_a_rough_prediction_blames_no_unit():
+    assert "against" not in causes.of_target("permittivity", 140, 14, 4, classify=False)

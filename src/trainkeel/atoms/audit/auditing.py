@@ -17,10 +17,14 @@ from trainkeel.atoms.nn.config import ModelConfig
 from trainkeel.atoms.nn.model import AtomicModel, note_largest_on_oom
 from trainkeel.atoms.structures import Structures
 from trainkeel.base.settings import Tree
+from trainkeel.base.words import counted
 from trainkeel.engine.audit import CERTAIN, Audit, Deadline, Suspect
 from trainkeel.engine.sampler import packed
 from trainkeel.guard.samples import SampleRecord
 from trainkeel.guard.thresholds import SUSPECT
+
+#: From this caution on, a model is a weak witness in an audit too.
+_WEAK = 2.0
 
 
 @dataclass
@@ -59,7 +63,8 @@ def audit_frames(examiner: Examiner, witnesses: Witnesses, deadline: Deadline) -
         for model in witnesses.models:
             stack.enter_context(model.using(model.for_prediction(), model.shortcuts))
         observed = _observe(examiner, witnesses, deadline)
-        scores = examiner.scores(observed)
+        weakness = max(examiner.caution(observed) / _WEAK, 1)
+        scores = examiner.scores(observed) / weakness**0.5
         highest = scores.max(axis=1).clip(max=CERTAIN)
         ranked = np.argsort(-highest, kind="stable")[: np.count_nonzero(highest >= SUSPECT)]
         found: dict[int, Mapping[str, np.ndarray]] = {}
@@ -72,7 +77,13 @@ def audit_frames(examiner: Examiner, witnesses: Witnesses, deadline: Deadline) -
         place = frame.origin.file, frame.origin.index
         suspects.append(Suspect(*place, score, "; ".join(own), id=frame.id, trained=trained))
     turned_down = list(_turned_down(examiner, witnesses))
-    return Audit("sample", len(data), suspects, turned_down, figures=figures)
+    notes = ["The model has learnt little, so it may miss much and accuse some."] * (weakness > 1)
+    if others := len(witnesses.record.turned_down) - len(turned_down):
+        notes.append(
+            f"Training also turned down {counted(others, 'sample')} that the audit does not "
+            "judge, such as replayed ones. Its log names them."
+        )
+    return Audit("sample", len(data), suspects, turned_down, notes, figures)
 
 
 @torch.inference_mode(False)  # forces need autograd

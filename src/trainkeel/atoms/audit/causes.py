@@ -32,6 +32,8 @@ _STRESSES = {("eV/Å³", "GPa"): 1 / GPa, ("eV/Å³", "kbar"): 10 / GPa, ("GPa",
 _PROPERTIES = {**_ENERGIES, ("GPa", "kbar"): 10.0, ("a fraction", "per cent"): 100.0}
 #: A factor is named if it is this near, in the logarithm. A model's slope is good to about that.
 _TOLERANCE = 0.08
+#: For a single value, the tolerance may be at most this share of the ratio, in the logarithm.
+_BY_CHANCE = 0.12
 #: A cause must leave at most this share of the error.
 _EXPLAINED = 0.6
 _MAX_ATOMS_MATCHED = 1000
@@ -47,7 +49,8 @@ def _of_forces(frame: Frame, forces: np.ndarray, usual: float) -> str:
     error = _rms(label - model)
     if scaled := _multiple("forces are", label, model, _FORCES):
         return scaled
-    sizes = f"off by {error:.3g} eV/Å, against {usual:.3g} for most"
+    others = f"against {usual:.3g} for most" if error > 2 * usual else "more than in similar frames"
+    sizes = f"off by {error:.3g} eV/Å, {others}"
     squares = np.square(label - model).sum(axis=1)
     if len(atoms) > 4 and squares.max() > squares.sum() / 2:
         worst = f"{atoms[squares.argmax()]} is off by {squares.max() ** 0.5:.3g} eV/Å"
@@ -67,7 +70,7 @@ def _of_energy(frame: Frame, predicted: np.ndarray, usual: float) -> str:
     energy = float(predicted)
     if len(frame) > 1 and abs(frame.energy * len(frame) - energy) < abs(energy) * _TOLERANCE:
         return "the energy is the model's over the number of atoms, as if it were per atom"
-    if energy and (unit := _unit(frame.energy / energy, _ENERGIES)):
+    if unit := _unit_of_value(frame.energy, energy, usual * len(frame), _ENERGIES):
         return f"the energy is {frame.energy / energy:.3g} times the model's, {unit}"
     error = (frame.energy - energy) / len(frame)
     return (
@@ -93,11 +96,17 @@ def of_target(name: str, label: float, predicted: float, usual: float, classify:
     if classify:
         return f"{name} is {label:g}, where the model's probability of 1 is {predicted:.2g}"
     text = f"{name} is {label:.4g}, where the model expects {predicted:.4g} ± {usual:.2g}"
-    if abs(predicted) < 2 * usual:
-        return text  # a ratio would mean nothing
-    tolerance = max(_TOLERANCE / 2, min(2 * usual / abs(predicted), 4 * _TOLERANCE))
-    unit = _unit(label / predicted, _PROPERTIES, tolerance)
+    unit = _unit_of_value(label, predicted, usual, _PROPERTIES)
     return f"{text}: {label / predicted:.3g} times that, {unit}" if unit else text
+
+
+def _unit_of_value(label: float, predicted: float, usual: float, units: Units) -> str | None:
+    """Name a unit only if the model is so exact that the ratio would not fit one by chance."""
+    if not label or abs(predicted) <= 2 * usual:
+        return None
+    ratio, tolerance = label / predicted, max(_TOLERANCE / 2, 2 * usual / abs(predicted))
+    is_telling = tolerance < _BY_CHANCE * max(abs(np.log(abs(ratio))), 1)
+    return _unit(ratio, units, tolerance) if is_telling else None
 
 
 def _multiple(subject: str, label: np.ndarray, model: np.ndarray, units: Units) -> str | None:

@@ -47,6 +47,9 @@ def clean_writer(config: AtomsConfig, out: Path, outputs: Outputs) -> Cleaner:
             )
             writer_for(name)(files[name], labelled, Layout(config.model.target_names))
             sentences.append(f"{name} holds the other {counted(len(frames), 'sample')}.")
+            weights = (own for frame in frames if (own := frame.label_weights) is not None)
+            if not (frames.weight.all() and all(map(np.all, weights))):
+                sentences[-1] += " It leaves out the labels that have the weight 0."
         return sentences
 
     return write

@@ -16,12 +16,14 @@ from trainkeel.atoms.training.losses import collate_targets
 from trainkeel.base.settings import Tree
 from trainkeel.engine.audit import scatter_plot
 
-#: Times the upper quartile of the peers' errors. Up to 1 in 200 sound labels get this far.
+#: Times the upper quartile of the peers' errors. About 1 in 200 sound labels get this far.
 _FAR = 4.5
 #: A model learns most of its training labels by heart, which leaves the others' errors a long tail.
 _LEARNT_BY_HEART = 1.6
 #: A class is suspect only if the model gives it less than this probability.
-_UNLIKELY = 0.05
+_UNLIKELY = 0.1
+#: From a quartile to the last twentieth, once tamed. A normal distribution has 0.55.
+_TAIL = 0.65
 _TARGETS_DRAWN = 9
 
 
@@ -43,7 +45,8 @@ class PropertyExaminer(Examiner):
     def scores(self, observed: Observed) -> np.ndarray:
         predicted, has_mean = self._expected(observed), np.isfinite(observed.mean)
         columns = zip(self.data.targets.T, predicted.T, has_mean.T, strict=True)
-        return np.column_stack([self._scores(*own, observed.is_trained) for own in columns])
+        scores = np.column_stack([self._scores(*own, observed.is_trained) for own in columns])
+        return scores / len(self.labels) ** 0.1  # each target is one more chance to be far out
 
     def _expected(self, observed: Observed) -> np.ndarray:
         errors = np.where(np.isfinite(observed.mean), observed.mean, observed.marks)
@@ -94,10 +97,16 @@ class PropertyExaminer(Examiner):
 def _tamed(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Keep the middle of the labels' range as it is, and take the logarithm of its tails.
 
-    A model is far off in a heavy tail, where the labels are no less sound.
+    A model is far off in a heavy tail, where the labels are no less sound. So a tail that is long
+    even then is shrunk to the usual length.
     """
-    low, middle, high = np.quantile(labels, [0.25, 0.5, 0.75])
-    return np.arcsinh((values - middle) / (high - low or labels.std() or 1))
+    quantiles = np.quantile(labels, [0.05, 0.25, 0.5, 0.75, 0.95])
+    middle, width = quantiles[2], quantiles[3] - quantiles[1] or labels.std() or 1
+    lowest, low, _, high, highest = np.arcsinh((quantiles - middle) / width)
+    values = np.arcsinh((values - middle) / width)
+    below = np.minimum(values - low, 0) / max((low - lowest) / _TAIL, 1)
+    above = np.maximum(values - high, 0) / max((highest - high) / _TAIL, 1)
+    return values.clip(low, high) + below + above
 
 
 def _usual_errors(errors: np.ndarray, *parts: np.ndarray) -> np.ndarray:

@@ -19,6 +19,8 @@ from trainkeel.atoms.readers import ReadResult
 from trainkeel.atoms.run_config import AtomsConfig
 from trainkeel.atoms.structures import Structures
 from trainkeel.atoms.training.task import checksums
+from trainkeel.atoms.units import FileSelector
+from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding, Origin, allowing, refuse
 from trainkeel.base.words import counted
 from trainkeel.engine.audit import Audit, Deadline, Suspect
@@ -43,7 +45,14 @@ def audit(runs: Sequence[Run], tables: Tables, out: Path | None, outputs: Output
     notes = [f"The check says of the whole set: {f.message}." for f in checked if f.bars_set]
     is_unchanged = runs[0].had_files(checksums(result.structures for result in results))
     if not is_unchanged:
-        notes.append("The data has changed since the run, so it is judged by the model alone.")
+        _require_units_apply(config, results)
+        notes.append("The data has changed, or its files' order, so the model alone judges it.")
+    elif len(runs) == 1 and not runs[0].has_checkpoint:
+        notes.append("The run has no intact checkpoint, so the model alone judges the data.")
+    if len(runs) > 1 and len(runs) < (folds := config.data.split.folds or 0):
+        notes.append(f"Only {len(runs)} of the {folds} folds are here to judge the data.")
+    if n := len({(f.file, f.index) for f in checked if f.code == "label-zero" and not f.allowed}):
+        notes.append(f"The check masks labels that are all zero in {counted(n, 'sample')}.")
 
     whole = _joined(results)
     suspects = {suspect.origin: suspect for suspect in _by_check([*unread, *checked])}
@@ -67,6 +76,17 @@ def audit(runs: Sequence[Run], tables: Tables, out: Path | None, outputs: Output
         notes += write(results, tables, suspects)
     listed = [replace(suspect, id=ids.get(origin)) for origin, suspect in suspects.items()]
     return replace(found, total=total, suspects=listed, notes=notes + found.notes)
+
+
+def _require_units_apply(config: AtomsConfig, results: Sequence[ReadResult]) -> None:
+    """A file that was renamed would lose its units, and all its labels would be wrong."""
+    files = [*config.data.replay.files, *(file for result in results for file in result.files)]
+    for key in config.data.units.files:
+        if not any(FileSelector.of_file(key, file) for file in files):
+            raise InputError(
+                f"the run's data.units.files has {key!r:.80}, which matches none of these files. "
+                "Give that file under its old name."
+            )
 
 
 def _joined(results: Sequence[ReadResult]) -> Structures:

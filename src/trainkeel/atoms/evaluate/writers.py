@@ -130,7 +130,8 @@ def _labelled(prediction: Prediction, form: str, layout: Layout) -> Atoms:
     own = {name: results[name] for name in labels if name in results and name != "free_energy"}
     atoms.calc = SinglePointCalculator(atoms, **own)
     atoms.info |= {key: results[key] for key in ("energy" + STD, "stress" + STD) if key in results}
-    atoms.arrays |= {key: results[key] for key in ["forces" + STD] if key in results}
+    if (key := "forces" + STD) in results:  # a trajectory keeps only ASE's own arrays
+        (atoms.info if form == "traj" else atoms.arrays)[key] = results[key]
     return atoms
 
 

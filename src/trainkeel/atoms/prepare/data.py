@@ -64,6 +64,13 @@ class PreparedStructures(PreparedData):
     #: The split before the check left any sample out, if its file has yet to be written.
     parts: Parts | None = None
 
+    def require_folds(self, count: int) -> None:
+        if not self.selection.frames("test"):
+            raise InputError(
+                "this fold has nothing to test on, as the starting model has trained on its "
+                "samples. Cross-validate on new data, or without --init."
+            )
+
     def for_other_ranks(self) -> Broadcast:
         config, results = self.config, self.selection.results
         return Broadcast(

@@ -69,8 +69,8 @@ def _folds(units: Units, count: int) -> np.ndarray:
     total = len(units.sizes)
     if total < count:
         raise InputError(
-            f"data.split.folds is {count}, but there are {total} groups or distinct samples. "
-            "To train with no test fold, add: --set data.split.folds=null"
+            f"data.split.folds is {count}, but the groups or distinct samples number {total}. "
+            "Give fewer folds, or train with none: without --folds, and data.split.folds=null."
         )
     order, rank = np.argsort(units.position), np.arange(total)
     sizes = units.sizes[order]

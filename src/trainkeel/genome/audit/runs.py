@@ -3,8 +3,10 @@
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from trainkeel.base.errors import InputError
 from trainkeel.base.files import write_table
 from trainkeel.base.findings import refuse
+from trainkeel.base.sniffing import STATISTICS
 from trainkeel.base.words import counted
 from trainkeel.engine.audit import Audit, Deadline, Suspect
 from trainkeel.engine.outputs import Outputs
@@ -12,6 +14,7 @@ from trainkeel.genome.audit import tallies
 from trainkeel.genome.audit.tracks import audit_tracks
 from trainkeel.genome.codes import CODES
 from trainkeel.genome.config import GenomeConfig
+from trainkeel.genome.data_config import folds_of
 from trainkeel.genome.model import TrackModel
 from trainkeel.genome.prepare.data import PreparedWindows, prepare
 from trainkeel.genome.readers.table import read_table
@@ -23,6 +26,8 @@ Run = StoredRun[GenomeConfig, TrackModel]
 
 def audit(runs: Sequence[Run], tables: Tables, out: Path | None, outputs: Outputs) -> Audit:
     """Predict all windows, and with `out` write a targets table that leaves the suspects out."""
+    if out and out.suffix.lower() not in (".txt", ".tsv"):
+        raise InputError(f"--out is {out}, but it gets a targets table. End it in .txt or .tsv.")
     sources = [source.path for source in runs[0].config.data.sources]
     names = runs[0].model.config.head_names[: len(sources)]
     paths = [out.with_stem(f"{out.stem}-{n}") if len(names) > 1 else out for n in names if out]
@@ -39,13 +44,16 @@ def audit(runs: Sequence[Run], tables: Tables, out: Path | None, outputs: Output
                 sweeps += tallies.sweeps_of(run.model, head, (), data.test, own)
     tallies.run(sweeps, Deadline())
     found = audit_tracks(list(zip(sources, heads, strict=True)))
+    if 1 < len(runs) < (folds := len(folds_of(each[0].head_data[0].opened.dataset.splits))):
+        found.notes.append(f"It has looked at only the {len(runs)} of {folds} folds that were run.")
 
     for source, path, file in zip(sources, paths, files, strict=False):
         suspects = {suspect.index for suspect in found.suspects if suspect.file == source}
         _write_table(Path(source), suspects, file)
-        place = f" To train on it, put it in {source}." if Path(source).is_dir() else ""
+        folder = Path(source) if Path(source).is_dir() else Path(source).parent
+        place = f" To train on it, put it in {folder}." if (folder / STATISTICS).exists() else ""
         found.notes.append(
-            f"{path} gives the weight 0 to {counted(len(suspects), 'track')}.{place}"
+            f"{path} gives the weight 0 to {counted(len(suspects), 'suspect track')}.{place}"
         )
     windows = [Suspect.of_finding(f) for f in each[0].findings if f.bars_sample]
     windows += [suspect for run in runs for suspect in run.quarantined([])]
@@ -70,4 +78,5 @@ def _write_table(source: Path, suspects: Collection[int], out: Path) -> None:
         if (file := row.text("file")) and (path.parent / file).exists():
             cells["file"] = str((path.parent / file).absolute())
         rows.append(cells)
-    write_table(out, [rows[0].keys(), *(cells.values() for cells in rows)], escapes=False)
+    header = ["" if name == "column1" else name for name in rows[0]]  # the index has no name
+    write_table(out, [header, *(cells.values() for cells in rows)], escapes=False)
