@@ -17,12 +17,14 @@ nav:
       - tutorial-simulation.md
       - tutorial-property.md
       - tutorial-genome.md
+      - tutorial-borzoi.md
       - own-loop.md
       - own-model.md
   - Guides:
       - data.md
       - file-formats.md
       - genomes.md
+      - variants.md
       - runs.md
       - fine-tuning.md
       - guard.md

@@ -63,12 +63,20 @@ SMALL = {
         {"name": "Cropping1D", "cropping": [1, 2]},
     ],
 }
+ADAPTED = [
+    FIRST,
+    TOWER,
+    {"name": "conv_block", "residual": True, "dropout": 0.1},
+    *[ATTENTION | {"dropout": 0.2}] * 2,
+    {"name": "unet_conv", "upsample_conv": True},
+    {"name": "conv_nac"},
+]
 
 
-def small(trunk: list[dict]) -> SeqNN:
+def small(trunk: list[dict], **keys: object) -> SeqNN:
     heads = {name: {"name": "final", "units": 3, "activation": "softplus"} for name in "ba"}
     shared = {"activation": "gelu", "norm_type": "batch", "l1_scale": 1e-6}
-    return randomised(SeqNN({"seq_length": 1024, "trunk": trunk, "heads": heads} | shared))
+    return randomised(SeqNN({"seq_length": 1024, "trunk": trunk, "heads": heads} | shared | keys))
 
 
 def randomised(model: SeqNN) -> SeqNN:
@@ -113,7 +121,8 @@ def agrees(title: str, ours: list[np.ndarray], folder: Path) -> bool:
 def comes_back(model: SeqNN, folder: Path) -> bool:
     """Tell whether we read what Baskerville saves as the very tensors that we gave it."""
     read = open_model(folder / "saved0.h5", head=0).model.state_dict()
-    wrong = [key for key, tensor in read.items() if not tensor.equal(model.state_dict()[key])]
+    given = model.merged().state_dict()
+    wrong = [key for key, tensor in read.items() if not tensor.equal(given[key])]
     print(f"  saved by Baskerville and read back: {len(wrong)} of {len(read)} tensors differ")
     return not wrong
 
@@ -127,6 +136,9 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     models = {title: small(trunk) for title, trunk in SMALL.items()}
+    for adapter in ("houlsby", "houlsby_se", "lora_full", "locon", "ia3"):
+        keys = {"gelu_form": "exact"} if "houlsby" in adapter else {}  # as it is in Baskerville
+        models[adapter] = small(ADAPTED, adapter=adapter, adapter_latent=5, conv_select=2, **keys)
     if not arguments.small:
         config = network.config_of(network.Settings(), network.TRACKS, "Borzoi")
         models["Borzoi"] = randomised(SeqNN(config))

@@ -38,6 +38,9 @@ TINY = {
 FLOAT64 = {"model.fitting.precision": "float64"}
 #: For two runs of different lengths that are to agree. By default the schedule follows the length.
 FIXED_SCHEDULE = {"schedule.name": "constant", "schedule.warmup_steps": 5}
+#: Together, this variable and these options keep torchrun on loopback.
+LOOPBACK = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+RENDEZVOUS = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
 
 
 def flags(settings):

@@ -7,15 +7,19 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import typer
 import yaml
 from ase.io import read
+from genome_files import final, write_bigwig
 from markdown.extensions.toc import slugify
 from support import flags
 
 import trainkeel
 from trainkeel.cli import app
+from trainkeel.families.seqnn import SeqNN
+from trainkeel.families.seqnn.upstream import keras_export
 from trainkeel.guard.incidents import read_incidents
 from trainkeel.registry.merge import merge
 
@@ -229,6 +233,37 @@ def test_the_genome_tutorial():
     # Only the demo's data is used, so its own training is cut short.
     follow("tutorial-genome.md", {"demo --model seqnn": "demo --model seqnn --set train.epochs=1"})
     assert len(Path("tracks.tsv").read_text().splitlines()) == 1 + 4
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("empty_folder")
+def test_the_borzoi_tutorial():
+    """A small network of Borzoi's kind, as Keras weights, stands in for the published one."""
+    tower = {"filters_init": 8, "filters_end": 8, "kernel_size": 3, "num_convs": 1, "repeat": 3}
+    trunk = [
+        {"name": "conv_dna", "filters": 8, "kernel_size": 5, "pool_size": 2},
+        {"name": "res_tower", **tower},
+        {"name": "transformer", "key_size": 4, "heads": 2},
+        {"name": "unet_conv", "upsample_conv": True},
+        {"name": "conv_nac", "filters": 8},
+    ]
+    section = {"seq_length": 256, "activation": "gelu", "trunk": trunk, "heads": {"h": final(7)}}
+    exported = keras_export.export(SeqNN(section), "borzoi", Path("borzoi.h5"))
+    for name, content in ({"borzoi.h5": exported.content} | dict(exported.beside)).items():
+        Path(name).write_bytes(content)
+    bases = {f"chr{n}": np.random.default_rng(n).choice(list("ACGT"), 2048) for n in (1, 8, 9)}
+    Path("hg38.fa").write_text("".join(f">{name}\n{''.join(own)}\n" for name, own in bases.items()))
+    for track, base in {"rna.plus": "A", "rna.minus": "T", "atac": "C"}.items():
+        write_bigwig(f"{track}.bw", {name: own == base for name, own in bases.items()})
+    Path("variants.vcf").write_text(f"chr9\t1030\trs1\t{bases['chr9'][1029]}\tGG\n")
+    Path("genes.gtf").write_text('chr9\tx\texon\t1000\t1100\t.\t-\t.\tgene_id "g";\n')
+    follow("tutorial-borzoi.md", {"--init borzoi": "--init borzoi.h5 --epochs 1"})
+    assert trainkeel.load("runs/tuned").config.adapter == "locon"
+    assert [len(Path(f"{name}.tsv").read_text().splitlines()) for name in ("atac", "genes")] == [
+        2,
+        3,
+    ]
+    assert trainkeel.load("exported/model.h5").config.adapter is None
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from trainkeel.base.errors import InputError
 
+from . import variants
 from .measure import measure
 from .process import Failed
 from .results import Result, Results
@@ -45,6 +46,7 @@ def arguments() -> argparse.Namespace:
     sides = [trial.side for trial in TRIALS]
     for flag, things in (("--work", WORKS), ("--part", PARTS), ("--side", sides)):
         names = list(dict.fromkeys(thing.name for thing in things))
+        names += ["variants"] * (things is WORKS)
         text = f"any of {', '.join(names)} (default: all)"
         add(flag, nargs="+", choices=names, default=names, metavar="NAME", help=text)
     for flag, default, text in (
@@ -80,6 +82,10 @@ def main() -> int:
             print(f"That failed: {error}", file=sys.stderr)
             result, failures = Result(failure=str(error)), failures + 1
         results.save(trial, result)
+    if "variants" in args.work and args.baskerville and not args.tables:
+        for seed in SEEDS[: args.rounds]:
+            print(f"Measuring variants.{seed}", file=sys.stderr)
+            variants.measure(seed, args)
     print(page(results) or f"There is no result in {args.out}.")
     return 1 if failures else 0
 

@@ -15,7 +15,8 @@ PACKAGES = {
     "orig": "megnet==1.3.2 m3gnet==0.2.4 tensorflow-cpu==2.15.1 pymatgen==2023.12.18 "
     "monty==2024.5.24 ase==3.22.1 numpy==1.26.4 setuptools==69.5.1",
     # Only what Baskerville imports. The package of its name on PyPI is unrelated.
-    "genomics": "tensorflow-cpu==2.15.1 numpy==1.26.4 google-cloud-storage natsort pandas scipy",
+    "genomics": "tensorflow-cpu==2.15.1 numpy==1.26.4 google-cloud-storage natsort pandas scipy "
+    "intervaltree pybedtools pysam tqdm",
 }
 
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
+from . import variants
 from .results import Result, Results
 from .works import (
     ACCURACY,
@@ -36,6 +37,7 @@ def page(results: Results) -> str:
     tables = {part.title: _steps(results, part) for part in (ONE_THREAD, TWO_THREADS, LARGER)}
     tables[WARM.title] = _starts(results)
     tables[ACCURACY.title] = _accuracy(results)
+    tables["Variants a second, on one thread"] = variants.rows(results.folder)
     tables["Where our step's time goes"] = _profile(results)
     sections = {title: table(rows) for title, rows in tables.items()} | _notes(results)
     return "\n\n".join(f"## {title}\n\n{text}" for title, text in sections.items() if text)

@@ -12,21 +12,33 @@ from uuid import uuid4
 import numpy as np
 import pytest
 import torch
-from support import FLOAT64, TINY, flags, records, same, wait_until, weights, write_alloys
+from support import (
+    FLOAT64,
+    LOOPBACK,
+    RENDEZVOUS,
+    TINY,
+    flags,
+    records,
+    same,
+    wait_until,
+    weights,
+    write_alloys,
+)
 
 import trainkeel
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the workers in /proc")
 
 TESTS = str(Path(__file__).parents[1])
-ENVIRONMENT = os.environ | {
-    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-    "PYTHONPATH": os.pathsep.join(filter(None, [TESTS, os.environ.get("PYTHONPATH")])),
-}
+ENVIRONMENT = (
+    os.environ
+    | LOOPBACK
+    | {
+        "PYTHONPATH": os.pathsep.join(filter(None, [TESTS, os.environ.get("PYTHONPATH")])),
+    }
+)
 SETTINGS = TINY | FLOAT64 | {"train.batch_size": 3, "train.validate_every": 20, "log.every": 1}
 SETTINGS |= {"checkpoint.every": 7, "data.valid_fraction": 0.3}
-#: With the variable above, these keep everything on loopback.
-RENDEZVOUS = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
 
 
 @contextmanager

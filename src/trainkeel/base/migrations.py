@@ -99,6 +99,7 @@ STEPS: dict[str, list[Callable[[Tree], Tree]]] = {
     "checkpoint": [_checkpoint_2],
     "findings": [_findings_2],
     "folds": [],
+    "frozen": [],
     "given": [],
     "guard": [_guard_2],
     "incident": [_incident_2],
@@ -111,6 +112,7 @@ STEPS: dict[str, list[Callable[[Tree], Tree]]] = {
     "split": [_split_2],
     "steps": [],
     "trackers": [],
+    "variants": [],
     "versions": [],
 }
 

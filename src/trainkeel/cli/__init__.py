@@ -17,6 +17,7 @@ from trainkeel.base.eviction import release
 from trainkeel.base.paths import expanded
 from trainkeel.base.redaction import redacted
 from trainkeel.cli import (
+    attribute,
     audit,
     check,
     demo,
@@ -29,6 +30,7 @@ from trainkeel.cli import (
     report,
     scoring,
     train,
+    variants,
 )
 from trainkeel.cli.options import GAVE_UP, REFUSED, answer, complain
 
@@ -61,6 +63,8 @@ app.command()(report.report)
 app.command()(info.info)
 app.command()(audit.audit)
 app.command()(probe.probe)
+app.command()(variants.variants)
+app.command()(attribute.attribute)
 app.command()(export.export)
 app.command()(deviation.deviation)
 app.command(context_settings=dp.CONTEXT)(dp.dp)

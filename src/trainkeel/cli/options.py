@@ -60,6 +60,17 @@ Shifts = Annotated[
     str | None,
     typer.Option(metavar="N,N", help="Genomes: average over these shifts, as in -1,0,1."),
 ]
+Targets = Annotated[
+    str | None,
+    typer.Option(metavar="TABLE", help="Genomes: only the tracks of this targets table."),
+]
+Tracks = Annotated[
+    str | None, typer.Option(metavar="A,B", help="Genomes: only the tracks of these identifiers.")
+]
+NoUntransform = Annotated[
+    bool, typer.Option("--no-untransform", help="Use the model's outputs as they are.")
+]
+Genome = Annotated[str, typer.Option(metavar="FASTA", help="The genome, plain or compressed.")]
 Params = Annotated[
     str | None, typer.Option(metavar="FILE", help="The params.json of Baskerville's weights.")
 ]
@@ -133,6 +144,11 @@ def models_from(text: str) -> list[str]:
     if not all(names):
         raise InputError(f"the models are {text!r:.200}. Separate them with commas and no spaces.")
     return names
+
+
+def names_from(text: str | None) -> list[str] | None:
+    """Parse a list with commas, such as `--tracks`."""
+    return None if text is None else [name.strip() for name in text.split(",")]
 
 
 def shifts_from(text: str | None) -> list[int] | None:

@@ -80,6 +80,11 @@ def predict(
     bed: Annotated[
         str | None, typer.Option(metavar="FILE", help="The intervals in a FASTA.")
     ] = None,
+    targets: options.Targets = None,
+    tracks: options.Tracks = None,
+    untransform: Annotated[
+        bool, typer.Option("--untransform", help="Genomes: undo the scale, power and soft clip.")
+    ] = False,
     params: options.Params = None,
     fidelity: options.Fidelity = None,
     trust_pickle: options.TrustPickle = False,
@@ -96,7 +101,17 @@ def predict(
         pairs, fidelity=fidelity, trust_pickle=trust_pickle, allow=allow, device=device
     )
     request = Request(
-        settings, split, head, rc, options.shifts_from(shifts), params, bed, overwrite=overwrite
+        settings,
+        split,
+        head,
+        rc,
+        options.shifts_from(shifts),
+        params,
+        bed,
+        targets,
+        options.names_from(tracks),
+        untransform,
+        overwrite=overwrite,
     )
     options.say(f"Wrote {write_predictions(options.models_from(model), source, out, request)}.")
 

@@ -91,14 +91,14 @@ def predict(
         (4, 3)
     """
     request = Request(with_flags(settings, {"check.allow": allow}))
-    with console_logging(), _on_device(request):
-        domain, members = _opened_together(model, request)
+    with console_logging(), on_device(request):
+        domain, members = open_together(model, request)
         return domain.predict(members, _sources(data), request)
 
 
 def score(model: ModelPath | nn.Module, data: Data, request: Request) -> Tree:
     """Do the work of `test`, with every option of the command."""
-    with writing_outputs(request.overwrite) as outputs, _on_device(request):
+    with writing_outputs(request.overwrite) as outputs, on_device(request):
         loaded, sources = _opened(model, request), _sources(data)
         table = outputs.claim(request.out) if request.out else None
         return domain_of(loaded.model.config.name).score(loaded, sources, request, table)
@@ -106,12 +106,13 @@ def score(model: ModelPath | nn.Module, data: Data, request: Request) -> Tree:
 
 def write_predictions(model: Models, source: str, out: Path, request: Request) -> str:
     """Write the predictions for one input to `out`, and say in a few words what was written."""
-    with writing_outputs(request.overwrite) as outputs, _on_device(request):
-        domain, members = _opened_together(model, request)
+    with writing_outputs(request.overwrite) as outputs, on_device(request):
+        domain, members = open_together(model, request)
         return domain.write_predictions(members, _local_input(source), out, request, outputs)
 
 
-def _on_device(request: Request) -> AbstractContextManager[None]:
+def on_device(request: Request) -> AbstractContextManager[None]:
+    """Set PyTorch up for the device that the request names."""
     return computing_on(choose_device(str(as_layer(request.settings).get("train.device", "auto"))))
 
 
@@ -124,7 +125,8 @@ def _opened(model: ModelPath | nn.Module, request: Request) -> Loaded[Model]:
     return Loaded(model)
 
 
-def _opened_together(models: Models, request: Request) -> tuple[Domain, list[Loaded[Model]]]:
+def open_together(models: Models, request: Request) -> tuple[Domain, list[Loaded[Model]]]:
+    """Open one model or several, and give the domain that they share."""
     members = [_opened(model, request) for model in members_of(models)]
     names = [loaded.model.config.name for loaded in members]
     if others := [name for name in names if domain_of(name) is not domain_of(names[0])]:

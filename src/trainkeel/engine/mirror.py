@@ -19,7 +19,7 @@ from trainkeel.engine import remote_run
 from trainkeel.engine.checkpoints import MANIFEST, STATE
 from trainkeel.engine.config import CheckpointConfig
 from trainkeel.engine.remote_run import LEASE, LOCAL_ONLY, PROBE, REWOUND, SyncState, checkpoints
-from trainkeel.engine.run_folder import STATUS
+from trainkeel.engine.run_folder import FROZEN, STATUS
 
 
 def local_folder(out: str | os.PathLike[str]) -> Path:
@@ -109,6 +109,7 @@ class Mirror(Uploader):
         names = [name for name in local_names if not name.startswith("checkpoints/")]
         names = [name for name in names if name not in (*LOCAL_ONLY, STATUS)]
         models = [name for name in names if name.endswith(".safetensors") and "/" not in name]
+        models = [name for name in models if name != FROZEN]  # the checkpoint needs that one
         self._send(self._stage([name for name in names if name not in models], listing))
         for name in listing.keys() - set(local_names):
             if REWOUND.match(name):

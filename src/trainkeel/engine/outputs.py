@@ -58,6 +58,11 @@ class Outputs:
         partial.touch(exist_ok=False)
         return partial
 
+    def require_free(self, path: Path) -> None:
+        """Refuse early what `claim` would, for a long job that claims its output at the end."""
+        target = Path(os.path.realpath(destination(path)))
+        self._require_free(_Output(path, target, target, None))
+
     def fail_afterwards(self, error: InputError) -> None:
         """Keep the outputs, and then raise an error that says what they lack."""
         self._incomplete = error

@@ -23,7 +23,8 @@ from trainkeel.engine.task import Task
 _OPERATIONAL = (
     "checkpoint.", "log.", "guard.snapshot_memory_mb", "guard.bundle_disk_mb",
     "data.train.", "data.valid.", "data.patterns", "data.split.file", "data.trust_pickle",
-    "data.cache", "data.fasta", "data.intervals", "transfer.params",
+    "data.cache", "data.fasta", "data.intervals", "data.blacklist", "data.unmappable.",
+    "transfer.params",
     "train.compile", "train.workers", "train.checkpointing", "train.max_time", "train.device",
     "train.threads",
 )  # fmt: skip

@@ -25,6 +25,7 @@ from trainkeel.tracking.services import TRACKERS
 from trainkeel.tracking.steps import STEPS
 
 BEST, LAST = "best.safetensors", "last.safetensors"
+FROZEN = "frozen.safetensors"
 PARTS = "split-used.json"
 GIVEN = "given.json"
 REPLAY = "replay.json"
@@ -32,7 +33,7 @@ REPORT = "report.html"
 CONFIG, STATUS, LOCK = "config.yaml", "status.json", "lock"
 #: Patterns for all that a run may write, replace or remove in its folder, beside its `log.lcurve`.
 _RUN_FILES = (
-    BEST, LAST, "best-*.safetensors", "finished-[0-9]*", "checkpoints", "incidents",
+    BEST, LAST, FROZEN, "best-*.safetensors", "finished-[0-9]*", "checkpoints", "incidents",
     CONFIG, GIVEN, PARTS, REPLAY, STATUS, LOCK, "STOP",
     "metrics.jsonl", STEPS, "tensorboard", REPORT, AUDIT, FINDINGS, REVIEW, VERSIONS, TRACKERS,
 )  # fmt: skip

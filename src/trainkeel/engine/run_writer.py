@@ -20,6 +20,7 @@ from trainkeel.base.remote import is_url
 from trainkeel.base.settings import Tree, flatten
 from trainkeel.engine.checkpoints import Checkpoints
 from trainkeel.engine.config import EngineConfig
+from trainkeel.engine.freezing import store_frozen, with_frozen, without_frozen
 from trainkeel.engine.mirror import Mirror, local_folder
 from trainkeel.engine.report_data import versions_text
 from trainkeel.engine.run_folder import BEST, CONFIG, LAST, RunFolder
@@ -68,6 +69,8 @@ class RunWriter:
         # Only the main rank has a tracker and a mirror.
         self._tracker: Tracker | None = None
         self._mirror: Mirror | None = None
+        #: The checksum of the file of frozen weights, if checkpoints refer to one.
+        self._frozen: str | None = None
         if ranks.is_main and is_url(url := os.fspath(out)):
             self._mirror = Mirror(self.folder.path, url, self._patience, config.checkpoint.keep)
 
@@ -109,7 +112,7 @@ class RunWriter:
     def newest_checkpoint(self) -> Tree | None:
         """Read the checkpoint to resume from, or return None if the run can start afresh."""
         if saved := self.checkpoints.newest():
-            return saved
+            return with_frozen(saved, self.folder)
         path = self.folder.path
         # A fine-tune that was taken for a resume has not loaded its starting model.
         if self._config.train.init and self.folder.stored_settings():
@@ -148,6 +151,9 @@ class RunWriter:
         texts = {CONFIG: formats.settings_text(self._identity["settings"]), **files}
         texts[formats.VERSIONS] = versions_text(self._identity["platform"])
         written = [folder.write(name, text) for name, text in texts.items()]
+        self._frozen = saved.get("frozen") if saved else None
+        if state.task.frozen and not self._frozen:
+            self._frozen = store_frozen(state.task.model, state.task.frozen, folder)
         tracker = Tracker(
             folder.path,
             self._config.log,
@@ -209,6 +215,8 @@ class RunWriter:
         assert self._tracker is not None
         self._tracker.sync()
         contents = contents | {"identity": self._identity, "elapsed": self.elapsed}
+        if self._frozen:
+            contents = without_frozen(contents, self.state.task.frozen, self._frozen)
         if not self.checkpoints.save(self.state.step, contents):
             return False
         if self.state.step:

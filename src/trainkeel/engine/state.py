@@ -59,7 +59,7 @@ class State:
             folder.path if ranks.is_main else None,
             is_own_loop=True,
         )
-        self.guard.patience = plan.guard_patience
+        self.guard.patience, self.guard.snapshots.constants = plan.guard_patience, task.frozen
         self.supervisor = Supervisor(self.guard)
         # The scheduler comes after the optimizer, because loading it sets the rate.
         self._parts: dict[str, Stateful] = {

@@ -77,6 +77,8 @@ class Task:
         self.model = model
         self.train = train
         self.valid: Dataset[Any] = () if valid is None else valid
+        #: The names of the weights that never change. Snapshots and checkpoints leave them out.
+        self.frozen: set[str] = set()
 
     def loss(self, batch: Any) -> Mapping[str, Tensor | Tally]:
         """Compute each named term, as one sum for each sample of the batch: (n_samples,)."""

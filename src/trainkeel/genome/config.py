@@ -1,12 +1,14 @@
 """The settings of a genome run, beside those of its data, model and loss."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from trainkeel.base.settings import Section
 from trainkeel.engine.config import TrainConfig
+from trainkeel.genome.adapters import AdapterKeys
 from trainkeel.genome.data_config import GenomeDataConfig
 from trainkeel.genome.losses import TrackLossConfig
 from trainkeel.genome.model import TrackModelConfig
@@ -35,14 +37,30 @@ class AugmentConfig(Section):
     """Shift the bases by up to this many, either way."""
 
 
-class TransferConfig(Section):
+class TransferConfig(AdapterKeys):
     """The `transfer` section, which says how a fine-tune treats its starting model."""
 
-    mode: Literal["linear", "full"] | None = None
-    """With `train.init`, `linear` trains new heads on a frozen trunk, and `full` trains the trunk
-    too. By default everything is trained, and a head that fits its data is kept."""
+    mode: Literal["linear", "adapter", "full"] | None = None
+    """With `train.init`, `linear` trains new heads on a frozen trunk, `adapter` an adapter too, and
+    `full` the whole trunk. It is `adapter` if one is named. With no mode, everything is trained,
+    and a head that fits its data is kept."""
     params: str | None = None
     """The `params.json` of a Keras `train.init`. By default the run's, or the one beside it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _imply_mode(cls, values: object) -> object:
+        if isinstance(values, Mapping) and values.get("adapter") and not values.get("mode"):
+            return {**values, "mode": "adapter"}
+        return values
+
+    @model_validator(mode="after")
+    def _check_adapter(self) -> Self:
+        if self.mode == "adapter" and not self.adapter:
+            raise ValueError("the mode is adapter, but none is named. Add one, as adapter: lora")
+        if self.adapter and self.mode != "adapter":
+            raise ValueError(f"the mode {self.mode} has no use for an adapter. Set that to null")
+        return self
 
 
 class GenomeConfig(Config):

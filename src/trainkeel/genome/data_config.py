@@ -55,6 +55,12 @@ class FastaKeys(Section):
     """The chromosomes of the split `test`, for tiles or a BED file with no labels."""
     old_transform: bool | None = None
     """Pool and clip as the Borzoi paper did (`hound_data --transform_old`)."""
+    blacklist: str | None = None
+    """A BED file. Within 20 bases of its rows, coverage is cut to the median of the window."""
+    unmappable: str | None = None
+    """A BED file. A window is left out if half of its bins are a tenth or more in its rows."""
+    unmappable_clip: Annotated[float, Field(ge=0, le=1)] | None = None
+    """In the other windows, such bins are cut to this quantile of their track. By default 0.5."""
 
 
 class _SourceKeys(FastaKeys):

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from trainkeel.base.errors import InputError
 from trainkeel.base.settings import Layer
+from trainkeel.genome.adapters import AdapterKeys
 from trainkeel.genome.tracks import Tracks
 from trainkeel.genome.windows import Geometry
 from trainkeel.registry.model import Model
@@ -46,6 +48,16 @@ class TrackModelConfig(ModelSection):
     @abstractmethod
     def head_settings(self, head: str, **changes: int | str) -> Layer:
         """Give the settings that change a head's `units` or `activation`, if any can."""
+
+    def adapter_in_trunk(self) -> AdapterKeys:
+        """Give the settings of the model's adapter. Their `adapter` is None if it has none."""
+        return AdapterKeys()
+
+    def with_adapter(self, keys: AdapterKeys) -> Self:
+        """Return a copy that has this adapter in place of its own."""
+        if keys.adapter:
+            raise InputError(f"{self.name} takes no adapter. Set transfer.mode to linear or full.")
+        return self
 
     def completed_from(self, start: Self) -> Self:
         """Take from `start` the keys that belong to its weights, and are left open here."""
@@ -123,8 +135,45 @@ class TrackModel(Model, ABC):
             outputs: For each track, its output in `start_head`, or None if the track is new.
         """
 
+    def add_adapter(self, keys: AdapterKeys) -> None:
+        """Give a model that has no adapter a new one. Its config must accept that."""
+        raise NotImplementedError
+
+    def adapter_weights(self) -> list[nn.Parameter]:
+        """List the weights of the trunk that train with its adapter."""
+        return []
+
+    def merged(self) -> Self:
+        """Give the same function with the adapter folded into the weights, if it can be."""
+        return self
+
+    def predictor(self, head: int, tracks: Sequence[int] | None) -> "Predictor":
+        """Prepare to predict some outputs of a head, or with None all, while no weight changes."""
+        return Predictor(self, head, tracks)
+
     def trained_tracks(self) -> list[Tracks]:
         """List the tracks of each head that was given data. With no record, that is every head."""
         if self.record.tracks:
             return [Tracks.from_dict(tracks) for tracks in self.record.tracks]
         return [Tracks.unnamed(self.output_shape(head)[1]) for head in range(len(self.heads))]
+
+
+class Predictor:
+    """Predicts some tracks of one head. A model may have a subclass that does less work."""
+
+    def __init__(self, model: TrackModel, head: int, tracks: Sequence[int] | None) -> None:
+        self._model, self._head = model, head
+        self._tracks = None if tracks is None else list(tracks)
+
+    def __call__(self, bases: Tensor) -> Tensor:
+        """Map what the model takes to (batch, bins, tracks)."""
+        outputs = self._model(bases, self._head)
+        return outputs if self._tracks is None else outputs[..., self._tracks]
+
+    def remember(self, bases: Tensor) -> tuple[Tensor, Any]:
+        """Predict one window of codes, (1, seq_length), and also give a memo for `near`."""
+        return self(bases), None
+
+    def near(self, bases: Tensor, memo: Any) -> Tensor:
+        """Predict a window that may differ from a remembered one in only a few places."""
+        return self(bases)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainkeel.base.devices import upload
 from trainkeel.base.findings import Origin
@@ -49,7 +49,7 @@ class GenomeTask(Task):
         tracks: The tracks of each head.
         loss: The `loss` section.
         augment: The `augment` section.
-        frozen_trunk: Whether only the heads learn.
+        transfer: With `linear` only the heads learn, and with `adapter` also the adapter.
         sources: The path of each head's data, by which the audit names it.
     """
 
@@ -67,14 +67,21 @@ class GenomeTask(Task):
         tracks: Sequence[Tracks],
         loss: TrackLossConfig,
         augment: AugmentConfig,
-        frozen_trunk: bool = False,
+        transfer: str | None = None,
         sources: Sequence[str] = (),
     ) -> None:
         super().__init__(model, Joined(train), Joined(valid))
         self._tracks, self._loss, self._augment = tracks, loss, augment
         self._names = model.config.head_names[: len(tracks)]
-        self._frozen_trunk, self._sources = frozen_trunk, sources or self._names
-        model.trunk.requires_grad_(not frozen_trunk)
+        self._sources = sources or self._names
+        model.trunk.requires_grad_(transfer not in ("linear", "adapter"))
+        #: The layers that run as in evaluation, so that frozen batch norms keep their statistics.
+        self._at_rest: list[nn.Module] = [model.trunk] if transfer == "linear" else []
+        if transfer == "adapter":
+            self._at_rest = [m for m in model.trunk.modules() if isinstance(m, nn.BatchNorm1d)]
+            for weight in model.adapter_weights():
+                weight.requires_grad_()
+        self.frozen = {name for name, w in model.named_parameters() if not w.requires_grad}
         self._seed, self._flip, self._shift = 0, False, 0
         self._means: dict[int, Tensor] = {}
         self._constants: dict[tuple[int, Origin], list[float]] = {}
@@ -90,8 +97,8 @@ class GenomeTask(Task):
         head, bases, targets = batch
         model, tracks = self.model, self._tracks[head]
         model.fast = self.compute_mode.fast_path
-        if self._frozen_trunk:
-            model.trunk.eval()
+        for layer in self._at_rest:
+            layer.eval()
         flip, shift = (self._flip, self._shift) if model.training else (False, 0)
         logits = self._loss.is_binary and model.ends_in_sigmoid(head)
         bases = shifted(reverse_complement(bases) if flip else bases, shift)

@@ -91,6 +91,13 @@ class Tracks:
             },
         )
 
+    def selected(self, positions: Sequence[int]) -> "Tracks":
+        """Select some tracks with their transforms. One that loses its other strand is alone."""
+        new = {old: number for number, old in enumerate(positions)}
+        pairs = self.strand_pair and tuple(new.get(self.strand_pair[i], new[i]) for i in positions)
+        transforms = self.transforms and tuple(self.transforms[i] for i in positions)
+        return replace(self.only(positions), strand_pair=pairs, transforms=transforms)
+
     def positions_in(self, other: "Tracks") -> list[int | None]:
         """Find each track among others by its identifier. It is None if absent or ambiguous.
 

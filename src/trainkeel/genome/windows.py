@@ -45,6 +45,11 @@ class Interval(NamedTuple):
         return f"{self.chromosome}:{self.start}-{self.end}"
 
     @property
+    def region(self) -> str:
+        """As a genome browser writes it: from 1, and with its last base."""
+        return f"{self.chromosome}:{self.start + 1}-{self.end}"
+
+    @property
     def length(self) -> int:
         """The number of bases."""
         return self.end - self.start

@@ -23,7 +23,8 @@ from trainkeel.guard.runner import StepRunner
 from trainkeel.guard.thresholds import EXPLODED
 
 #: Plain data: `step`, and the lists `weights`, `buffers`, `moments` (for each parameter of the
-#: optimizers), `groups` and `shared` (for each optimizer), and `extra` by name.
+#: optimizers), `groups` and `shared` (for each optimizer), and `extra` by name. A constant weight
+#: is None.
 Snapshot = Tree
 _AVERAGES = {"exp_avg", "exp_avg_sq"}
 
@@ -63,6 +64,8 @@ class Snapshots:
         self.sound: Snapshot = {}
         #: The tensors that are meant to hold infinities, as attention masks are.
         self.exempt: list[str] = []
+        #: The names of the weights that the loop never changes, and that so need no copy.
+        self.constants: Collection[str] = ()
 
     def weights(self) -> dict[str, Tensor]:
         """Give the model's parameters, and then any others that an optimizer moves."""
@@ -98,9 +101,11 @@ class Snapshots:
 
     def fits_model(self) -> bool:
         """Tell whether the model still has the tensors that the snapshot has."""
-        shapes = [[w.shape for w in s] for s in (self.sound["weights"], self.weights().values())]
-        same_buffers = len(self.sound["buffers"]) == len(self.runner.buffers.live())
-        return shapes[0] == shapes[1] and same_buffers
+        saved, live = self.sound["weights"], self.weights().values()
+        counts = len(live), len(self.runner.buffers.live())
+        return counts == (len(saved), len(self.sound["buffers"])) and all(
+            then is None or then.shape == now.shape for then, now in zip(saved, live, strict=True)
+        )
 
     def scan(self) -> Scan:
         """Look at the weights, the buffers, the optimizers' state and the extra state."""
@@ -158,10 +163,13 @@ class Snapshots:
     def visiting(self, choose: Callable[[str, Tensor, Tensor], Tensor]) -> Iterator[None]:
         """Give each weight for a while what `choose` makes of its name, itself and its snapshot."""
         weights = self.weights()
-        present = self.store({"weights": list(weights.values())})["weights"]
-        names = (f"weight {name}" for name in weights)
+        present = self.store({"weights": self._changing()})["weights"]
+        pairs = zip(weights.items(), self.sound["weights"], strict=True)
         try:
-            self._set_weights(map(choose, names, weights.values(), self.sound["weights"]))
+            self._set_weights(
+                None if name in self.constants else choose(f"weight {name}", live, saved)
+                for (name, live), saved in pairs
+            )
             yield
         finally:
             self._set_weights(present)
@@ -197,9 +205,13 @@ class Snapshots:
         return copy
 
     @torch.no_grad()
-    def _set_weights(self, values: Iterable[Tensor]) -> None:
+    def _set_weights(self, values: Iterable[Tensor | None]) -> None:
         for live, value in zip(self.weights().values(), values, strict=True):
-            live.copy_(value)
+            if value is not None:
+                live.copy_(value)
+
+    def _changing(self) -> list[Tensor | None]:
+        return [None if name in self.constants else w for name, w in self.weights().items()]
 
     def _live(self) -> Snapshot:
         """Give the present state in a snapshot's form, with no copy."""
@@ -209,7 +221,7 @@ class Snapshots:
             moments += [state.get(weight, {}) for group in groups for weight in group["params"]]
             shared.append({key: value for key, value in state.items() if isinstance(key, str)})
         return {
-            "weights": list(self.weights().values()),
+            "weights": self._changing(),
             "buffers": list(runner.buffers.live().values()),
             "moments": moments,
             "shared": shared,
@@ -221,7 +233,8 @@ class Snapshots:
         """Give a snapshot's real-valued tensors, by names that a user can read."""
         names = {weight: name for name, weight in self.weights().items()}
         buffers = zip(self.runner.buffers.live(), snapshot["buffers"], strict=True)
-        named = {f"weight {n}": w for n, w in zip(names.values(), snapshot["weights"], strict=True)}
+        weights = zip(names.values(), snapshot["weights"], strict=True)
+        named = {f"weight {name}": weight for name, weight in weights if weight is not None}
         named |= {f"buffer {name}": buffer for name, buffer in buffers if buffer is not None}
         for weight, moments in zip(self.runner.parameters, snapshot["moments"], strict=False):
             named |= {f"optimizer's {k} of {names[weight]}": t for k, t in named_tensors(moments)}

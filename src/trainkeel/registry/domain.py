@@ -53,6 +53,10 @@ class PreparedData(ABC):
     def task(self) -> Task:
         """Build the task on the sound samples, with its model ready for step 1."""
 
+    @abstractmethod
+    def require_folds(self, count: int) -> None:
+        """Refuse, before any training, data that cannot be cross-validated in so many folds."""
+
     def files(self) -> dict[str, str]:
         """Give the texts to keep in the run folder, by file name."""
         return {}
@@ -73,6 +77,10 @@ class Request:
     shifts: Sequence[int] | None = None
     params: str | None = None
     bed: str | None = None
+    #: A targets table, and the identifiers of the tracks that are wanted.
+    targets: str | None = None
+    tracks: Sequence[str] | None = None
+    untransform: bool = False
     #: The file that `test` writes its table to.
     out: Path | None = None
     overwrite: bool = False

@@ -13,7 +13,7 @@ from trainkeel.registry.catalog import specs
 from trainkeel.registry.sections import Config
 
 #: The keys that hold a path in a source of genome data. All but the first may stand in `data` too.
-PATH_KEYS = ("path", "fasta", "intervals", "cache")
+PATH_KEYS = ("path", "fasta", "intervals", "blacklist", "unmappable", "cache")
 _KEYS = (
     "data.train",
     "data.valid",

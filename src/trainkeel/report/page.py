@@ -51,12 +51,15 @@ def write_report(folders: Sequence[Path], out: Path, hurried: bool = False) -> l
     return notes
 
 
+def simple_page(above: str, title: str, parts: Mapping[str, Sequence[Node]]) -> str:
+    """Make a page that belongs to no run."""
+    return _document(above, [tag("p.above", above), tag("h1", title)], [], parts)
+
+
 def probe_page(path: Path) -> str:
     """Make the page of a probe, from the file of its results."""
     results = formats.read_json("probe", path)
-    title = ", ".join(results["models"])
-    header = [tag("p.above", title), tag("h1", probe.verdict(results))]
-    return _document(title, header, [], probe.parts(results))
+    return simple_page(", ".join(results["models"]), probe.verdict(results), probe.parts(results))
 
 
 def audit_page(path: Path, title: str) -> str:

@@ -97,32 +97,37 @@ def _time_left(began: float, done: int, to_do: int) -> str:
 
 @contextmanager
 def counting(
-    work: str, total: int | None = None, sums_up: bool = True
+    work: str,
+    total: int | None = None,
+    sums_up: bool = True,
+    unit: str = "structures",
+    done: int = 0,
 ) -> Iterator[Callable[[int], None]]:
-    """Show how far some work on structures is. Call the result with each number done.
+    """Show how far some work is. Call the result with each number done.
 
     Args:
         sums_up: Whether to end with a line of the count, however quick the work was.
+        done: How much an earlier start has done.
     """
     began = shown_at = monotonic()
-    done = 0
+    before = done
     of_total = f" of {total:,}" if total else ""
 
     def text() -> str:
-        return f"{work}: {done:,}{of_total} structures"
+        return f"{work}: {done:,}{of_total} {unit}"
 
     def advance(count: int) -> None:
         nonlocal done, shown_at
         done += count
         if monotonic() - shown_at > (REDRAW if bar.is_open else _NEW_LINE):
             shown_at = monotonic()
-            left = _time_left(began, done, total - done) if total and done else ""
+            left = _time_left(began, done - before, total - done) if total and count else ""
             bar.draw(done, text(), left)
             if not bar.is_open:
                 log.info("%s so far%s.", text(), left and f", {left}")
 
     with closing(Bar(total, transient=True)) as bar:
-        bar.draw(0, work)
+        bar.draw(done, work)
         if log.isEnabledFor(logging.INFO):
             bar.open()
         yield advance

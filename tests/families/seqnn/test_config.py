@@ -68,7 +68,7 @@ def test_baskerville_heads_come_in_natural_order():
         (section(heads={"a": [{"name": "upper_tri"}]}), "a.0: the block 'upper_tri' .* contact"),
         (section(heads={"a": {"name": "final"}}), "heads.a.units is missing"),
         (section(heads={"a": {"name": "unet_conv"}}), "heads.a has a unet_conv"),
-        (section(adapter="houlsby"), "'adapter' is not supported"),
+        (section(adapter="prefix"), "houlsby"),
         (section(batch_norm=True), "write norm_type: batch"),
         (
             section({"name": "conv_nac", "kernel_size": 16, "padding": "valid"}),

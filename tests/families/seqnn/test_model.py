@@ -206,6 +206,28 @@ def test_frozen_statistics_keep_samples_apart():
     assert not torch.allclose(model(bases)[:1], model(bases[:1]))
 
 
+@each_trunk
+@pytest.mark.parametrize("tracks", [None, [2, 0]])
+def test_a_window_near_a_remembered_one_is_predicted_as_if_anew(trunk, tracks):
+    model, random = build(TRUNKS[trunk], 1536).eval().double(), torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    predictor, lengths = model.predictor(0, tracks), []
+    bases = torch.randint(5, (1, 1536), generator=random, dtype=torch.uint8)
+    _, memo = predictor.remember(bases)
+    model.trunk.stages[0].register_forward_pre_hook(lambda _, x: lengths.append(x[0].shape[1]))
+    places = [[0], [1535], [3, 1500], [700, 701], [600, 760], range(900, 1536)]
+    for changed in places + torch.randint(1536, (12, 1), generator=random).tolist():
+        other = bases.clone()
+        other[0, list(changed)] = (other[0, list(changed)] + 1) % 5
+        lengths.clear()
+        near = predictor.near(other, memo)
+        assert len(changed) > 1 or sum(lengths) < 1536 / 2
+        torch.testing.assert_close(
+            near, model(other)[..., tracks or slice(None)], rtol=0, atol=1e-9
+        )
+
+
 def test_a_frozen_trunk_trains_only_the_head():
     model = stirred("borzoi")
     model.trunk.requires_grad_(False).eval()

@@ -18,6 +18,7 @@ from trainkeel.families.seqnn.block_config import (
     UnetConv,
 )
 from trainkeel.families.seqnn.norms import EPSILON
+from trainkeel.genome.adapters import AdapterKeys
 from trainkeel.genome.model import TrackModelConfig
 
 B = TypeVar("B", bound=Section)
@@ -31,7 +32,7 @@ GeluForm = Literal["tanh", "sigmoid", "exact"]
 Head = Annotated[list[Block], Field(min_length=1), ONE_OR_MORE]
 
 
-class SeqNNConfig(TrackModelConfig, SpellChecked):
+class SeqNNConfig(AdapterKeys, TrackModelConfig, SpellChecked):
     """The `model` section of SeqNN. Its keys have Baskerville's names."""
 
     name: Literal["seqnn"] = "seqnn"
@@ -65,8 +66,6 @@ class SeqNNConfig(TrackModelConfig, SpellChecked):
     def _check_dialect(cls, values: object) -> object:
         if not isinstance(values, Mapping):
             return values
-        if "adapter" in values:
-            raise ValueError("'adapter' is not supported. Remove it, and fine-tune without one")
         if "batch_norm" in values:
             raise ValueError("'batch_norm' is for a params.json. Here, write norm_type: batch")
         return values
@@ -109,6 +108,12 @@ class SeqNNConfig(TrackModelConfig, SpellChecked):
         if not isinstance(self.heads[head][-1], Final):
             return {}
         return {f"model.heads.{head}": self.edit_final(head, **changes)}
+
+    def adapter_in_trunk(self) -> AdapterKeys:
+        return AdapterKeys(**self.adapter_keys)
+
+    def with_adapter(self, keys: AdapterKeys) -> Self:
+        return self.model_copy(update=keys.adapter_keys)
 
     def completed_from(self, start: Self) -> Self:
         keys = (key for key in _OF_THE_WEIGHTS if key not in self.model_fields_set)

@@ -1,6 +1,7 @@
 """SeqNN, which has one trunk and a head for each data set."""
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Self
 
 import torch
@@ -8,14 +9,17 @@ from torch import Tensor, nn
 
 from trainkeel.base.errors import InputError
 from trainkeel.base.settings import Tree, parse
+from trainkeel.families.seqnn import adapters
 from trainkeel.families.seqnn.activations import GELU_FORMS, Activate, activate
 from trainkeel.families.seqnn.block_config import AnyBlock
 from trainkeel.families.seqnn.blocks import Builder, Shape
 from trainkeel.families.seqnn.config import SeqNNConfig
 from trainkeel.families.seqnn.fast.kernels import at_least_float32
 from trainkeel.families.seqnn.layers import Dense, Kernel, Mode, penalty_of
+from trainkeel.families.seqnn.reuse import SeqNNPredictor
 from trainkeel.families.seqnn.stages import Stages
-from trainkeel.genome.model import HeadPlan, TrackModel
+from trainkeel.genome.adapters import AdapterKeys
+from trainkeel.genome.model import HeadPlan, Predictor, TrackModel
 from trainkeel.genome.windows import Geometry
 
 
@@ -37,6 +41,8 @@ class SeqNN(TrackModel):
         last = self._gelu if config.activation == "gelu" else config.activation
         self.trunk = Stages(trunk.stages, kept, last or "linear")
         heads = [self._build(trunk.shape, b, f"heads.{name}") for name, b in config.heads.items()]
+        if config.adapter:
+            adapters.insert(self.trunk, config)
         self.heads = nn.ModuleList(_as_head(head) for head in heads)
         self._shapes = [head.shape for head in heads] or [trunk.shape]
 
@@ -64,6 +70,31 @@ class SeqNN(TrackModel):
             )
         x = self.trunk(bases, self._mode(), self.checkpointing)
         return activate(self.trunk.last_activation, x, self._mode())
+
+    def predictor(self, head: int, tracks: Sequence[int] | None) -> Predictor:
+        if self.has_hooks():
+            return super().predictor(head, tracks)
+        trunk, length = self.merged().trunk, self.config.seq_length
+        return SeqNNPredictor(trunk, self._head(head), tracks, length, self._mode())
+
+    def add_adapter(self, keys: AdapterKeys) -> None:
+        self.config = self.config.with_adapter(keys)
+        adapters.insert(self.trunk, keys)
+
+    def adapter_weights(self) -> list[nn.Parameter]:
+        return adapters.trained_weights(self.trunk, self.config)
+
+    @torch.no_grad()
+    def merged(self) -> Self:
+        if not self.config.adapter or self.config.adapter in adapters.HOULSBY:
+            return self
+        with torch.device("meta"):
+            plain = type(self)(self.config.with_adapter(AdapterKeys()))
+        # To read an adapted weight computes it. The others are shared, and not copied.
+        tensors = {name: attrgetter(name)(self).detach() for name in plain.state_dict()}
+        plain.load_state_dict(tensors, assign=True)
+        plain.record, plain.fast = self.record, self.fast
+        return plain.train(self.training)
 
     def output_shape(self, head: int = 0) -> tuple[int, int]:
         self._head(head)

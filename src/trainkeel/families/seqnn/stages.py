@@ -24,6 +24,10 @@ class Location(NamedTuple):
     pooled: bool = True
 
 
+#: The tensors that later stages add.
+Kept = dict[Location, Tensor]
+
+
 class Stage(nn.Module):
     """Some layers, and perhaps a pool. On base codes, its first convolution is a look-up."""
 
@@ -114,11 +118,17 @@ class Stages(nn.Module):
         self._reads_codes = stages[0].reads_codes and Location(0, pooled=False) not in kept
 
     def forward(self, x: Tensor, mode: Mode, checkpointing: bool = False) -> Tensor:
+        return self.run(x, {}, range(len(self.stages)), mode, checkpointing)
+
+    def run(
+        self, x: Tensor, kept: Kept, numbers: range, mode: Mode, checkpointing: bool = False
+    ) -> Tensor:
+        """Apply some of the stages. They take from `kept` what they add, and put more into it."""
         if not x.is_floating_point() and not (mode.fast and self._reads_codes):
             x = one_hot(x, next((p.dtype for p in self.parameters()), torch.float32))
         checkpointing = checkpointing and torch.is_grad_enabled()
-        kept: dict[Location, Tensor] = {}
-        for number, stage in enumerate(self.stages):
+        for number in numbers:
+            stage = self.stages[number]
             assert isinstance(stage, Stage)
             skip = kept[stage.source] if stage.source else None
             run = partial(_checkpointed, stage) if checkpointing else stage

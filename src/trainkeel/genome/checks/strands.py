@@ -33,6 +33,13 @@ def check_strands(tracks: Tracks, file: str, fix: Mapping[str, bool]) -> list[Fi
     return [finding("strand-pair-unknown", message, file, fix)]
 
 
+def forward_strands(tracks: Tracks) -> set[int]:
+    """Find the positions of the tracks whose names, or whose column `strand`, say forward."""
+    signs = next((v for k, v in tracks.extras.items() if k.lower() == "strand"), None)
+    by_sign = {i for i, name in enumerate(signs or tracks.identifiers) if name.endswith("+")}
+    return by_sign | {i for i, _ in _strand_names(tracks.identifiers)}
+
+
 def _unpaired(tracks: Tracks) -> Iterator[str]:
     pairs = tracks.strand_pair
     for i, j in _strand_names(tracks.identifiers):

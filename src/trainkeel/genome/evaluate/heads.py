@@ -1,11 +1,12 @@
 """What `test` and `predict` share: choosing a head, opening its data, and running it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import NamedTuple, cast
 
+import torch
 from torch import Tensor
 
 from trainkeel.base import formats
@@ -28,7 +29,8 @@ from trainkeel.genome.matching import Match, match_tracks
 from trainkeel.genome.model import TrackModel
 from trainkeel.genome.prepare.inheritance import open_source
 from trainkeel.genome.readers import read_tracks
-from trainkeel.genome.strands import ensemble
+from trainkeel.genome.readers.table import Table, read_table
+from trainkeel.genome.strands import Strands
 from trainkeel.genome.task import stacked
 from trainkeel.genome.tracks import Tracks
 from trainkeel.genome.windows import Dataset, Geometry, Window, Windows
@@ -36,7 +38,7 @@ from trainkeel.registry.domain import Request
 from trainkeel.registry.merge import assemble
 from trainkeel.registry.model import Loaded
 from trainkeel.registry.models import open_model
-from trainkeel.registry.paths import fetched, local
+from trainkeel.registry.paths import PATH_KEYS, fetched, local
 
 #: The flags and the settings that apply to any input of `test` and `predict`.
 FLAGS = ("head", "rc", "shifts", "params")
@@ -56,29 +58,43 @@ class Head(NamedTuple):
     request: Request
     #: The output for each of `tracks`, or None if they are all the outputs in order.
     columns: list[int] | None = None
+    #: Maps the outputs to what `run` gives.
+    finish: Callable[[Tensor], Tensor] = torch.asarray
 
     @property
     def geometry(self) -> Geometry:
         return self.model.geometry(self.number)
 
-    def run(self, windows: Windows) -> Iterator[tuple[list[Window], Tensor]]:
-        """Yield each batch of windows with its predictions, which are (batch, bins, tracks)."""
-        model, pairs, rc = self.model, self.strand_pair, self.request.rc
-        shifts, length = self.request.shifts or [0], model.config.seq_length
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    @property
+    def shifts(self) -> Sequence[int]:
+        shifts, length = self.request.shifts or [0], self.model.config.seq_length
         if abs(largest := max(shifts, key=abs)) >= length:
             raise InputError(f"--shifts has {largest}, but a window has only {length:,} bases.")
-        batches = in_order([(range(len(windows)), max(1, _BATCH_BASES // length))])
-        device = next(model.parameters()).device
-        model.fast = True
+        return shifts
+
+    def strands(self) -> Strands:
+        """Prepare to compute its `tracks`, and no others."""
+        self.model.fast = True
+        return Strands(self.model, self.number, self.columns, self.strand_pair, self.request.rc)
+
+    @torch.no_grad()
+    def run(self, windows: Windows) -> Iterator[tuple[list[Window], Tensor]]:
+        """Yield each batch of windows with its predictions, which are (batch, bins, tracks)."""
+        predict, shifts = self.strands(), self.shifts
+        size = max(1, _BATCH_BASES // self.model.config.seq_length)
+        batches = in_order([(range(len(windows)), size)])
         with Loader(windows, batches.__getitem__, len(batches), workers=1) as loader:
             for batch in map(loader.__getitem__, range(len(batches))):
-                bases = stacked(window.bases for window in batch).to(device)
-                outputs = ensemble(model, bases, self.number, pairs, rc, shifts)
+                outputs = predict(stacked(w.bases for w in batch).to(self.device), shifts)
                 finite = outputs.isfinite().flatten(1).all(dim=1)
                 if not finite.all():
                     at = batch[int(finite.int().argmin())].origin
                     raise InputError(f"the prediction for {at} is not finite. Use another model.")
-                yield batch, (outputs if self.columns is None else outputs[..., self.columns])
+                yield batch, self.finish(outputs)
 
 
 class Split(NamedTuple):
@@ -111,12 +127,40 @@ def evaluation_config(loaded: Loaded[TrackModel], request: Request) -> GenomeCon
 
 
 def choose_head(loaded: Loaded[TrackModel], config: GenomeConfig, request: Request) -> Head:
-    """Choose the head for bases that come with no tracks: `--head`, or else the first."""
-    number = _requested_head(loaded, request) or 0
-    model, tracks = _model_for_head(loaded, config, number), loaded.model.trained_tracks()[number]
-    findings = _check_strands(loaded, tracks, request)
-    report_findings(findings + _check_trained(loaded, tracks), config)
-    return Head(model, number, tracks, tracks.strand_pair, request)
+    """Choose the head for bases that come with no targets, and the tracks of any `--targets`.
+
+    That is `--head`, or else the head that has the table's tracks, or else the first.
+    """
+    number, findings, columns = _requested_head(loaded, request) or 0, [], None
+    tracks = learnt = loaded.model.trained_tracks()[number]
+    if request.targets:
+        table = read_table(Path(local(request.targets)))
+        findings += table.findings
+        match = _best_match(loaded, config, request, table.tracks, None)
+        if not (match.learnt.named and table.tracks.named):
+            match = _by_index(table, number, learnt, request.targets)
+        findings += match.check_unknown(loaded.model.config.head_names[match.head], request.targets)
+        findings += match.check_strand_pairs(request.targets) if request.rc else []
+        number, tracks, learnt = match.head, match.completed(), match.head_tracks()
+        report_findings(findings, config)
+        tracks, columns = tracks.selected(list(match.found)), list(match.found.values())
+    findings = _check_strands(loaded, learnt, request) + _check_trained(loaded, tracks)
+    report_findings(findings, config)
+    model = _model_for_head(loaded, config, number)
+    return Head(model, number, tracks, learnt.strand_pair, request, columns)
+
+
+def _by_index(table: Table, head: int, learnt: Tracks, file: str) -> Match:
+    """Match the rows of a table to outputs that have no names, as Baskerville does."""
+    given, count = table.tracks, len(learnt)
+    if max(given.index) < count and (table.has_index or len(given) == count):
+        return Match(head, learnt, given, given.index, by_name=False)
+    if len(given) == count:  # the rows of a second head go on from those of the first
+        return Match(head, learnt, given, range(count), by_name=False)
+    raise InputError(
+        f"{file} lists {len(given):,} tracks, and the head has {count:,} with no names. Give each "
+        f"row its output's number, from 0 to {count - 1}, in the first column."
+    )
 
 
 def open_split(
@@ -156,7 +200,7 @@ def open_split(
     is_in_order = outputs == list(range(len(learnt)))
     if match.by_name and not is_in_order:
         log.info("The tracks of %s are matched to the head's by identifier.", path)
-    tracks = dataset.tracks.only(columns)
+    tracks = match.completed().selected(columns) if not for_score else dataset.tracks.only(columns)
     if for_score and not tracks.counted:
         raise InputError(f"{path} gives the weight 0 to every track that the model knows.")
     chosen = None if is_in_order else outputs
@@ -259,15 +303,16 @@ def _model_for_head(loaded: Loaded[TrackModel], config: GenomeConfig, head: int)
 def _with_genome(
     path: str, given: GenomeDataConfig, run: GenomeDataConfig, like: SourceConfig | None
 ) -> SourceConfig:
-    """Give a table the FASTA and the BED file of a source of the run, unless the user has any."""
-    keys = run.resolve(like).model_dump(include={"fasta", "intervals", "summits"}) if like else {}
+    """Give a table the FASTA and the BED files of a source of the run, unless the user has any."""
+    wanted = {"fasta", "intervals", "summits", "blacklist", "unmappable", "unmappable_clip"}
+    keys = run.resolve(like).model_dump(include=wanted, exclude_none=True) if like else {}
     if "intervals" in given.model_fields_set:
         keys.pop("summits", None)
-    keys = {k: v for k, v in keys.items() if v and k not in given.model_fields_set}
+    keys = {k: v for k, v in keys.items() if v is not False and k not in given.model_fields_set}
     if keys:
         log.info("As in training: %s.", ", ".join(f"data.{k} is {v}" for k, v in keys.items()))
     return SourceConfig(
-        path=path, **{k: v if k == "summits" else local(v) for k, v in keys.items()}
+        path=path, **{k: local(v) if k in PATH_KEYS else v for k, v in keys.items()}
     )
 
 

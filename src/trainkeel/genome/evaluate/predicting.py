@@ -13,6 +13,7 @@ from trainkeel.base.words import counted
 from trainkeel.engine.outputs import Outputs
 from trainkeel.genome.codes import CODES
 from trainkeel.genome.evaluate import heads
+from trainkeel.genome.evaluate.selection import untransformed, with_tracks
 from trainkeel.genome.evaluate.writers import output_files, write_tracks
 from trainkeel.genome.model import TrackModel
 from trainkeel.genome.readers import windows_of
@@ -21,6 +22,9 @@ from trainkeel.registry.domain import Request
 from trainkeel.registry.ensembles import mean_and_spread
 from trainkeel.registry.model import Committee, Loaded
 from trainkeel.registry.paths import local
+
+_FLAGS = (*heads.FLAGS, "tracks", "untransform")
+_FASTA_KEYS = ("data.cache", "data.summits", "data.old_transform")
 
 
 def predict(members: Committee[TrackModel], sources: Sequence[object], request: Request) -> Tree:
@@ -51,6 +55,8 @@ def write_predictions(
         lacking = f"{paths[0]} is written without {counted(len(errors), 'row')} of {request.bed}."
         outputs.fail_afterwards(InputError(f"{lacking}\n{render(errors, most=None)}"))
     more = f" and {len(paths) - 1} more files" if len(paths) > 1 else ""
+    if len(chosen) > 1 and out.suffix.lower() not in (".h5", ".hdf5"):
+        more += ", as the models' mean. An .h5 would also hold their spread"
     return f"{len(windows):,} windows to {paths[0]}{more}"
 
 
@@ -70,7 +76,9 @@ def _open_together(
     heads.require_alike(chosen)
     origins = {tuple(map(own.origin, range(len(own)))) for _, own, _ in opened}
     if len(origins) > 1:
-        raise InputError(f"the models differ in their part of {source}. Name one with --split.")
+        raise InputError(
+            f"the models differ in their part of {source}. Give --split a fold's own name."
+        )
     return chosen, windows, errors
 
 
@@ -80,7 +88,7 @@ def _open_inputs(
     """Choose the head and open the windows. The findings name the BED rows that have none."""
     errors: list[Finding] = []
     if file_kind(source, ["tracks"]) or Path(source).is_dir():
-        request.allow("a data set", [*heads.FLAGS, "split"], ("data.", *heads.KEYS))
+        request.allow("a data set", [*_FLAGS, "split"], ("data.", *heads.KEYS))
         config = heads.evaluation_config(loaded, request)
         split = heads.open_split(loaded, config, source, request, for_score=False)
         findings = split.dataset.findings
@@ -88,7 +96,7 @@ def _open_inputs(
         heads.report_findings(lost, config)
         head, windows = split.head, split.windows
     else:
-        request.allow("a FASTA", [*heads.FLAGS, "bed"], ("data.cache", "data.summits", *heads.KEYS))
+        request.allow("a FASTA", [*_FLAGS, "bed", "targets"], (*_FASTA_KEYS, *heads.KEYS))
         config = heads.evaluation_config(loaded, request)
         head = heads.choose_head(loaded, config, request)
         bed = local(request.bed) if request.bed else None
@@ -96,4 +104,7 @@ def _open_inputs(
     if not windows:
         refuse(errors, CODES)
         raise InputError(f"{source} has no window to predict for.")
+    head = with_tracks(head, request.tracks)
+    if request.untransform:
+        head = untransformed(head, config, unscale=True, otherwise="leave out --untransform")
     return head, windows, errors

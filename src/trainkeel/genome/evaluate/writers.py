@@ -1,7 +1,6 @@
 """Writing predictions to HDF5 or bigWig."""
 
 import errno
-import io
 import re
 import sys
 import tempfile
@@ -10,12 +9,13 @@ from contextlib import contextmanager
 from functools import cache
 from itertools import groupby, pairwise
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import h5py
 import numpy as np
 
 from trainkeel.base.errors import InputError
+from trainkeel.base.hdf5 import writing_hdf5
 from trainkeel.genome.readers.coverage import import_pybigtools
 from trainkeel.genome.readers.headings import distinct
 from trainkeel.genome.tracks import Tracks
@@ -61,32 +61,6 @@ def output_files(path: Path, tracks: Tracks) -> list[Path]:
     return [path.with_name(f"{path.stem}.{name}{path.suffix}") for name in names]
 
 
-class _DeferredErrorFile(io.FileIO):
-    """A file that hides a failed write from HDF5, which can crash after one. `check` raises it."""
-
-    _error: OSError | None = None
-
-    def write(self, content: Any) -> int:
-        rest = memoryview(content).cast("B")
-        try:
-            while rest and not self._error:
-                rest = rest[super().write(rest) :]
-        except OSError as error:
-            self._error = error
-        return memoryview(content).nbytes
-
-    def truncate(self, size: int | None = None) -> int:
-        try:
-            return super().truncate(size)
-        except OSError as error:
-            self._error = error
-            return 0
-
-    def check(self) -> None:
-        if self._error:
-            raise self._error
-
-
 def _write_hdf5(
     path: Path,
     windows: Windows,
@@ -96,7 +70,7 @@ def _write_hdf5(
 ) -> None:
     """Write HDF5, with Baskerville's names for `preds`, `chrom`, `start` and `end`."""
     text = h5py.string_dtype()
-    with _DeferredErrorFile(path, "w+") as raw, h5py.File(raw, "w") as file:
+    with writing_hdf5(path) as (file, check):
         file.attrs.update(
             version=VERSION, seq_length=geometry.seq_length, pool_width=geometry.pool_width
         )
@@ -114,8 +88,7 @@ def _write_hdf5(
         for window, row in enumerate(rows):
             for name, values in row.items():
                 dataset(name)[window] = values
-            raw.check()
-    raw.check()
+            check()
 
 
 def _write_columns(file: h5py.File, name: str, columns: Mapping[str, Sequence[str | int]]) -> None:

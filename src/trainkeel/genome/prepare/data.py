@@ -12,6 +12,7 @@ from trainkeel.base.record import Record
 from trainkeel.base.settings import Tree, parse
 from trainkeel.genome.codes import apply_allowed
 from trainkeel.genome.config import AugmentConfig, GenomeConfig
+from trainkeel.genome.data_config import folds_of
 from trainkeel.genome.footprints import merge_records
 from trainkeel.genome.losses import TrackLossConfig
 from trainkeel.genome.model import TrackModel, TrackModelConfig
@@ -52,10 +53,11 @@ class PreparedWindows(PreparedData):
                 "train.patience needs validation data, and there is none. Name it with "
                 "data.valid_split, or for a FASTA with data.valid_chromosomes."
             )
-        model = cast(TrackModel, build(config.model, config.train.seed))
         if self.start:
             matches = [None] * len(head_data) if config.transfer.mode else self.matches
-            finetune.copy_weights(self.start, model, matches)
+            model = finetune.build_from(self.start, config.architecture, matches, config.train.seed)
+        else:
+            model = cast(TrackModel, build(config.model, config.train.seed))
         model.record = self._record()
         return GenomeTask(
             model,
@@ -64,9 +66,14 @@ class PreparedWindows(PreparedData):
             [data.opened.dataset.tracks for data in head_data],
             config.loss,
             config.augment,
-            frozen_trunk=config.transfer.mode == "linear",
+            transfer=config.transfer.mode,
             sources=[source.path for source in config.data.sources],
         )
+
+    def require_folds(self, count: int) -> None:
+        for dataset in (data.opened.dataset for data in self.head_data):
+            if (own := len(folds_of(dataset.splits))) < count:
+                raise InputError(f"--folds is {count}, but {dataset.name} has {own}. Give fewer.")
 
     def _record(self) -> Record:
         sources = [data.opened.source for data in self.head_data]
@@ -113,6 +120,8 @@ def prepare(config: GenomeConfig, tables: Tables, resumed: Resumed | None) -> Pr
         plans = finetune.plan_heads(start.model.config, [o.dataset for o in opened], matches, loss)
         config = config.model_copy(update={"loss": loss})
         config = config.with_model(start.model.config_with_heads(plans))
+    if start:
+        config = finetune.with_adapter(config, start)
     head_data = [check_and_split(config, source, allowed) for source in opened]
     find_leaks(head_data, start_record if config.train.init else None, matches, allowed)
     if saved and saved.samples is None:
@@ -147,8 +156,8 @@ def task_from_bundle(model: TrackModel, bundle: Tree) -> GenomeTask:
     windows = GenomeTask.unpack(bundle["batch"])
     tracks = [Tracks.from_dict(stored) for stored in bundle["tracks"]]
     loss = parse(TrackLossConfig, bundle["loss"], "bundle")
-    frozen = bundle["config"]["transfer"]["mode"] == "linear"
-    return GenomeTask(model, windows, [], tracks, loss, AugmentConfig(), frozen)
+    transfer = bundle["config"]["transfer"]["mode"]
+    return GenomeTask(model, windows, [], tracks, loss, AugmentConfig(), transfer)
 
 
 def _require_heads(config: GenomeConfig, model: TrackModelConfig) -> None:

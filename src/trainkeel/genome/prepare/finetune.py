@@ -1,9 +1,11 @@
 """Starting from a trained model (`--init`): which of its heads to keep, and their weights."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
 from typing import cast
 
+import torch
 from torch import nn
 
 from trainkeel.base.console import log
@@ -11,6 +13,7 @@ from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding
 from trainkeel.base.settings import parse
 from trainkeel.base.words import listing
+from trainkeel.engine.sampler import WEIGHTS, torch_seed
 from trainkeel.genome.codes import finding
 from trainkeel.genome.config import GenomeConfig
 from trainkeel.genome.losses import TrackLossConfig
@@ -19,7 +22,7 @@ from trainkeel.genome.model import HeadPlan, TrackModel, TrackModelConfig
 from trainkeel.genome.readers import read_tracks
 from trainkeel.genome.windows import Dataset
 from trainkeel.registry.model import Loaded
-from trainkeel.registry.models import open_model
+from trainkeel.registry.models import build, open_model
 
 #: For each data set, the head of the starting model that learnt its tracks, or some of them.
 Matches = Sequence[Match | None]
@@ -38,7 +41,23 @@ def open_starting_model(config: GenomeConfig) -> Loaded[TrackModel] | None:
         raise InputError(
             f"{config.train.init} is a {name}, but this run trains a {config.model.name}."
         )
-    return cast(Loaded[TrackModel], start)
+    return replace(cast(Loaded[TrackModel], start), model=cast(TrackModel, start.model).merged())
+
+
+def with_adapter(config: GenomeConfig, start: Loaded[TrackModel]) -> GenomeConfig:
+    """Give the model the adapter that its start cannot do without, or else that of `transfer`."""
+    assert config.architecture is not None
+    own, wanted = start.model.config.adapter_in_trunk(), config.transfer
+    if own.adapter and wanted.adapter not in (None, own.adapter):
+        raise InputError(
+            f"{start.path} has the adapter {own.adapter}, so it cannot take {wanted.adapter} too. "
+            f"Set transfer.adapter to {own.adapter}, or start from the model before that one."
+        )
+    if own.adapter and wanted.adapter:
+        log.info("The adapter of %s goes on training, with its own sizes.", start.path)
+    if keys := next((keys for keys in (own, wanted) if keys.adapter), None):
+        return config.with_model(config.architecture.with_adapter(keys))
+    return config
 
 
 def match_heads(start: TrackModel, config: GenomeConfig) -> Matches:
@@ -128,7 +147,24 @@ def check_track_changes(config: GenomeConfig, matches: Matches) -> list[Finding]
     return findings
 
 
-def copy_weights(start: Loaded[TrackModel], model: TrackModel, matches: Matches) -> None:
+def build_from(
+    start: Loaded[TrackModel], config: TrackModelConfig, matches: Matches, seed: int
+) -> TrackModel:
+    """Build the model with the weights of its start, and then give it any adapter that is new."""
+    own, wanted = start.model.config.adapter_in_trunk(), config.adapter_in_trunk()
+    model = cast(TrackModel, build(config.with_adapter(own), seed))
+    _copy_weights(start, model, matches)
+    if wanted.adapter and not own.adapter:
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(torch_seed(seed, WEIGHTS, 1))
+            model.add_adapter(wanted)
+        own_count = sum(weight.numel() for weight in model.adapter_weights())
+        total = sum(weight.numel() for weight in model.trunk.parameters())
+        log.info(f"The adapter has {own_count:,} of the trunk's {total:,} weights to train.")
+    return model
+
+
+def _copy_weights(start: Loaded[TrackModel], model: TrackModel, matches: Matches) -> None:
     """Copy the trunk, and for each data set with a match, the weights of its known tracks."""
     if mismatches := _shape_mismatches(start.model.trunk, model.trunk):
         lines = [f"the trunk of {start.path} is not this model's:", *mismatches[:8]]

@@ -18,7 +18,7 @@ from trainkeel.genome.prepare.inheritance import SPLIT_KEYS, OpenedSource, recor
 from trainkeel.genome.windows import Windows
 
 #: The warnings that change a run, and so are given even with `--no-check`.
-_ACTED_ON = ("target-saturated", "window-off-end", *CORRECTIONS)
+_ACTED_ON = ("target-saturated", "window-off-end", "window-unmappable", *CORRECTIONS)
 
 
 @dataclass

@@ -74,13 +74,14 @@ def warn_of_corrected_coverage(head_data: Sequence[HeadData]) -> None:
 
 
 def restore_architecture(config: GenomeConfig, section: Tree) -> GenomeConfig:
-    """Give a fine-tune the layers, and the order of heads, in its run's `model` section."""
+    """Give a fine-tune the layers, adapter and order of heads in its run's `model` section."""
     original = cast(TrackModelConfig, parse(lookup(config.model.name).config, section, "model"))
     if not config.architecture:
         return config.with_model(original)
     if set(config.architecture.head_names) != set(original.head_names):
         return config  # It is refused later, with the differences.
-    return config.with_model(config.architecture.select_heads(original.head_names))
+    given = config.architecture.select_heads(original.head_names)
+    return config.with_model(given.with_adapter(original.adapter_in_trunk()))
 
 
 def match_saved_heads(config: GenomeConfig, record: Record) -> list[Match | None]:

@@ -42,6 +42,12 @@ _STATISTICS: dict[str, tuple[Callable[..., np.ndarray], float | None]] = {
 }
 
 
+def power_of(statistic: str, old_transform: bool) -> float:
+    """Give the power that squashes a bin. Any other name ends in `_sqrt`, or has none."""
+    _, power = _STATISTICS.get(statistic, (None, 0.5 if "_sqrt" in statistic else None))
+    return 0.75 if power and old_transform else power or 1.0
+
+
 def import_pybigtools() -> ModuleType:
     """Import the optional library, or say how to install it."""
     try:
@@ -110,12 +116,18 @@ class Coverage:
         with self._open() as file:
             return file.chroms() if self.is_bigwig else {name: len(file[name]) for name in file}
 
-    def read(self, interval: Interval, bins: int) -> np.ndarray:
+    def read(
+        self, interval: Interval, bins: int, blacklisted: np.ndarray | None = None
+    ) -> np.ndarray:
         """Pool and transform the coverage of an interval: (bins,) float16.
 
         A bin is infinite if it depends on coverage that has overflowed in the file itself.
         """
-        values = self._values(interval).reshape(bins, -1)
+        values = self._values(interval)
+        if blacklisted is not None:
+            usual = abs(np.median(values))
+            values[blacklisted] = values[blacklisted].clip(-usual, usual)
+        values = values.reshape(bins, -1)
         # What is not finite in the end is for the check to report.
         with np.errstate(all="ignore"):
             if self.is_bigwig:

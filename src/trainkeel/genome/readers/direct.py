@@ -16,6 +16,7 @@ from trainkeel.genome.readers.cache import Cache
 from trainkeel.genome.readers.coverage import Coverage
 from trainkeel.genome.readers.fasta import Genome
 from trainkeel.genome.readers.fasta_store import FastaStore, mostly_unknown
+from trainkeel.genome.readers.masks import Masks
 from trainkeel.genome.readers.table import DEFAULT_TRANSFORM, read_table, refuse_ambiguity
 from trainkeel.genome.readers.track_columns import weighed
 from trainkeel.genome.tracks import Tracks
@@ -57,12 +58,13 @@ def open_direct(
     plan = _WindowPlan(source, geometry, genome, [track for track in tracks if track])
     windows = plan.from_bed(bed, allowed) if bed else plan.from_tiles(cache)
     splits = tuple(sorted({label for _, label in windows.values()}, key=natural))
-    windows = plan.readable(windows)
+    masks = Masks(source, genome)
+    windows = plan.mappable(plan.readable(windows), masks)
 
     def split(name: str) -> Windows:
         intervals = {i: interval for i, (interval, label) in windows.items() if label == name}
         file = source.intervals or genome.file
-        return FastaStore(file, intervals, geometry, genome, tracks, cache, bed).windows()
+        return FastaStore(file, intervals, geometry, genome, tracks, cache, bed, masks).windows()
 
     return Dataset(
         source.path,
@@ -177,6 +179,18 @@ class _WindowPlan:
             self.findings += self._check_assembly(file, sizes, used)
             shortest = {name: min(size, sizes.get(name, 0)) for name, size in shortest.items()}
         return {i: window for i, window in windows.items() if chromosomes.fits(window[0], shortest)}
+
+    def mappable(self, windows: Labelled, masks: Masks) -> Labelled:
+        """Keep the windows of which most bins are mappable, and report the others."""
+        bins = self.geometry.bins
+        lost = {i: w for i, (w, _) in windows.items() if masks.unmappable(w, bins).mean() >= 0.5}
+        if lost:
+            message = (
+                f"{len(lost):,} of {len(windows):,} windows are left out, as half or more of each "
+                f"is unmappable: {listing(lost.values())}."
+            )
+            self.findings.append(finding("window-unmappable", message, str(self.source.unmappable)))
+        return {i: window for i, window in windows.items() if i not in lost}
 
     def _check_assembly(
         self, file: str, sizes: dict[str, int], used: set[str]

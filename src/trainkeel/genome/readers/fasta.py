@@ -16,6 +16,7 @@ from trainkeel.base.errors import InputError
 from trainkeel.base.limits import READ_ERRORS
 from trainkeel.base.text import is_ascii, open_text
 from trainkeel.genome.readers.cache import Add, Cache, Pack, key_of, read_at, reading
+from trainkeel.genome.readers.chromosomes import other_spelling
 from trainkeel.genome.readers.watched import WatchedFile
 from trainkeel.genome.window_stats import N
 from trainkeel.genome.windows import Interval
@@ -61,6 +62,10 @@ class Genome:
         self.bases_before = np.frombuffer(pack[1], "<i8")
         self.starts: dict[str, int] = {name: start for name, start, _ in pack.notes}
         self.sizes: dict[str, int] = {name: size for name, _, size in pack.notes}
+
+    def spelling(self, name: str) -> str | None:
+        """Give a chromosome's name here, with or without `chr`, if there is such a chromosome."""
+        return name if name in self.sizes else other_spelling(name, self.sizes)
 
     def read(self, interval: Interval) -> np.ndarray:
         """Read an interval as base codes, with N wherever it is past an end of its chromosome."""

@@ -6,11 +6,13 @@ from itertools import islice
 
 import numpy as np
 
+from trainkeel.genome.data_config import FastaKeys
 from trainkeel.genome.readers.bed import Bed
 from trainkeel.genome.readers.cache import Add, Cache, Pack, key_of
 from trainkeel.genome.readers.coverage import Coverage
 from trainkeel.genome.readers.fasta import Genome
 from trainkeel.genome.readers.headings import distinct
+from trainkeel.genome.readers.masks import Masks
 from trainkeel.genome.window_stats import N, WindowStats, fingerprint_bases
 from trainkeel.genome.windows import Geometry, Interval, Store, Windows
 
@@ -33,11 +35,13 @@ class FastaStore(Store):
         tracks: Sequence[Coverage | None],
         cache: Cache,
         bed: Bed | None = None,
+        masks: Masks | None = None,
     ) -> None:
         self.file, self.intervals, self.geometry = file, intervals, geometry
         self.genome, self.tracks, self.cache, self.sizes = genome, tracks, cache, genome.sizes
         self.seq_length = geometry.seq_length
-        sources = [genome.digest, *(track and track.digest for track in tracks)]
+        self._masks = masks or Masks(FastaKeys(), genome)
+        sources = [genome.digest, *(t and t.digest for t in tracks), *self._masks.digests]
         self.digest = key_of(sources, *geometry, list(intervals.items()))
         files = [genome.source, *(track.source for track in tracks if track)]
         self.checksums = {str(file.path): file.content for file in files}
@@ -73,8 +77,9 @@ class FastaStore(Store):
 
     def _targets(self, index: int) -> np.ndarray:
         interval, bins = self.intervals[index], self.geometry.bins
-        zeros = np.zeros(bins, np.float16)
-        return np.stack([t.read(interval, bins) if t else zeros for t in self.tracks], axis=1)
+        zeros, blacklisted = np.zeros(bins, np.float16), self._masks.blacklisted(interval)
+        each = [t.read(interval, bins, blacklisted) if t else zeros for t in self.tracks]
+        return self._masks.clipped(np.stack(each, axis=1), interval)
 
     def stats(self, index: int) -> WindowStats:
         group, member = divmod(self._ranks[index], _WINDOWS_IN_A_PACK)

@@ -60,6 +60,8 @@ def open_dataset(
         raise InputError("data.stride is for tiling, but data.intervals is given. Keep one.")
     if source.summits and not source.intervals:
         raise InputError("data.summits is for a narrowPeak file. Give that as data.intervals.")
+    if source.unmappable_clip is not None and not source.unmappable:
+        raise InputError("data.unmappable_clip has no effect without data.unmappable. Give both.")
     return open_direct(source, Path(source.fasta), geometry, cache, completed, allowed)
 
 

@@ -42,7 +42,7 @@ def test_the_published_files_are_taken_without_a_warning(shared, caplog):
         ({"train": {"loss": "poisson_mn", "weight_range": 0.5}}, "weight_range is 0.5"),
         ({"model": {"norm_type": "bach"}}, "norm_type cannot be 'bach'"),
         ({"model": {"augment_shift": [-1, 0, 1]}}, "Give the largest shift alone"),
-        ({"transfer": {"mode": "adapter"}}, "Only linear and full"),
+        ({"transfer": {"mode": "adapter"}}, "none is named"),
         ({"transfer": "linear"}, "transfer is 'linear'. It should be a section"),
     ],
 )

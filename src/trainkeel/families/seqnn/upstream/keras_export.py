@@ -11,8 +11,10 @@ from torch import nn
 from trainkeel.base.errors import InputError
 from trainkeel.base.settings import Tree
 from trainkeel.base.words import listing, natural
+from trainkeel.families.seqnn.adapters import Excitation, Houlsby
 from trainkeel.families.seqnn.block_config import AnyBlock, BlockConfig, ConvDna, UnetConv
 from trainkeel.families.seqnn.config import SeqNNConfig
+from trainkeel.families.seqnn.layers import Dropout, Residual
 from trainkeel.families.seqnn.model import SeqNN
 from trainkeel.families.seqnn.stages import Unet
 from trainkeel.families.seqnn.upstream.keras_layers import (
@@ -21,6 +23,7 @@ from trainkeel.families.seqnn.upstream.keras_layers import (
     keras_layers,
     to_keras_layout,
 )
+from trainkeel.genome.adapters import AdapterKeys
 from trainkeel.genome.losses import LOSS_OPTIONS
 from trainkeel.registry.spec import Export
 
@@ -28,16 +31,21 @@ _PARAMS = "params.json"
 #: Without a version, Keras takes a file for one of Keras 1, and converts its weights.
 _KERAS = {"backend": "tensorflow", "keras_version": "2.15.0"}
 #: The keys of `model` that reach params.json. Any other must have its default.
-_WRITTEN = {"seq_length", "l1_scale", *BlockConfig.model_fields}
+_WRITTEN = {"seq_length", "l1_scale", *BlockConfig.model_fields, *AdapterKeys.model_fields}
 #: The keys of a block that Baskerville lacks, and the values that it lacks under any key.
 _OUR_KEYS = "use_bias", "conv_padding", "dense_activation"
 _OUR_VALUES = "norm_act", "silu", "elu"
+_EXACT_GELU = (
+    "With Houlsby's adapter Baskerville computes GELU exactly, so its predictions will differ by "
+    "about 1 in 2,000."
+)
 
 
 def export(model: SeqNN, source: str, out: Path) -> Export:
     """Write the trunk and the first head for `out`, and a file beside it for each other head."""
     if out.suffix != ".h5":
         raise InputError(f"--out is {out}, but Keras tells the format by its suffix. Use .h5.")
+    model = model.merged()
     config, layers = model.config, list(_in_loading_order(model))
     if not config.heads:
         raise InputError(f"{source} holds only a trunk. Give it a head with train --init.")
@@ -51,13 +59,19 @@ def export(model: SeqNN, source: str, out: Path) -> Export:
     advice = f"Give it to Baskerville with the {_PARAMS} beside it."
     if beside:
         advice += f" It holds head 0. The others are in {listing(beside)}."
-    params = {"train": _train_section(model), "model": _model_section(config)}
+    params = {"train": _train_section(model), "model": _model_section(config) | _adapter(model)}
     beside[_PARAMS] = f"{json.dumps(params, indent=4)}\n".encode()
-    return Export(first, advice, beside=beside)
+    warnings = [_EXACT_GELU] if config.adapter and config.gelu_form == "tanh" else []
+    return Export(first, advice, warnings, beside=beside)
 
 
 def _unknown_settings(config: SeqNNConfig) -> Iterator[str]:
-    for key, value in config.model_dump(exclude_defaults=True, exclude={"trunk", "heads"}).items():
+    known = {
+        "trunk",
+        "heads",
+        *["gelu_form"] * bool(config.adapter and config.gelu_form == "exact"),
+    }
+    for key, value in config.model_dump(exclude_defaults=True, exclude=known).items():
         if key not in _WRITTEN or value in _OUR_VALUES:
             yield f"model.{key} {value}"
     parts = {"trunk": config.trunk} | {f"heads.{name}": b for name, b in config.heads.items()}
@@ -120,6 +134,24 @@ def _model_section(config: SeqNNConfig) -> Tree:
     parts = zip(["trunk", *keys], [config.trunk, *config.heads.values()], strict=True)
     section: Tree = {"seq_length": config.seq_length, "activation": config.activation}
     return section | {key: [_block(config, block) for block in blocks] for key, blocks in parts}
+
+
+def _adapter(model: SeqNN) -> Tree:
+    """Give the keys of a Houlsby adapter. Baskerville needs the strands to insert one."""
+    if not (config := model.config).adapter:
+        return {}
+    branches = [
+        m for m in model.modules() if isinstance(m, Residual) and isinstance(m[-1], Houlsby)
+    ]
+    if not all(isinstance(branch[-2], Dropout) for branch in branches):
+        raise InputError(
+            "Baskerville has no place for an adapter in a transformer with no dropout."
+        )
+    keys = {"adapter": config.adapter, "adapter_latent": config.adapter_latent, "augment_rc": True}
+    if count := sum(isinstance(layer, Excitation) for layer in model.modules()):
+        keys |= {"conv_select": count, "se_rank": config.conv_latent}
+    pairs = [list(own.strand_pair or range(len(own))) for own in model.trained_tracks()]
+    return keys | {"strand_pair": pairs}
 
 
 def _block(config: SeqNNConfig, block: AnyBlock) -> Tree:

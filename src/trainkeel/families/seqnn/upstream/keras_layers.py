@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from trainkeel.families.seqnn.adapters import Excitation, Houlsby
 from trainkeel.families.seqnn.attention import Attention
 from trainkeel.families.seqnn.layers import Conv, Dense, Scale, Separable, WheezeExcite
 from trainkeel.families.seqnn.norms import BatchNorm, LayerNorm
@@ -39,6 +40,7 @@ _ATTENTION = {"r_w_bias": "r_w_bias", "r_r_bias": "r_r_bias"} | {
     for name, weight in _inner(layer, layer, _KERNEL | _SEPARABLE).items()
 }
 _EXCITE = _inner("down", "dense", _KERNEL) | _inner("up", "dense_1", _KERNEL)
+_HOULSBY = _inner("down", "adapter_down", _KERNEL) | _inner("up", "adapter_up", _KERNEL)
 
 #: An entry here is all that the reader and the export need for a new kind of layer.
 KINDS: dict[type[nn.Module], Kind] = {
@@ -51,6 +53,8 @@ KINDS: dict[type[nn.Module], Kind] = {
     Scale: Kind("scale", {"weight": "scale"}),
     SoftmaxPool: Kind("softmax_pool1d", {"weight": "dense/kernel"}),
     WheezeExcite: Kind("wheeze_excite", _EXCITE),
+    Houlsby: Kind("adapter_houlsby", _HOULSBY),
+    Excitation: Kind("squeeze_excite", _EXCITE),
 }
 
 

@@ -135,7 +135,7 @@ def from_baskerville(section: Tree) -> Tree:
     for key, value in section.items():
         is_unset = key in _OPTIONAL and value in (None, 0)
         if not (is_unset or key in _ELSEWHERE or str(key).startswith("head")):
-            native[key] = value
+            native["conv_latent" if key == "se_rank" else key] = value
     if native.get("padding") == "valid":  # The blocks have taken it.
         del native["padding"]
     return native | {"heads": heads}
@@ -194,10 +194,8 @@ def _transfer(section: object, source: str) -> Tree:
     if not isinstance(section, Mapping):
         raise InputError(f"{source}: transfer is {section!r:.60}. It should be a section of keys.")
     mode = section.get("mode", "full" if section else None)
-    if mode not in (None, "linear", "full"):
-        raise InputError(
-            f"{source}: transfer.mode is {mode!r:.40}. Only linear and full are supported."
-        )
+    if mode == "adapter":
+        return dict(section)
     for key in sorted(section.keys() - {"mode"}):
         log.warning("%s: transfer.%s has no effect with the mode %s.", source, key, mode)
     return {"mode": mode}

@@ -27,6 +27,7 @@ from trainkeel.families.seqnn.upstream.keras_layers import (
     from_keras_layout,
     keras_layers,
 )
+from trainkeel.genome.adapters import AdapterKeys
 from trainkeel.registry.weight_files import DAMAGE, misfit
 
 #: Basenji had a layer of its own for GELU until April 2022, and then took TensorFlow's.
@@ -86,8 +87,10 @@ def load_keras(
     if head is not None and not 0 <= head < len(heads):
         raise InputError(f"there is no head {head}: the params have {len(heads)}, counted from 0.")
     stored, strand_pair, gelu_form = _read(path)
+    if (adapter := _adapter_in(stored)).adapter:
+        gelu_form = "exact"  # Baskerville loses `approximate=True` as it inserts the adapter.
     own = {"gelu_form": gelu_form or config.gelu_form, "norm_epsilon": EPSILON}
-    config = config.model_copy(update=own)
+    config = config.model_copy(update=own).with_adapter(adapter)
     candidates = range(len(heads)) if head is None else [head]
     numbers = [*candidates, None]  # None stands for a file with only a trunk.
     models = {n: _build_on_meta(config, [] if n is None else [heads[n]]) for n in numbers}
@@ -113,6 +116,23 @@ def last_width(path: Path) -> int:
     stored = _read(path).tensors
     biases = [s.values for key, s in stored.items() if (key.kind, key.weight) == ("dense", "bias")]
     return len(biases[-1]) if biases else 1
+
+
+def _adapter_in(stored: dict[_Key, _Stored]) -> AdapterKeys:
+    """Tell the adapter by the weights, as Baskerville fails to write the params after `houlsby`."""
+    houlsby, excitations = (
+        [len(s.values) for key, s in stored.items() if (key.kind, key.weight) == wanted]
+        for wanted in [
+            ("adapter_houlsby", "adapter_down/kernel"),
+            ("squeeze_excite", "dense/kernel"),
+        ]
+    )
+    if not houlsby:
+        return AdapterKeys()
+    if not excitations:
+        return AdapterKeys(adapter="houlsby", adapter_latent=houlsby[0])
+    sizes = {"conv_select": len(excitations), "conv_latent": excitations[0]}
+    return AdapterKeys(adapter="houlsby_se", adapter_latent=houlsby[0], **sizes)
 
 
 def _build_on_meta(config: SeqNNConfig, heads: list[str]) -> SeqNN:

@@ -29,6 +29,7 @@ def export(model: SeqNN, source: str, out: Path) -> Export:
     """Write the folder `out`, or if that ends in .safetensors, the file and its config.json."""
     if (length := model.config.seq_length) != network.SEQ_LENGTH:
         raise InputError(f"{source} takes {length:,} bases, not {network.SEQ_LENGTH:,}. {_CURE}")
+    model = model.merged()
     heads, settings = _head_names(model, source), _settings(model, source)
     tracks = {head: network.TRACKS[head] for head in heads}
     with torch.device("meta"):
