@@ -221,10 +221,12 @@ def test_refusals(run, dirty_run, arguments, message):
     assert (status, message in error) == (2, True), error
 
 
-def test_what_it_lacks_is_said(run, dirty):
-    shutil.copy(dirty, "mine.extxyz")
-    units = {"data.units.files": {"mine.extxyz": {"energy": "eV", "forces": "hartree/Bohr"}}}
-    trainkeel.train(data="mine.extxyz", steps=1, settings=TINY | units, out="run")
+def test_what_it_lacks_is_said(run, alloy_file):
+    shutil.copy(alloy_file, "mine.extxyz")
+    units = {"data.units.files": {"mine.extxyz": {"energy": "eV", "forces": "meV/Angstrom"}}}
+    trainkeel.train(
+        data="mine.extxyz", steps=1, settings=TINY | units | {"check.enabled": False}, out="run"
+    )
     assert "learnt little" in run("audit", "run")[1]
     Path("mine.extxyz").rename("other.extxyz")
     assert "Give it with --data" in run("audit", "run")[2]

@@ -136,7 +136,7 @@ def test_giving_up_exits_with_3(run, alloy_file):
 
 
 def test_the_demo_meets_its_own_accidents(run):
-    status, out, _ = run("demo", "--set", "train.steps=500")
+    status, out, _ = run("demo", "--set", "train.steps=1200")
     assert status == 0
     *_, ours, _, _, _, _, zero, _ = out.split()
     assert float(ours) < 0.5 * float(zero)

@@ -160,7 +160,7 @@ def test_an_explosion_is_not_blamed_on_the_path_that_overflows_first(
     def overflowing(task, batch):
         terms = loss(task, batch)
         overflows = task.compute_mode.fast_path and terms["forces"].max() > 1e4
-        return {name: value * (math.inf if overflows else 1) for name, value in terms.items()}
+        return terms | {"forces": terms["forces"] * (math.inf if overflows else 1)}
 
     monkeypatch.setattr(PotentialTask, "before_step", blow_up)
     monkeypatch.setattr(PotentialTask, "loss", overflowing)

@@ -73,3 +73,17 @@ def test_a_run_knows_them_by_their_content(run, tmp_path):
     assert "moved.bed" in run.said
     bed.write_text("chr1\t100\t240\n")
     run.train(*words, "--epochs", 4, data=data, settings=settings, status=2)
+    run(
+        "test",
+        "run/best.safetensors",
+        *data,
+        "--split",
+        "valid",
+        "--set",
+        f"data.fasta={genome}/genome.fa",
+    )
+    assert "had a data.blacklist" in run.said
+    words = "predict", "run", genome / "genome.fa", "--untransform", "--out", "p.h5"
+    run(*words)
+    run(*words, "--set", "data.old_transform=true", status=2)
+    assert "was False in training" in run.said

@@ -76,7 +76,8 @@ def test_the_record_holds_names_transforms_and_parts_and_no_path(model, trained)
     (tracks,) = record.tracks
     assert tracks["identifiers"] == ("a+", "a-", "b")
     assert [transform["scale"] for transform in tracks["transforms"]] == [2, 2, 3]
-    assert record.data == [{"valid_chromosomes": ["chr2"], "test_chromosomes": ["chr3"]}]
+    held_out = {"valid_chromosomes": ["chr2"], "test_chromosomes": ["chr3"]}
+    assert record.data == [held_out | {"old_transform": False}]
     assert [len(record.samples[part]) for part in ("train", "valid", "test")] == [20, 6, 5]
     content = Path(model).read_bytes()
     assert not any(word.encode() in content for word in ("genome.fa", ".bw", trained.name))
@@ -91,7 +92,8 @@ def test_tracks_are_found_by_name_and_read_with_the_remembered_transforms(run, m
         run("predict", model, data, *words, "--out", out)
     for name in names:
         assert by_name(some)[name] == pytest.approx(by_name(every)[name])
-        assert np.array_equal(predictions("some.h5")[name], predictions("every.h5")[name])
+        some_bins, all_bins = (predictions(file)[name] for file in ("some.h5", "every.h5"))
+        np.testing.assert_allclose(some_bins, all_bins, rtol=1e-6)  # fewer rows round differently
 
 
 def test_a_track_that_was_never_learnt_is_refused_unless_it_is_only_renamed(run, model):

@@ -37,7 +37,7 @@ def cross_validate(series: Series, folds: int) -> tuple[list[Outcome], Tree | No
         ranks: Ranks, config: Config, tables: Tables, resumed: Resumed | None
     ) -> PreparedData:
         prepared = prepare_on_ranks(ranks, config, tables, resumed)
-        prepared.require_folds(folds)
+        ranks.on_main(lambda: prepared.require_folds(folds))
         return prepared
 
     with joined() as ranks, console_logging(ranks.is_main):

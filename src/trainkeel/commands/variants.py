@@ -159,9 +159,10 @@ def _summary(job: Job, progress: Progress, outputs: Outputs) -> str:
         text += f", in {counted(counts['rows'], 'pair')} with a gene"
     if counts["far"]:
         text += f". No gene is in reach of {counts['far']:,} more"
-    table = job.out.with_name(f"{job.out.stem}.left-out.tsv")
+    table = job.out.with_name(f"{job.out.name}.left-out.tsv")
     if counts["left_out"] or table.exists():  # that of an earlier job would be taken for this one's
         writers.write_left_out(outputs.claim(table), progress.listings())
+    if counts["left_out"]:
         text += f". {table} names the {counts['left_out']:,} that could not be scored"
     return text
 

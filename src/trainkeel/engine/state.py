@@ -60,6 +60,7 @@ class State:
             is_own_loop=True,
         )
         self.guard.patience, self.guard.snapshots.constants = plan.guard_patience, task.frozen
+        self.guard.on_restore = self._after_rollback
         self.supervisor = Supervisor(self.guard)
         # The scheduler comes after the optimizer, because loading it sets the rate.
         self._parts: dict[str, Stateful] = {
@@ -72,8 +73,6 @@ class State:
         }
         if self.ema:
             self._parts["ema"] = self.ema
-            # It soon forms again, and a copy in the snapshot would make every checkpoint larger.
-            self.guard.on_restore = self.ema.reset
         if scaler:
             self._parts["scaler"] = scaler
 
@@ -133,6 +132,12 @@ class State:
                 self.guard.samples.note(self.step, piece.ids, piece.marks)
         if self.ema:
             self.ema.update()
+
+    def _after_rollback(self) -> None:
+        self._recent = Totals()  # of steps that no longer count
+        if self.ema:
+            # It soon forms again, and a copy in the snapshot would make every checkpoint larger.
+            self.ema.reset()
 
     def _follow_samples(self) -> None:
         """Bring the record of the samples up to date, and weigh their labels if that is due."""

@@ -53,7 +53,9 @@ class GenomeDomain(Domain[GenomeConfig, TrackModel]):
         return {f"loss.{key}": f"with the loss '{kind}'" for key in unread}
 
     def describe(self, model: TrackModel) -> Tree:
-        return {"tracks": [head.get("identifiers") for head in model.record.tracks] or None}
+        facts: Tree = {"tracks": [head.get("identifiers") for head in model.record.tracks] or None}
+        adapter = model.config.adapter_in_trunk().adapter
+        return facts | ({"adapter": adapter} if adapter else {})
 
 
 DOMAIN = GenomeDomain()

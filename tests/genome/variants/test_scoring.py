@@ -62,7 +62,7 @@ def test_every_allele_is_scored_or_named(run, score, models, bases):
         windows = (bases[468:499] + allele + bases[501:532] for allele in (row["alt_allele"], ref))
         alt, before = (by_hand(models[0], window)[:, 2].sum() for window in windows)
         assert float(row["SUM"]) == pytest.approx(float(alt - before), abs=1e-4)
-    assert [row["snp"] for row in table("s.left-out.tsv")] == ["v1", "v2", "v3", "v4", "v5"]
+    assert [row["snp"] for row in table("s.tsv.left-out.tsv")] == ["v1", "v2", "v3", "v4", "v5"]
     assert "line 8, v5: REF is GATTACA" in run.said
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
-from trainkeel.atoms import checks
+from trainkeel.atoms import checks, matching
 from trainkeel.atoms.config import LossConfig
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.prepare.finetune import FineTune
@@ -65,7 +65,8 @@ class PreparedStructures(PreparedData):
     parts: Parts | None = None
 
     def require_folds(self, count: int) -> None:
-        if not self.selection.frames("test"):
+        seen = matching.parts_in(self.inherited, test := self.selection.frames("test"))
+        if sum(len(seen.get(part, ())) for part in ("train", "valid")) >= len(test):
             raise InputError(
                 "this fold has nothing to test on, as the starting model has trained on its "
                 "samples. Cross-validate on new data, or without --init."

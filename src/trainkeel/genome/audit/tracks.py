@@ -70,7 +70,7 @@ def _misplaced(tallies: Tallies, r: np.ndarray) -> Iterator[Charge]:
         places[f"with its peaks {counted(abs(lag), 'bin')} {side} the model's"] = sums
     fits = np.nan_to_num([metrics.pearsonr(sums).numpy() for sums in places.values()])
     for position, (best, place) in enumerate(zip(fits.max(0), fits.argmax(0), strict=True)):
-        if best > _LEARNT:
+        if best > _LEARNT and (r > _LEARNT).any():  # or the model itself may be out of place
             reason = f"its r is {r[position]:.2f}, but {best:.2f} {list(places)[place]}"
             yield position, float(best - r[position]) / _BETTER, reason
 

@@ -141,6 +141,8 @@ def choose_head(loaded: Loaded[TrackModel], config: GenomeConfig, request: Reque
             match = _by_index(table, number, learnt, request.targets)
         findings += match.check_unknown(loaded.model.config.head_names[match.head], request.targets)
         findings += match.check_strand_pairs(request.targets) if request.rc else []
+        if request.untransform and (changed := match.changed_transforms()):
+            findings.append(_transform_differs(changed, request.targets))
         number, tracks, learnt = match.head, match.completed(), match.head_tracks()
         report_findings(findings, config)
         tracks, columns = tracks.selected(list(match.found)), list(match.found.values())
@@ -192,8 +194,7 @@ def open_split(
     if request.rc or not match.by_name:
         findings += match.check_strand_pairs(path)
     if for_score and (changed := match.changed_transforms()):
-        message = f"{changed}. Give the values that the model learnt, or leave those columns out."
-        findings.append(finding("transform-differs", message, path))
+        findings.append(_transform_differs(changed, path))
     report_findings(findings, config)
 
     columns, outputs = list(match.found), list(match.found.values())
@@ -226,6 +227,11 @@ def report_findings(findings: list[Finding], config: GenomeConfig) -> None:
     refuse([found for found in findings if found.severity == "error"], CODES)
     if findings:
         log.info(render(findings))
+
+
+def _transform_differs(changes: str, path: str) -> Finding:
+    message = f"{changes}. Give the values that the model learnt, or leave those columns out."
+    return finding("transform-differs", message, path)
 
 
 def _split_names(

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from trainkeel.base.console import log
 from trainkeel.base.errors import InputError, suggest
+from trainkeel.genome.codes import finding
 from trainkeel.genome.config import GenomeConfig
-from trainkeel.genome.evaluate.heads import Head
+from trainkeel.genome.evaluate.heads import Head, report_findings
 from trainkeel.genome.transforms import Untransform
 
 
@@ -34,10 +35,14 @@ def untransformed(head: Head, config: GenomeConfig, unscale: bool, otherwise: st
             "the model does not know how its targets were transformed. Give its table with "
             f"--targets, or {otherwise}."
         )
-    old = config.data.old_transform
-    if old is None and head.number < len(recorded):
-        old = bool(recorded[head.number].get("old_transform"))
-    if old is None:
+    if not (recorded or any(tracks.transforms or ())):
+        log.warning("The table has no sum_stat, clip_soft or scale, so no transform is undone.")
+    learnt = recorded[head.number].get("old_transform") if head.number < len(recorded) else None
+    old = learnt if config.data.old_transform is None else config.data.old_transform
+    if learnt is not None and old != learnt:
+        message = f"data.old_transform is {old}, and was {learnt} in training. Remove the key."
+        report_findings([finding("transform-differs", message, "the model")], config)
+    if old is None and any(tracks.transforms or ()):
         log.warning(
             "The model does not know which transform made its targets, so Baskerville's present "
             "one is undone. The published Borzoi needs: --set data.old_transform=true"

@@ -27,7 +27,6 @@ from trainkeel.genome.windows import Geometry
 from trainkeel.registry.domain import PreparedData, Resumed, Tables
 from trainkeel.registry.model import Loaded
 from trainkeel.registry.models import build
-from trainkeel.registry.paths import PATH_KEYS
 
 
 @dataclass
@@ -76,10 +75,9 @@ class PreparedWindows(PreparedData):
                 raise InputError(f"--folds is {count}, but {dataset.name} has {own}. Give fewer.")
 
     def _record(self) -> Record:
-        sources = [data.opened.source for data in self.head_data]
         return replace(
             merge_records([self.start_record, *(data.record for data in self.head_data)]),
-            data=[each.model_dump(exclude=set(PATH_KEYS), exclude_none=True) for each in sources],
+            data=[data.opened.keys_to_record() for data in self.head_data],
             tracks=[data.opened.dataset.tracks.to_dict() for data in self.head_data],
             loss=self.config.loss.model_dump(mode="json"),
         )

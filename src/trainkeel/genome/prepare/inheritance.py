@@ -13,8 +13,10 @@ from trainkeel.genome.matching import Match
 from trainkeel.genome.readers import open_dataset
 from trainkeel.genome.readers.chromosomes import other_spelling
 from trainkeel.genome.windows import Dataset, Geometry
+from trainkeel.registry.paths import PATH_KEYS
 
 _CHROMOSOME_KEYS = ("valid_chromosomes", "test_chromosomes")
+_MASKS = ("blacklist", "unmappable")
 SPLIT_KEYS = ("fold", "cross", "train_split", "valid_split", *_CHROMOSOME_KEYS)
 
 
@@ -26,6 +28,13 @@ class OpenedSource(NamedTuple):
     source: SourceConfig
     #: The keys among those that came from the model's record.
     inherited: Mapping[str, object]
+
+    def keys_to_record(self) -> Tree:
+        """Give what a model remembers of the settings. Of a mask, only that there was one."""
+        keys = self.source.model_dump(exclude=set(PATH_KEYS), exclude_none=True)
+        if self.dataset.chromosomes:  # A folder does not tell how its targets were made.
+            keys["old_transform"] = bool(self.source.old_transform)
+        return keys | {key: True for key in _MASKS if getattr(self.source, key)}
 
 
 def recorded_keys(record: Record, match: Match | None) -> Tree:
@@ -59,6 +68,11 @@ def open_source(
         if dataset.chromosomes:
             dataset = open_dataset(source, config, geometry, completed, allowed)
     source = config.resolve(source)
+    for key in _MASKS:
+        if recorded.get(key) and dataset.chromosomes and not getattr(source, key):
+            log.warning(
+                "The model's data had a data.%s, and %s is read with none.", key, source.path
+            )
     if dataset.splits == ("train",) and all(getattr(source, key) is None for key in SPLIT_KEYS):
         dataset = _hold_out_recorded_regions(dataset, record)
     return OpenedSource(dataset, source, inherited)
@@ -71,7 +85,7 @@ def _applicable_keys(recorded: Tree, given: SourceConfig, dataset: Dataset) -> T
     chosen = {}
     if dataset.chromosomes:
         usable = ["old_transform"] if given.intervals else ["old_transform", "stride"]
-        chosen = {key: keys[key] for key in usable if key in keys}
+        chosen = {key: keys[key] for key in usable if keys.get(key)}
         has_train = "train" in map(role_of, dataset.splits)
         has_labels = len(dataset.splits) > 1 and (has_train or len(folds) > 0)
         by_chromosome = given.valid_chromosomes or given.test_chromosomes or not has_labels

@@ -84,5 +84,7 @@ def _exons(path: Path) -> Iterator[tuple[str, str, str, int, int]]:
         if not (start and end and 0 < start <= end):
             raise InputError(f"{path}, line {number} goes from {first:.20} to {last:.20}. Mend it.")
         if not name:
-            raise InputError(f"{path}, line {number} has no gene_id. Give a GTF file, not GFF3.")
+            raise InputError(
+                f"{path}, line {number} has no gene_id. A GTF file has one for each exon."
+            )
         yield chromosome, name[1].strip(), strand, start - 1, end

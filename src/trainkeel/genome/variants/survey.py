@@ -6,7 +6,7 @@ from pathlib import Path
 from trainkeel.base.console import log
 from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding, refuse
-from trainkeel.base.words import counted, printable
+from trainkeel.base.words import counted, listing, printable
 from trainkeel.genome.codes import CODES, apply_allowed, finding
 from trainkeel.genome.readers.fasta import Genome
 from trainkeel.genome.variants.vcf import LeftOut, read_variants, stated_lengths
@@ -21,6 +21,7 @@ def survey(path: Path, genome: Genome, longest: int, allowed: Collection[str]) -
     _refuse(_other_lengths(path, genome), allowed)
     usable = swapped = left_out = mismatches = 0
     examples: list[LeftOut] = []
+    swapped_lines: list[int] = []
     first_mismatch = None
     for item in read_variants(path, genome, longest):
         if isinstance(item, LeftOut):
@@ -28,7 +29,10 @@ def survey(path: Path, genome: Genome, longest: int, allowed: Collection[str]) -
             examples += [item][: _EXAMPLES - len(examples)]
             first_mismatch = first_mismatch or (item if item.is_mismatch else None)
         else:
-            usable, swapped = usable + 1, swapped + (item.present != item.ref)
+            usable += 1
+            if item.present != item.ref:
+                swapped += 1
+                swapped_lines += [item.line][: _EXAMPLES - len(swapped_lines)]
     if first_mismatch and mismatches >= max(_MISMATCHES, _MISMATCH_SHARE * (usable + mismatches)):
         message = (
             f"{mismatches:,} of {usable + mismatches:,} variants match {genome.file} with neither "
@@ -42,8 +46,11 @@ def survey(path: Path, genome: Genome, longest: int, allowed: Collection[str]) -
     if left_out:
         log.warning("%s cannot be scored:\n%s", counted(left_out, "allele"), "\n".join(lines))
     if swapped:
-        log.info(
-            "In %s the genome has an ALT. Each is still ALT less REF.", counted(swapped, "variant")
+        log.warning(
+            "For %s the genome has an ALT and not the REF, first on line %s. Each is scored as its "
+            "ALT less its REF. A deletion with a wrong REF looks the same, so check those.",
+            counted(swapped, "allele"),
+            listing(dict.fromkeys(swapped_lines), _EXAMPLES),
         )
     return usable + left_out
 

@@ -95,7 +95,7 @@ def test_refusals(tmp_path):
         assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
     model = DeepPot(SMALL)
-    refused(model, "Choose from: deepmd", kind="onnx")
+    refused(model, "Choose from: .*deepmd", kind="onnx")
     refused(model, "dp convert-backend .*a.dp .*a.pb", name="a.pb")
     refused(model, "would be lost", name="model")
     refused(M3GNet({"elements": ["Cu"], "width": 4}), "holds M3GNet")

@@ -24,9 +24,8 @@ class Gelu(torch.autograd.Function):
         if not ctx.needs_input_grad[0]:
             return gate.mul_(x)
         y = gate * x
-        inner = torch.addcmul(linear, x, x, value=3 * _CUBIC).mul_(y)
-        inner.addcmul_(inner, gate, value=-1)
-        ctx.save_for_backward(gate.add_(inner))
+        tail = torch.addcmul(y, y, gate, value=-1)  # 0 for a large x, whose cube would overflow
+        ctx.save_for_backward(gate.addcmul_(tail, torch.addcmul(linear, x, x, value=3 * _CUBIC)))
         return y
 
     @staticmethod
