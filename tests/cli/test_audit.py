@@ -222,12 +222,13 @@ def test_refusals(run, dirty_run, arguments, message):
 
 
 def test_what_it_lacks_is_said(run, alloy_file):
+    trainkeel.train(data=alloy_file, steps=1, settings=TINY, out="weak")
+    assert "learnt little" in run("audit", "weak")[1]
     shutil.copy(alloy_file, "mine.extxyz")
     units = {"data.units.files": {"mine.extxyz": {"energy": "eV", "forces": "meV/Angstrom"}}}
     trainkeel.train(
         data="mine.extxyz", steps=1, settings=TINY | units | {"check.enabled": False}, out="run"
     )
-    assert "learnt little" in run("audit", "run")[1]
     Path("mine.extxyz").rename("other.extxyz")
     assert "Give it with --data" in run("audit", "run")[2]
     assert "under its old name" in run("audit", "run", "--data", "other.extxyz")[2]
