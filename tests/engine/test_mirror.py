@@ -97,6 +97,19 @@ def before_each_put(monkeypatch, action):
     monkeypatch.setattr(Remote, "put", lambda s, p, name: (action(name), real(s, p, name)))
 
 
+def test_frozen_weights_arrive_before_the_checkpoint_that_needs_them(tmp_path, monkeypatch):
+    url, sent = f"file://{tmp_path}/remote", []
+    advance(tmp_path / "a", 1)
+    (tmp_path / "a/frozen.safetensors").write_text("weights")
+    before_each_put(monkeypatch, sent.append)
+    assert start(tmp_path / "a", url).complete
+    assert sent.index("frozen.safetensors") < sent.index(
+        "checkpoints/step-0000000001/manifest.json"
+    )
+    assert resumed(tmp_path / "b", url)
+    assert (tmp_path / "b/frozen.safetensors").read_text() == "weights"
+
+
 def test_each_url_has_its_own_stable_folder():
     assert local_folder("s3://b/runs/a/") == local_folder("s3://b/runs/a")
     folders = [local_folder(u) for u in ("s3://b/a", "gs://b/a", "s3://b/a/b", "s3://b/a-b")]

@@ -152,8 +152,8 @@ class RunWriter:
         texts[formats.VERSIONS] = versions_text(self._identity["platform"])
         written = [folder.write(name, text) for name, text in texts.items()]
         self._frozen = saved.get("frozen") if saved else None
-        if state.task.frozen and not self._frozen:
-            self._frozen = store_frozen(state.task.model, state.task.frozen, folder)
+        if state.task.frozen_weights and not self._frozen:
+            self._frozen = store_frozen(state.task.model, state.task.frozen_weights, folder)
         tracker = Tracker(
             folder.path,
             self._config.log,
@@ -216,7 +216,7 @@ class RunWriter:
         self._tracker.sync()
         contents = contents | {"identity": self._identity, "elapsed": self.elapsed}
         if self._frozen:
-            contents = without_frozen(contents, self.state.task.frozen, self._frozen)
+            contents = without_frozen(contents, self.state.task.frozen_weights, self._frozen)
         if not self.checkpoints.save(self.state.step, contents):
             return False
         if self.state.step:

@@ -59,7 +59,8 @@ class State:
             folder.path if ranks.is_main else None,
             is_own_loop=True,
         )
-        self.guard.patience, self.guard.snapshots.constants = plan.guard_patience, task.frozen
+        self.guard.patience = plan.guard_patience
+        self.guard.snapshots.constants = task.frozen_weights
         self.guard.on_restore = self._after_rollback
         self.supervisor = Supervisor(self.guard)
         # The scheduler comes after the optimizer, because loading it sets the rate.

@@ -1,6 +1,6 @@
 """A `Task` holds the science: the model, its data, its losses and its metrics."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -71,14 +71,15 @@ class Task:
         torch.Size([8])
     """
 
+    #: The names of the weights that never change. Snapshots and checkpoints leave them out.
+    frozen_weights: Set[str] = frozenset()
+
     def __init__(
         self, model: nn.Module, train: Dataset[Any], valid: Dataset[Any] | None = None
     ) -> None:
         self.model = model
         self.train = train
         self.valid: Dataset[Any] = () if valid is None else valid
-        #: The names of the weights that never change. Snapshots and checkpoints leave them out.
-        self.frozen: set[str] = set()
 
     def loss(self, batch: Any) -> Mapping[str, Tensor | Tally]:
         """Compute each named term, as one sum for each sample of the batch: (n_samples,)."""

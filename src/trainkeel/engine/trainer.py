@@ -70,7 +70,7 @@ class Trainer:
         self._on_record = on_record
         self._device = choose_device(config.train.device)
         task.model.to(self._device)
-        task.frozen |= freeze(task.model, config.train.freeze)
+        task.frozen_weights |= freeze(task.model, config.train.freeze)
         self._plan = task.plan(config)
         self._loader = Loader(task.train, self._local_ids, self._plan.steps, config.train.workers)
         self._valid_loss: float | None = None

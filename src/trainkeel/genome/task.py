@@ -81,7 +81,7 @@ class GenomeTask(Task):
             self._at_rest = [m for m in model.trunk.modules() if isinstance(m, nn.BatchNorm1d)]
             for weight in model.adapter_weights():
                 weight.requires_grad_()
-        self.frozen = {name for name, w in model.named_parameters() if not w.requires_grad}
+        self.frozen_weights = {name for name, w in model.named_parameters() if not w.requires_grad}
         self._seed, self._flip, self._shift = 0, False, 0
         self._means: dict[int, Tensor] = {}
         self._constants: dict[tuple[int, Origin], list[float]] = {}
