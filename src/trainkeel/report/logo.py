@@ -7,8 +7,8 @@ from trainkeel.report.markup import Markup, number, tag
 #: Outlines in a square of side 10 that stands on the origin, so that no font is needed.
 _LETTERS = {
     "A": ("c2", "M0 0 4 10h2L10 0H8L7 2.6H3L2 0ZM3.7 4.4h2.6L5 7.8Z"),
-    "C": ("c0", "M10 7.4A5.2 5 0 1 0 10 2.6L8.1 3.4A3.2 3.1 0 1 1 8.1 6.6Z"),
-    "G": ("c1", "M10 7.4A5.2 5 0 1 0 10 2.6V5.2H5.4V3.6H8.1A3.2 3.1 0 1 1 8.1 6.6Z"),
+    "C": ("c0", "M10 7.4A5.3 5 0 1 1 10 2.6L8.1 3.4A3.2 3.1 0 1 0 8.1 6.6Z"),
+    "G": ("c1", "M10 7.4A5.3 5 0 1 1 10 2.6V5.2H5.4V3.6H8.1A3.2 3.1 0 1 0 8.1 6.6Z"),
     "T": ("alarm", "M0 10h10V8H6V0H4V8H0Z"),
 }
 _BASES_IN_A_ROW, _HEIGHT, _LEFT = 100, 110, 56

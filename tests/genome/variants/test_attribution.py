@@ -45,7 +45,7 @@ def test_both_methods_equal_the_model_run_by_hand(attribute, models, bases):
             assert float(row[base]) == pytest.approx(change, abs=1e-5)
 
 
-@pytest.mark.parametrize("method", [[], ["--mutate"]])
+@pytest.mark.parametrize("method", [[], ["--mutate"], ["--no-untransform"]])
 def test_only_the_a_under_the_chosen_bins_matter(attribute, bases, method):
     rows = attribute(*method, "--rc", "--over", "chr1:999-1006", "--out", "a.html")
     inside = [(row["base"], float(row["importance"])) for row in rows[2:10]]

@@ -59,7 +59,7 @@ class Head(NamedTuple):
     #: The output for each of `tracks`, or None if they are all the outputs in order.
     columns: list[int] | None = None
     #: Maps the outputs to what `run` gives.
-    finish: Callable[[Tensor], Tensor] = torch.asarray
+    finish: Callable[[Tensor], Tensor] = torch.nn.Identity()
 
     @property
     def geometry(self) -> Geometry:
