@@ -10,7 +10,7 @@ from torch import Tensor
 from trainkeel.base.errors import InputError
 from trainkeel.genome.evaluate.heads import Head
 from trainkeel.genome.readers.fasta import Genome
-from trainkeel.genome.strands import shifted
+from trainkeel.genome.strands import mean_of, shifted
 from trainkeel.genome.window_stats import N
 from trainkeel.genome.windows import Interval
 
@@ -33,11 +33,10 @@ class Attribution:
                 f"{interval.region} is longer than the model's window, of "
                 f"{geometry.seq_length:,} bases. Give a part of it."
             )
-        self._window = window = interval.resized(geometry.seq_length)
+        window = interval.resized(geometry.seq_length)
         self._bases = torch.from_numpy(genome.read(window))[None].to(head.device)
         self._inside = slice(interval.start - window.start, interval.end - window.start)
-        start = window.start + (geometry.seq_length - geometry.span) // 2
-        self._covered = Interval(window.chromosome, start, start + geometry.span)
+        self._covered = geometry.covered(window)
         self._over = over or self._covered
 
     @cached_property
@@ -65,7 +64,7 @@ class Attribution:
         outputs, memos = zip(
             *(strands.remember(shifted(self._bases, s)) for s in shifts), strict=True
         )
-        before, rows = self._target(sum(outputs[1:], outputs[0]) / len(shifts)), []
+        before, rows = self._target(mean_of(outputs, len(shifts))), []
 
         def change(position: int, code: int) -> float:
             if self._bases[0, position] == code:
@@ -73,7 +72,7 @@ class Attribution:
             bases = self._bases.clone()
             bases[0, position] = code
             each = [strands.near(shifted(bases, s), m) for s, m in zip(shifts, memos, strict=True)]
-            return float(self._target(sum(each[1:], each[0]) / len(shifts)) - before)
+            return float(self._target(mean_of(each, len(shifts))) - before)
 
         for position in range(self._inside.start, self._inside.stop):
             rows.append([change(position, code) for code in range(4)])

@@ -1,6 +1,6 @@
 """Running a model on shifted bases and on the other strand: augmentation, and ensembles."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 
 import torch
@@ -22,6 +22,11 @@ def shifted(bases: Tensor, shift: int) -> Tensor:
 def reverse_complement(bases: Tensor) -> Tensor:
     """Give the other strand of (batch, length) codes. N stays N."""
     return torch.where(bases < N, 3 - bases, bases).flip(1)
+
+
+def mean_of(outputs: Iterable[Tensor], count: int) -> Tensor:
+    """Average so many predictions, with no stack of them in memory."""
+    return reduce(torch.add, outputs) / count
 
 
 def turned_back(outputs: Tensor, strand_pair: Sequence[int] | None) -> Tensor:
@@ -60,7 +65,7 @@ class Strands:
             _joined([predictor(view) for predictor, view in self._views(shifted(bases, shift))])
             for shift in shifts
         )
-        return reduce(torch.add, each) / len(shifts)
+        return mean_of(each, len(shifts))
 
     def remember(self, bases: Tensor) -> tuple[Tensor, Sequence[object]]:
         """Do what `Predictor.remember` does, for each strand."""

@@ -33,6 +33,11 @@ class Geometry(NamedTuple):
         """The number of bases that the bins cover."""
         return self.bins * self.pool_width
 
+    def covered(self, window: "Interval") -> "Interval":
+        """Give the part of a window that its bins cover."""
+        start = window.start + (self.seq_length - self.span) // 2
+        return Interval(window.chromosome, start, start + self.span)
+
 
 class Interval(NamedTuple):
     """A part of a chromosome. It is zero-based and half-open, as in a BED file."""

@@ -2,6 +2,8 @@
 
 import glob
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -24,11 +26,18 @@ from trainkeel.registry.weight_files import require_modest_archive
 ModelPath = str | os.PathLike[str]
 
 
+@contextmanager
+def drawing_weights(seed: int, *position: int) -> Iterator[None]:
+    """Seed the weights that are made inside, and leave the caller's random state as it was."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(torch_seed(seed, WEIGHTS, *position))
+        yield
+
+
 def build(section: ModelSection | Tree, seed: int = 0) -> Model:
     """Build a model with random weights, and leave the caller's random state as it was."""
     spec = lookup(section.name if isinstance(section, ModelSection) else section["name"])
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(torch_seed(seed, WEIGHTS))
+    with drawing_weights(seed):
         return domain_of(spec.name).build(spec, parse(spec.config, section, "model"))
 
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from itertools import count
 from typing import cast
 
-import torch
 from torch import nn
 
 from trainkeel.base.console import log
@@ -13,7 +12,6 @@ from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding
 from trainkeel.base.settings import parse
 from trainkeel.base.words import listing
-from trainkeel.engine.sampler import WEIGHTS, torch_seed
 from trainkeel.genome.codes import finding
 from trainkeel.genome.config import GenomeConfig
 from trainkeel.genome.losses import TrackLossConfig
@@ -22,7 +20,7 @@ from trainkeel.genome.model import HeadPlan, TrackModel, TrackModelConfig
 from trainkeel.genome.readers import read_tracks
 from trainkeel.genome.windows import Dataset
 from trainkeel.registry.model import Loaded
-from trainkeel.registry.models import build, open_model
+from trainkeel.registry.models import build, drawing_weights, open_model
 
 #: For each data set, the head of the starting model that learnt its tracks, or some of them.
 Matches = Sequence[Match | None]
@@ -155,8 +153,7 @@ def build_from(
     model = cast(TrackModel, build(config.with_adapter(own), seed))
     _copy_weights(start, model, matches)
     if wanted.adapter and not own.adapter:
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(torch_seed(seed, WEIGHTS, 1))
+        with drawing_weights(seed, 1):
             model.add_adapter(wanted)
         own_count = sum(weight.numel() for weight in model.adapter_weights())
         total = sum(weight.numel() for weight in model.trunk.parameters())

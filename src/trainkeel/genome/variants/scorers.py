@@ -13,14 +13,14 @@ from trainkeel.base.errors import InputError
 from trainkeel.genome.checks.strands import forward_strands
 from trainkeel.genome.evaluate.heads import Head
 from trainkeel.genome.readers.fasta import Genome
-from trainkeel.genome.strands import shifted
+from trainkeel.genome.strands import mean_of, shifted
 from trainkeel.genome.tracks import Tracks
 from trainkeel.genome.variants import statistics
 from trainkeel.genome.variants.genes import Genes
 from trainkeel.genome.variants.statistics import STATISTICS
 from trainkeel.genome.variants.vcf import Variant, codes_of
 from trainkeel.genome.window_stats import N
-from trainkeel.genome.windows import Interval
+from trainkeel.genome.windows import Geometry, Interval
 
 #: So many tracks are compared at a time, so that no temporary is as large as a prediction.
 _TRACKS_AT_ONCE = 256
@@ -55,19 +55,16 @@ class Columns(NamedTuple):
 class Site:
     """The window around a position. Its predictions serve every allele there."""
 
-    def __init__(self, head: Head, genome: Genome, chromosome: str, position: int) -> None:
-        self.head, self.genome, self.place = head, genome, (chromosome, position)
-        geometry = head.geometry
+    def __init__(self, geometry: Geometry, genome: Genome, chromosome: str, position: int) -> None:
+        self.genome, self.place = genome, (chromosome, position)
         start = position - geometry.seq_length // 2
         self.window = Interval(chromosome, start, start + geometry.seq_length)
-        start += (geometry.seq_length - geometry.span) // 2
-        #: What the model's bins cover.
-        self.covered = Interval(chromosome, start, start + geometry.span)
+        self.covered = geometry.covered(self.window)
         self.bases = genome.read(self.window)
         #: The index of the variant's first base in the window.
         self.index = position - 1 - self.window.start
         #: The first bin that lies, if only in part, after that base.
-        self.bin = max((position - start) // geometry.pool_width, 0)
+        self.bin = max((position - self.covered.start) // geometry.pool_width, 0)
 
 
 class Scorer(ABC):
@@ -83,7 +80,7 @@ class Scorer(ABC):
     def __call__(self, variant: Variant) -> list[Row]:
         place = variant.chromosome, variant.position
         if not (self._site and self._site.place == place):
-            self._site = Site(self.head, self._genome, *place)
+            self._site = Site(self.head.geometry, self._genome, *place)
             self._reference.cache_clear()
         return self._score(variant, self._site)
 
@@ -205,7 +202,7 @@ class GeneScorer(Scorer):
 
     def _averaged(self, site: Site, bases: np.ndarray) -> Tensor:
         each = [self._predict(site, bases, shift, shift) for shift in self.head.shifts]
-        return self.head.finish(sum(each[1:], each[0]) / len(each))
+        return self.head.finish(mean_of(each, len(each)))
 
 
 def _of_strand(values: Tensor, columns: list[int], others: list[int] | None = None) -> Tensor:
