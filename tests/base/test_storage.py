@@ -1,15 +1,18 @@
 import errno
+import gc
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
+from socketserver import BaseRequestHandler
 from uuid import uuid4
 
 import emulators
 import fsspec
 import pytest
+from botocore.exceptions import BotoCoreError
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -216,6 +219,20 @@ def test_missing_credentials(monkeypatch):
         emulator.fs.clear_instance_cache()
         with pytest.raises(InputError, match=r"Unable to locate credentials\. Check the address"):
             fetch(emulator.url("a.xyz"))
+
+
+def test_a_server_that_hangs_up_gives_an_error_and_no_traceback(tmp_path, monkeypatch, caplog):
+    (tmp_path / "a").write_text("a")
+    with emulators.running("s3") as emulator, emulators.website(BaseRequestHandler) as site:
+        monkeypatch.setitem(fsspec.config.conf["s3"], "endpoint_url", site)
+        remote = Remote(emulator.url("run"))
+        remote._fs.retries = 1
+        for _ in range(30):  # the client often finds the connection closed before it has written
+            with pytest.raises(BotoCoreError):
+                remote.put(tmp_path / "a", "a")
+    gc.collect()
+    remote._fs.loop.call_exception_handler({"message": "A bug.", "exception": KeyError()})
+    assert [record.message for record in caplog.records if record.name == "asyncio"] == ["A bug."]
 
 
 def test_a_missing_extra_or_protocol(monkeypatch):

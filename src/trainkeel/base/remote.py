@@ -9,12 +9,15 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainkeel.base.errors import InputError
 from trainkeel.base.files import PARTIAL
 from trainkeel.base.redaction import REDACTED, redacted, redacted_tree, without_login
 from trainkeel.base.retries import http_status, may_pass
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 #: With the extra that each needs. They have no folders, and show an object whole or not at all.
 _BUCKETS = {"gs": "gcs", "gcs": "gcs", "s3": "s3", "s3a": "s3"}
@@ -57,8 +60,7 @@ class Remote:
             )
         self._extra = _BUCKETS.get(url.partition("://")[0])
         self._on_web = url.startswith(("http://", "https://"))
-        # Or Python prints the traceback that gcsfs logs for each failure.
-        logging.getLogger("gcsfs").addHandler(_QUIET)
+        _quieten_clients()
         try:
             self._fs, self._root = fsspec.url_to_fs(url, **_client_options(url))
         except ImportError as error:
@@ -215,6 +217,22 @@ def _client_options(url: str) -> dict[str, Any]:
             defaults |= conf.get(name, {}).get(key) or {}
         options[protocol] = {key: defaults}
     return options
+
+
+def _quieten_clients() -> None:
+    """Keep the clients from printing tracebacks of their own. A request that fails raises too."""
+    from fsspec.asyn import get_loop
+
+    for name in ("aiobotocore", "gcsfs"):
+        logging.getLogger(name).addHandler(_QUIET)
+    if (loop := get_loop()).get_exception_handler() is None:
+        loop.set_exception_handler(_report_unless_network)
+
+
+def _report_unless_network(loop: "AbstractEventLoop", context: dict[str, Any]) -> None:
+    """If a server hangs up, aiohttp leaves the error of the task that sends the body unread."""
+    if not may_pass(context.get("exception")):
+        loop.default_exception_handler(context)
 
 
 def is_refusal(error: BaseException) -> bool:
