@@ -5,6 +5,7 @@ from pathlib import Path
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
+import torch
 from hypothesis import settings
 
 pytest.register_assert_rewrite("any_loop")
@@ -21,6 +22,12 @@ def pytest_itemcollected(item):
     has_slow_fixture = "shared" in item.fixturenames or "alloy_run" in item.fixturenames
     if has_slow_fixture or any(item.path.is_relative_to(folder) for folder in END_TO_END):
         item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """Or a test's random tensors would depend on the tests that its worker ran before it."""
+    torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(scope="session", autouse=True)
