@@ -10,7 +10,7 @@ from torch import Tensor
 from trainkeel.base.errors import InputError
 from trainkeel.genome.evaluate.heads import Head
 from trainkeel.genome.readers.fasta import Genome
-from trainkeel.genome.strands import mean_of, shifted
+from trainkeel.genome.strands import Reference
 from trainkeel.genome.window_stats import N
 from trainkeel.genome.windows import Interval
 
@@ -34,7 +34,7 @@ class Attribution:
                 f"{geometry.seq_length:,} bases. Give a part of it."
             )
         window = interval.resized(geometry.seq_length)
-        self._bases = torch.from_numpy(genome.read(window))[None].to(head.device)
+        self._bases = torch.from_numpy(genome.read(window)).to(head.device)
         self._inside = slice(interval.start - window.start, interval.end - window.start)
         self._covered = geometry.covered(window)
         self._over = over or self._covered
@@ -53,26 +53,22 @@ class Attribution:
     def gradient(self) -> np.ndarray:
         """Differentiate by the one-hot bases."""
         one_hot = (self._bases[..., None] == torch.arange(4, device=self._head.device)).float()
-        outputs = self._strands(one_hot.requires_grad_(), self._head.shifts)
-        (gradient,) = torch.autograd.grad(self._target(outputs), one_hot)
-        return gradient[0, self._inside].numpy(force=True)
+        outputs = self._strands(one_hot.requires_grad_()[None], self._head.shifts)
+        (gradient,) = torch.autograd.grad(self._target(outputs[0]), one_hot)
+        return gradient[self._inside].numpy(force=True)
 
     @torch.no_grad()
     def mutagenesis(self, advance: Callable[[int], None]) -> np.ndarray:
         """Compute the change that each substitution makes. `advance` is told of each base."""
-        shifts, strands = self._head.shifts, self._strands
-        outputs, memos = zip(
-            *(strands.remember(shifted(self._bases, s)) for s in shifts), strict=True
-        )
-        before, rows = self._target(mean_of(outputs, len(shifts))), []
+        reference, shifts = Reference(self._strands, self._bases), self._head.shifts
+        before, rows = self._target(reference.averaged(self._bases, shifts)), []
 
         def change(position: int, code: int) -> float:
-            if self._bases[0, position] == code:
+            if self._bases[position] == code:
                 return 0.0
             bases = self._bases.clone()
-            bases[0, position] = code
-            each = [strands.near(shifted(bases, s), m) for s, m in zip(shifts, memos, strict=True)]
-            return float(self._target(mean_of(each, len(shifts))) - before)
+            bases[position] = code
+            return float(self._target(reference.averaged(bases, shifts)) - before)
 
         for position in range(self._inside.start, self._inside.stop):
             rows.append([change(position, code) for code in range(4)])
@@ -80,7 +76,7 @@ class Attribution:
         return np.array(rows, np.float32)
 
     def _target(self, outputs: Tensor) -> Tensor:
-        total = self._head.finish(outputs[0, self._bins]).double().sum()
+        total = self._head.finish(outputs[self._bins]).double().sum()
         if not (target := torch.log2(1 + total)).isfinite():
             raise InputError(
                 f"the tracks add up to {float(total):.3g}, which has no logarithm. "

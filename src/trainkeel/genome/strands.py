@@ -84,5 +84,26 @@ class Strands:
             yield self._predictors[1], bases.flip(1, 2) if is_one_hot else reverse_complement(bases)
 
 
+class Reference:
+    """A window of codes, (seq_length,), whose predictions speed up those of windows like it."""
+
+    def __init__(self, strands: Strands, bases: Tensor) -> None:
+        self._strands, self.bases = strands, bases
+        self._by_shift: dict[int, tuple[Tensor, Sequence[object]]] = {}
+
+    def predict(self, bases: Tensor, shift: int, like: int) -> Tensor:
+        """Predict (bins, tracks) for a shifted window that resembles this one shifted by `like`."""
+        if like not in self._by_shift:
+            self._by_shift[like] = self._strands.remember(shifted(self.bases[None], like))
+        outputs, memos = self._by_shift[like]
+        if bases is self.bases and shift == like:
+            return outputs[0]
+        return self._strands.near(shifted(bases[None], shift), memos)[0]
+
+    def averaged(self, bases: Tensor, shifts: Sequence[int]) -> Tensor:
+        """Average the predictions for a window over these shifts."""
+        return mean_of((self.predict(bases, shift, shift) for shift in shifts), len(shifts))
+
+
 def _joined(outputs: Sequence[Tensor]) -> Tensor:
     return outputs[0] if len(outputs) == 1 else (outputs[0] + outputs[1].flip(1)).div_(2)

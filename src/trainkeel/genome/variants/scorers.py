@@ -2,10 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,14 +11,14 @@ from trainkeel.base.errors import InputError
 from trainkeel.genome.checks.strands import forward_strands
 from trainkeel.genome.evaluate.heads import Head
 from trainkeel.genome.readers.fasta import Genome
-from trainkeel.genome.strands import mean_of, shifted
+from trainkeel.genome.strands import Reference, Strands
 from trainkeel.genome.tracks import Tracks
 from trainkeel.genome.variants import statistics
 from trainkeel.genome.variants.genes import Genes
 from trainkeel.genome.variants.statistics import STATISTICS
 from trainkeel.genome.variants.vcf import Variant, codes_of
 from trainkeel.genome.window_stats import N
-from trainkeel.genome.windows import Geometry, Interval
+from trainkeel.genome.windows import Interval
 
 #: So many tracks are compared at a time, so that no temporary is as large as a prediction.
 _TRACKS_AT_ONCE = 256
@@ -51,20 +49,50 @@ class Columns(NamedTuple):
         forward = [i for i, j in enumerate(pairs) if i == j or i in is_first]
         return cls(forward, [pairs[i] for i in forward], next(iter(unclear), None))
 
+    def of_strand(self, strand: str) -> list[list[int]]:
+        """Give the tracks of a gene's strand, or if it has none those of each."""
+        return {"+": [self.forward], "-": [self.reverse]}.get(strand, [self.forward, self.reverse])
+
 
 class Site:
     """The window around a position. Its predictions serve every allele there."""
 
-    def __init__(self, geometry: Geometry, genome: Genome, chromosome: str, position: int) -> None:
-        self.genome, self.place = genome, (chromosome, position)
+    def __init__(
+        self, head: Head, strands: Strands, genome: Genome, place: tuple[str, int]
+    ) -> None:
+        self.place, self._genome, self._device = place, genome, head.device
+        geometry, (chromosome, position) = head.geometry, place
         start = position - geometry.seq_length // 2
         self.window = Interval(chromosome, start, start + geometry.seq_length)
         self.covered = geometry.covered(self.window)
-        self.bases = genome.read(self.window)
+        self.reference = Reference(strands, self._read(margin=0))
         #: The index of the variant's first base in the window.
         self.index = position - 1 - self.window.start
         #: The first bin that lies, if only in part, after that base.
         self.bin = max((position - self.covered.start) // geometry.pool_width, 0)
+
+    def edited(self, present: str, allele: str) -> Tensor:
+        """Put an allele into the window, which keeps its left end. A deletion appends N."""
+        bases = self.reference.bases
+        if allele == present:
+            return bases
+        padded = torch.cat([bases, bases.new_full([len(present)], N)])
+        return _replaced(padded, self.index, present, allele)[: len(bases)]
+
+    def aligned(self, present: str, allele: str) -> tuple[Tensor, Tensor]:
+        """Give two windows with an allele. One keeps the left end, and one the right end."""
+        lost, length = max(len(present) - len(allele), 0), self.window.length
+        edited = _replaced(self._read(margin=lost), lost + self.index, present, allele)
+        return edited[lost:][:length], edited[: len(edited) - lost][-length:]
+
+    def _read(self, margin: int) -> Tensor:
+        chromosome, start, end = self.window
+        bases = self._genome.read(Interval(chromosome, start - margin, end + margin))
+        return torch.from_numpy(bases).to(self._device)
+
+
+def _replaced(bases: Tensor, at: int, present: str, allele: str) -> Tensor:
+    return torch.cat([bases[:at], bases.new_tensor(codes_of(allele)), bases[at + len(present) :]])
 
 
 class Scorer(ABC):
@@ -74,32 +102,16 @@ class Scorer(ABC):
         self.head, self.columns = head, Columns.of(head.tracks)
         self._genome, self._names, self._strands = genome, names, head.strands()
         self._site: Site | None = None
-        self._reference = cache(self._remember)
 
     @torch.no_grad()
     def __call__(self, variant: Variant) -> list[Row]:
         place = variant.chromosome, variant.position
         if not (self._site and self._site.place == place):
-            self._site = Site(self.head.geometry, self._genome, *place)
-            self._reference.cache_clear()
+            self._site = Site(self.head, self._strands, self._genome, place)
         return self._score(variant, self._site)
 
     @abstractmethod
     def _score(self, variant: Variant, site: Site) -> list[Row]: ...
-
-    def _remember(self, shift: int) -> tuple[Tensor, Sequence[object]]:
-        assert self._site is not None
-        return self._strands.remember(self._on_device(self._site.bases, shift))
-
-    def _predict(self, site: Site, bases: np.ndarray, shift: int, like: int) -> Tensor:
-        """Predict a window, (bins, tracks), that resembles the genome's at the shift `like`."""
-        outputs, memos = self._reference(like)
-        if bases is site.bases and shift == like:
-            return outputs[0]
-        return self._strands.near(self._on_device(bases, shift), memos)[0]
-
-    def _on_device(self, bases: np.ndarray, shift: int) -> Tensor:
-        return shifted(torch.from_numpy(bases)[None].to(self.head.device), shift)
 
     def _statistics(self, ref: Tensor, alt: Tensor, whole: Tensor | None = None) -> Tensor:
         tensors = ref, alt, ref if whole is None else whole
@@ -119,13 +131,13 @@ class WindowScorer(Scorer):
         self._stitch = stitch
 
     def _score(self, variant: Variant, site: Site) -> list[Row]:
-        windows = [_edited(site, variant.present, allele) for allele in (variant.ref, variant.alt)]
+        windows = [site.edited(variant.present, allele) for allele in (variant.ref, variant.alt)]
         growth, each = len(variant.alt) - len(variant.ref), []
         for shift in self.head.shifts:
-            both = [self.head.finish(self._predict(site, w, shift, shift)) for w in windows]
+            both = [self.head.finish(site.reference.predict(w, shift, shift)) for w in windows]
             if growth:
                 longer = int(growth > 0)
-                moved = self._predict(site, windows[longer], shift - abs(growth), like=shift)
+                moved = site.reference.predict(windows[longer], shift - abs(growth), like=shift)
                 moved = self.head.finish(moved)
                 if self._stitch:
                     moved = torch.cat([both[longer][: site.bin], moved[site.bin :]])
@@ -140,15 +152,6 @@ class WindowScorer(Scorer):
         first, second = scores[:, forward], scores[:, reverse] * (forward != reverse)
         is_norm = torch.tensor([[STATISTICS[name].is_norm] for name in self._names])
         return torch.where(is_norm, first.hypot(second), first + second)
-
-
-def _edited(site: Site, present: str, allele: str) -> np.ndarray:
-    """Put an allele into the window, which keeps its left end. A deletion leaves N on the right."""
-    if allele == present:
-        return site.bases
-    before, after = site.bases[: site.index], site.bases[site.index + len(present) :]
-    padding = np.full(len(present), N, np.uint8)
-    return np.concatenate([before, codes_of(allele), after, padding])[: len(site.bases)]
 
 
 class GeneScorer(Scorer):
@@ -172,37 +175,25 @@ class GeneScorer(Scorer):
         ref, alt = (self._coverage(site, variant.present, a) for a in (variant.ref, variant.alt))
         rows = []
         for gene, bins in genes:
-            sides = {"+": self.columns[:1], "-": self.columns[1:2]}.get(
-                gene.strand, self.columns[:2]
-            )
-            own = torch.from_numpy(bins).to(ref.device)
+            sides, own = self.columns.of_strand(gene.strand), torch.from_numpy(bins).to(ref.device)
             scores = self._statistics(*(_of_strand(x, *sides) for x in (ref[own], alt[own], ref)))
             rows.append(Row(gene.id, scores.cpu()))
         return rows
 
     def _coverage(self, site: Site, present: str, allele: str) -> Tensor:
         """Predict an allele's coverage of the genome's own bins, (bins, tracks)."""
-        if allele == present:
-            return self._averaged(site, site.bases)
-        (chromosome, start, end), length = site.window, len(site.bases)
-        lost = max(len(present) - len(allele), 0)
-        wider = site.genome.read(Interval(chromosome, start - lost, end + lost))
-        at = lost + site.index
-        edited = np.concatenate([wider[:at], codes_of(allele), wider[at + len(present) :]])
-        left = self._averaged(site, edited[lost : lost + length])
         if len(allele) == len(present):
-            return left
-        right = self._averaged(site, edited[len(edited) - lost - length : len(edited) - lost])
+            return self._averaged(site, site.edited(present, allele))
+        left, right = (self._averaged(site, bases) for bases in site.aligned(present, allele))
         coverage = torch.cat([left[: site.bin], right[site.bin :]])
         # Bins that are deleted whole have no coverage, and neither window has them.
         gone = site.window.start + site.index + len(allele) - site.covered.start
-        width = self.head.geometry.pool_width
+        lost, width = max(len(present) - len(allele), 0), self.head.geometry.pool_width
         coverage[max(-(-gone // width), 0) : max((gone + lost) // width, 0)] = 0
         return coverage
 
-    def _averaged(self, site: Site, bases: np.ndarray) -> Tensor:
-        each = [self._predict(site, bases, shift, shift) for shift in self.head.shifts]
-        return self.head.finish(mean_of(each, len(each)))
+    def _averaged(self, site: Site, bases: Tensor) -> Tensor:
+        return self.head.finish(site.reference.averaged(bases, self.head.shifts))
 
 
 def _of_strand(values: Tensor, columns: list[int], others: list[int] | None = None) -> Tensor:

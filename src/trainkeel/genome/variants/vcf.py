@@ -15,7 +15,6 @@ from trainkeel.genome.windows import Interval
 _BASES = re.compile(r"[ACGT]+")
 _CONTIG = re.compile(r"##contig=<(?=.*\bID=([^,>]+))(?=.*\blength=(\d{1,18}))")
 _LETTERS = np.frombuffer(b"ACGTN", np.uint8)
-_CODES = bytes.maketrans(b"ACGT", bytes(range(4)))
 
 
 class Variant(NamedTuple):
@@ -59,9 +58,9 @@ def stated_lengths(path: Path) -> Iterator[tuple[str, int]]:
             yield contig[1], int(contig[2])
 
 
-def codes_of(allele: str) -> np.ndarray:
+def codes_of(allele: str) -> list[int]:
     """Turn an allele into base codes."""
-    return np.frombuffer(allele.encode().translate(_CODES), np.uint8)
+    return list(map("ACGT".index, allele))
 
 
 def _alleles(
@@ -70,11 +69,8 @@ def _alleles(
     if len(cells) < 5 or not (position := whole_number(cells[1])) or position < 0:
         yield LeftOut(line, f"{' '.join(cells):.60}", "it has no CHROM, POS, ID, REF and ALT")
         return
-    chromosome, ref, alts = (
-        genome.spelling(cells[0]),
-        cells[3].upper(),
-        cells[4].upper().split(","),
-    )
+    chromosome = genome.spelling(cells[0])
+    ref, alts = cells[3].upper(), cells[4].upper().split(",")
     name = cells[2] if cells[2] not in ("", ".") else f"{chromosome or cells[0]}:{position}"
     if chromosome is None:
         yield LeftOut(line, name, f"the genome has no chromosome {cells[0]:.60}")

@@ -47,9 +47,7 @@ class Results:
 
 def writer_for(out: Path) -> Callable[[Path, Results], None]:
     """Choose the writer by a file's suffix."""
-    writers = dict.fromkeys([".h5", ".hdf5"], _write_hdf5) | dict.fromkeys(
-        [".tsv", ".csv"], _write_rows
-    )
+    writers = {".h5": _write_hdf5, ".hdf5": _write_hdf5, ".tsv": _write_rows, ".csv": _write_rows}
     if not (writer := writers.get(out.suffix.lower())):
         raise InputError(f"--out is {out}. Give a name that ends in {', '.join(writers)}.")
     return writer
