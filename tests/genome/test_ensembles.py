@@ -7,7 +7,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from genome_files import learnable_records, write_folder, write_params
+from genome_files import final, learnable_records, write_folder, write_genome, write_params
 
 import trainkeel
 
@@ -48,3 +48,20 @@ def test_models_of_other_tracks_are_not_averaged(run, run3, sets, alloy_run, tmp
         trainkeel.predict([run3, other], "a.fa")
     with pytest.raises(trainkeel.InputError, match="other kinds of data"):
         trainkeel.predict([run3, alloy_run], "a.fa")
+
+
+@pytest.mark.parametrize(
+    ("scale", "old", "message"),
+    [(2, False, r"scale 2, not 1, for track 0 \(b\)"), (1, True, "data.old_transform True")],
+)
+def test_models_of_other_scales_are_not_averaged(run, tmp_path, scale, old, message):
+    genome = write_genome(tmp_path / "g")
+    params = write_params(tmp_path / "params.json", head_human=final(1))
+    for out, own_scale, is_old in [("first", 1, False), ("second", scale, old)]:
+        table = f"identifier\tfile\tsum_stat\tscale\nb\t2.bw\tsum_sqrt\t{own_scale}\n"
+        (genome / f"{out}.txt").write_text(table)
+        settings = {"data.fasta": str(genome / "genome.fa"), "data.old_transform": is_old}
+        settings["data.valid_chromosomes"] = "chr2"
+        run.train(params, "--steps", 1, data=[genome / f"{out}.txt"], settings=settings, out=out)
+    with pytest.raises(trainkeel.InputError, match=message):
+        trainkeel.predict(["first", "second"], genome / "genome.fa")

@@ -87,3 +87,15 @@ def test_a_run_knows_them_by_their_content(run, tmp_path):
     run(*words)
     run(*words, "--set", "data.old_transform=true", status=2)
     assert "was False in training" in run.said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "split"), [("1 0 640\n3 0 160", "train"), ("2 0 192", "valid")])
+def test_a_split_that_is_all_unmappable_is_refused(run, tmp_path, rows, split):
+    genome = write_genome(tmp_path / "g")
+    Path("gaps.bed").write_text(rows)
+    settings = {"data.fasta": str(genome / "genome.fa"), "data.valid_chromosomes": "chr2"}
+    settings["data.unmappable"] = "gaps.bed"
+    params = write_params(tmp_path / "params.json")
+    run.train(params, data=[genome / "targets.txt"], settings=settings, status=2)
+    assert f"gaps.bed leaves the split '{split}' no window" in run.said

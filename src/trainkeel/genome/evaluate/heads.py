@@ -32,7 +32,7 @@ from trainkeel.genome.readers import read_tracks
 from trainkeel.genome.readers.table import Table, read_table
 from trainkeel.genome.strands import Strands
 from trainkeel.genome.task import stacked
-from trainkeel.genome.tracks import Tracks
+from trainkeel.genome.tracks import Tracks, transform_changes
 from trainkeel.genome.windows import Dataset, Geometry, Window, Windows
 from trainkeel.registry.domain import Request
 from trainkeel.registry.merge import assemble
@@ -75,6 +75,12 @@ class Head(NamedTuple):
         if abs(largest := max(shifts, key=abs)) >= length:
             raise InputError(f"--shifts has {largest}, but a window has only {length:,} bases.")
         return shifts
+
+    @property
+    def old_transform(self) -> bool | None:
+        """Whether its targets were made as for the Borzoi paper, if the model knows that."""
+        recorded = self.model.record.data
+        return recorded[self.number].get("old_transform") if self.number < len(recorded) else None
 
     def strands(self) -> Strands:
         """Prepare to compute its `tracks`, and no others."""
@@ -219,6 +225,19 @@ def require_alike(chosen: Sequence[Head]) -> None:
             raise InputError(f"{pair} differ in their windows or bins. Give models that agree.")
         if other.tracks.identifiers != first.tracks.identifiers:
             raise InputError(f"{pair} differ in their tracks. Give models that agree.")
+        if change := next(_transform_changes(first, other), None):
+            raise InputError(
+                f"{pair} learnt their targets on other scales: model {number} has {change}. "
+                "Give models that agree."
+            )
+
+
+def _transform_changes(first: Head, other: Head) -> Iterator[str]:
+    if {first.old_transform, other.old_transform} == {False, True}:
+        yield f"data.old_transform {other.old_transform}"
+    for i in range(len(first.tracks)):
+        for change in transform_changes(first.tracks.transform(i), other.tracks.transform(i)):
+            yield f"{change}, for {other.tracks.label(i)}"
 
 
 def report_findings(findings: list[Finding], config: GenomeConfig) -> None:

@@ -37,7 +37,7 @@ def untransformed(head: Head, config: GenomeConfig, unscale: bool, otherwise: st
         )
     if not (recorded or any(tracks.transforms or ())):
         log.warning("The table has no sum_stat, clip_soft or scale, so no transform is undone.")
-    learnt = recorded[head.number].get("old_transform") if head.number < len(recorded) else None
+    learnt = head.old_transform
     old = learnt if config.data.old_transform is None else config.data.old_transform
     if learnt is not None and old != learnt:
         message = f"data.old_transform is {old}, and was {learnt} in training. Remove the key."

@@ -190,7 +190,13 @@ class _WindowPlan:
                 f"is unmappable: {listing(lost.values())}."
             )
             self.findings.append(finding("window-unmappable", message, str(self.source.unmappable)))
-        return {i: window for i, window in windows.items() if i not in lost}
+        kept = {i: window for i, window in windows.items() if i not in lost}
+        if emptied := {windows[i][1] for i in lost} - {split for _, split in kept.values()}:
+            raise InputError(
+                f"{self.source.unmappable} leaves the split {min(emptied)!r:.60} no window, as "
+                "half or more of each is unmappable. Check that it lists the regions to avoid."
+            )
+        return kept
 
     def _check_assembly(
         self, file: str, sizes: dict[str, int], used: set[str]
