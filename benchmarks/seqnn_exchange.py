@@ -137,8 +137,7 @@ def main() -> None:
     torch.set_grad_enabled(False)
     models = {title: small(trunk) for title, trunk in SMALL.items()}
     for adapter in ("houlsby", "houlsby_se", "lora_full", "locon", "ia3"):
-        keys = {"gelu_form": "exact"} if "houlsby" in adapter else {}  # as it is in Baskerville
-        models[adapter] = small(ADAPTED, adapter=adapter, adapter_latent=5, conv_select=2, **keys)
+        models[adapter] = small(ADAPTED, adapter=adapter, adapter_latent=5, conv_select=2)
     if not arguments.small:
         config = network.config_of(network.Settings(), network.TRACKS, "Borzoi")
         models["Borzoi"] = randomised(SeqNN(config))

@@ -73,7 +73,12 @@ def params_with(adapter, folder=Path(), **keys):
 @pytest.mark.parametrize("adapter", ADAPTERS)
 def test_an_adapter_starts_as_the_unchanged_model(start, adapter):
     model = trainkeel.load(start)
-    before, count = model(BASES), sum(weight.numel() for weight in model.parameters())
+    count = sum(weight.numel() for weight in model.parameters())
+    # With Houlsby's adapter the GELU is exact, as in Baskerville.
+    form = "exact" if "houlsby" in adapter else "tanh"
+    plain = type(model)(model.config.model_copy(update={"gelu_form": form})).eval()
+    plain.load_state_dict(model.state_dict())
+    torch.testing.assert_close(before := plain(BASES), model(BASES), rtol=3e-3, atol=0)
     model.add_adapter(AdapterKeys(adapter=adapter, conv_select=2))
     tolerance = 1e-4 if "houlsby" in adapter else 0
     torch.testing.assert_close(model.eval()(BASES), before, rtol=tolerance, atol=0)
@@ -97,9 +102,7 @@ def test_it_learns_changes_only_its_own_weights_and_is_exported(
     run("export", out, "--format", "keras", "--out", "keras/model.h5")
     exported = trainkeel.load("keras/model.h5")
     assert exported.config.adapter == (adapter if "houlsby" in adapter else None)
-    # With Houlsby's adapter, Keras weights have the exact GELU.
-    tolerance = 3e-3 if exported.config.adapter else 1e-5
-    torch.testing.assert_close(exported(BASES), model(BASES), rtol=0, atol=tolerance)
+    torch.testing.assert_close(exported(BASES), model(BASES), rtol=0, atol=1e-5)
     torch.testing.assert_close(model.predictor(0, None)(BASES), model(BASES))
 
 
@@ -145,7 +148,7 @@ def test_bigwigs_and_then_a_second_fine_tune(run, start, data, tmp_path):
     words, settings = ("--steps", 1, "--lr", 1e-30), {"transfer.adapter": "houlsby"}
     second = run.train("--init", first, *words, data=[data], settings=settings, out="second")
     embeddings = [trainkeel.load(each).embed(BASES) for each in (first, second)]
-    torch.testing.assert_close(*embeddings, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(*embeddings, rtol=0, atol=3e-3 * embeddings[0].max().item())
     third = run.train("--init", second, *words, data=[data], out="third")
     assert trainkeel.load(third).config.adapter == "houlsby"
     run.train(

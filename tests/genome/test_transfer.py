@@ -7,7 +7,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from genome_files import final, write_folder, write_learnable, write_params
+import torch
+from genome_files import final, random_records, write_folder, write_learnable, write_params
 from support import same, weights
 
 import trainkeel
@@ -41,6 +42,25 @@ def test_a_new_head_on_a_frozen_or_a_free_trunk(run, run3, tmp_path, mode):
         trunks = part(weights(out, name), "trunk"), part(state(run3), "trunk")
         assert same(*trunks) == (mode == "linear")
     assert run.json("test", out, data)["pearsonr"] > 0.3
+
+
+@pytest.mark.parametrize(("loss", "scale"), [("poisson", 30), ("mse", 30), ("bce", 0.05)])
+def test_a_new_track_starts_at_its_mean(run, run3, tmp_path, loss, scale):
+    records = [(x, y * np.float16([scale, scale / 10, scale])) for x, y in random_records(6)]
+    data = write_folder(tmp_path / "rat", {"train": records[:4], "valid": records[4:]})
+    settings = {"transfer.mode": "full", "loss.kind": loss}
+    model = trainkeel.load(run.train("--init", run3, *STILL, data=[data], settings=settings))
+    means = np.mean([y for _, y in records[:4]], axis=(0, 1), dtype=float)
+    predicted = model(torch.from_numpy(records[5][0])[None]).detach()
+    np.testing.assert_allclose(predicted[0], np.tile(means, (8, 1)), rtol=1e-4)
+
+
+def test_a_fine_tune_of_old_weights_resumes_with_their_gelu(run, tmp_path):
+    params, data = write_params(tmp_path / "params.json"), [write_learnable(tmp_path / "data")]
+    run.train(params, data=data, settings={"model.gelu_form": "sigmoid"}, out="old")
+    run.train(params, "--init", "old", "--epochs", 1, data=data)
+    out = run.train(params, "--init", "old", "--epochs", 2, data=data)
+    assert trainkeel.load(out).config.gelu_form == "sigmoid"
 
 
 def test_a_head_is_kept_only_for_the_tracks_that_it_learnt(run, run3, sets, tmp_path):

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
@@ -134,6 +135,9 @@ class TrackModel(Model, ABC):
             start_head: Its head.
             outputs: For each track, its output in `start_head`, or None if the track is new.
         """
+
+    def start_tracks(self, head: int, means: np.ndarray) -> None:
+        """Make each output of a head predict a constant, if its layers allow that."""
 
     def add_adapter(self, keys: AdapterKeys) -> None:
         """Give a model that has no adapter a new one. Its config must accept that."""

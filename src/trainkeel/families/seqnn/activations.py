@@ -26,6 +26,16 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 #: What `gelu` stands for, by the model's `gelu_form`.
 GELU_FORMS = {"tanh": "gelu", "sigmoid": "sigmoid_gelu", "exact": "exact_gelu"}
+#: An inverse stays so far inside the activation's range, where it still has a slope.
+_MARGIN = 1e-3
+#: The input that gives each output, for the activations that a head usually ends in.
+INVERSES: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": lambda y: y.clamp(min=_MARGIN),
+    "sigmoid": partial(torch.logit, eps=_MARGIN),
+    "softplus": lambda y: (y := y.clamp(min=_MARGIN)) + torch.log(-torch.expm1(-y)),
+    "exponential": lambda y: y.clamp(min=_MARGIN).log(),
+    "linear": lambda y: y,
+}
 
 
 def activate(name: str, x: Tensor, mode: Mode) -> Tensor:

@@ -137,9 +137,8 @@ def _last_kernel(layer: nn.Module) -> Kernel:
 def _branches(trunk: nn.Module) -> Iterator[Residual]:
     """Yield the residual branches that end in dropout, and a transformer's in any case."""
     for branch in (layer for layer in trunk.modules() if isinstance(layer, Residual)):
-        in_transformer = isinstance(branch[0], LayerNorm) and isinstance(
-            branch[1], Attention | Dense
-        )
+        is_normed = isinstance(branch[0], LayerNorm)
+        in_transformer = is_normed and isinstance(branch[1], Attention | Dense)
         if in_transformer or isinstance(branch[-1], Dropout):
             yield branch
 
@@ -154,9 +153,8 @@ def _selected_convolutions(trunk: nn.Module, keys: AdapterKeys) -> list[tuple[Ch
     if keys.adapter not in ("lora_conv", "locon", "houlsby_se"):
         return []
     able = _convolutions(trunk)[keys.adapter == "houlsby_se" :]  # it leaves the first one alone
-    if len(_required(able, keys, "convolution to adapt")) < (
-        count := keys.conv_select or len(able)
-    ):
+    count = keys.conv_select or len(able)
+    if len(_required(able, keys, "convolution to adapt")) < count:
         raise InputError(
             f"conv_select is {count}, but {keys.adapter} has only {len(able)} convolutions to "
             "choose from in this trunk. Lower it."

@@ -53,7 +53,8 @@ class SeqNNConfig(AdapterKeys, TrackModelConfig, SpellChecked):
     """Each block is padded unless it says `padding: valid` for itself."""
     gelu_form: GeluForm = "tanh"
     """How `gelu` is computed. `sigmoid` is x sigmoid(1.702 x), as in Basenji until April 2022.
-    A weight file or a starting model brings its own."""
+    With Houlsby's adapters `tanh` stands for `exact`, as in Baskerville. A weight file or a
+    starting model brings its own."""
     norm_epsilon: PositiveFloat = EPSILON
     """What each norm adds to the variance. A weight file or a starting model brings its own."""
     trunk: list[Block] = Field(min_length=1)

@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from trainkeel.base.errors import InputError
 from trainkeel.base.settings import Tree, parse
 from trainkeel.families.seqnn import adapters
-from trainkeel.families.seqnn.activations import GELU_FORMS, Activate, activate
+from trainkeel.families.seqnn.activations import GELU_FORMS, INVERSES, Activate, activate
 from trainkeel.families.seqnn.block_config import AnyBlock
 from trainkeel.families.seqnn.blocks import Builder, Shape
 from trainkeel.families.seqnn.config import SeqNNConfig
@@ -41,10 +42,10 @@ class SeqNN(TrackModel):
         last = self._gelu if config.activation == "gelu" else config.activation
         self.trunk = Stages(trunk.stages, kept, last or "linear")
         heads = [self._build(trunk.shape, b, f"heads.{name}") for name, b in config.heads.items()]
-        if config.adapter:
-            adapters.insert(self.trunk, config)
         self.heads = nn.ModuleList(_as_head(head) for head in heads)
         self._shapes = [head.shape for head in heads] or [trunk.shape]
+        if config.adapter:
+            self.add_adapter(config)
 
     def _build(self, shape: Shape, blocks: Sequence[AnyBlock], where: str) -> Builder:
         builder = Builder(shape, self._gelu, self.config.norm_epsilon)
@@ -80,6 +81,16 @@ class SeqNN(TrackModel):
     def add_adapter(self, keys: AdapterKeys) -> None:
         self.config = self.config.with_adapter(keys)
         adapters.insert(self.trunk, keys)
+        if keys.adapter in adapters.HOULSBY:
+            self._make_gelu_exact()
+
+    def _make_gelu_exact(self) -> None:
+        """Baskerville loses `approximate=True` as it inserts the adapter. Weights go both ways."""
+        for layer in self.modules():
+            if isinstance(layer, Activate) and layer.name == "gelu":
+                layer.name = "exact_gelu"
+            elif isinstance(layer, Stages) and layer.last_activation == "gelu":
+                layer.last_activation = "exact_gelu"
 
     def adapter_weights(self) -> list[nn.Parameter]:
         return adapters.trained_weights(self.trunk, self.config)
@@ -135,7 +146,7 @@ class SeqNN(TrackModel):
         state, fresh = start.heads[start_head].state_dict(), module.state_dict()
         if self._ends_in_final(head) and start._ends_in_final(start_head):
             # Each track is one row of the last dense layer. A new track keeps its fresh row.
-            last = [name for name, layer in module.named_modules() if isinstance(layer, Dense)][-1]
+            last, _ = _last_dense(module)
             rows = torch.tensor([row for row, output in enumerate(outputs) if output is not None])
             old_rows = torch.tensor([output for output in outputs if output is not None])
             for key in (f"{last}.weight", f"{last}.bias"):
@@ -149,6 +160,15 @@ class SeqNN(TrackModel):
         module.load_state_dict(state)
         return True
 
+    @torch.no_grad()
+    def start_tracks(self, head: int, means: np.ndarray) -> None:
+        inverse = INVERSES.get(self._head(head).last_activation)
+        if inverse and self._ends_in_final(head):
+            _, last = _last_dense(self.heads[head])
+            assert last.bias is not None
+            last.weight.zero_()
+            last.bias.copy_(inverse(torch.from_numpy(means)))
+
     def _ends_in_final(self, head: int) -> bool:
         return self.config.last_activation(self.config.head_names[head]) is not None
 
@@ -159,6 +179,10 @@ class SeqNN(TrackModel):
         head = self.heads[number]
         assert isinstance(head, Stages)
         return head
+
+
+def _last_dense(head: nn.Module) -> tuple[str, Dense]:
+    return [(name, layer) for name, layer in head.named_modules() if isinstance(layer, Dense)][-1]
 
 
 def _as_head(built: Builder) -> Stages:

@@ -13,7 +13,7 @@ from trainkeel.families.seqnn.layers import Chain, Conv, Crop, Mode, apply_in_tu
 from trainkeel.families.seqnn.pooling import MaxPool
 
 #: These activations leave 0 as it is, so on one-hot bases they are only a factor.
-_FACTORS = "relu", "gelu", "sigmoid_gelu", "tanh"
+_FACTORS = "relu", "gelu", "exact_gelu", "sigmoid_gelu", "tanh"
 
 
 class Location(NamedTuple):

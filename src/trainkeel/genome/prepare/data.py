@@ -10,6 +10,7 @@ from trainkeel.base.errors import InputError
 from trainkeel.base.findings import Finding
 from trainkeel.base.record import Record
 from trainkeel.base.settings import Tree, parse
+from trainkeel.genome.checks.targets import track_means
 from trainkeel.genome.codes import apply_allowed
 from trainkeel.genome.config import AugmentConfig, GenomeConfig
 from trainkeel.genome.data_config import folds_of
@@ -54,7 +55,10 @@ class PreparedWindows(PreparedData):
             )
         if self.start:
             matches = [None] * len(head_data) if config.transfer.mode else self.matches
-            model = finetune.build_from(self.start, config.architecture, matches, config.train.seed)
+            means = [track_means(data.train, config.loss.takes_counts) for data in head_data]
+            model = finetune.build_from(
+                self.start, config.architecture, matches, means, config.train.seed
+            )
         else:
             model = cast(TrackModel, build(config.model, config.train.seed))
         model.record = self._record()

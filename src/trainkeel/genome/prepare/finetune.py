@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import count
 from typing import cast
 
+import numpy as np
 from torch import nn
 
 from trainkeel.base.console import log
@@ -146,11 +147,22 @@ def check_track_changes(config: GenomeConfig, matches: Matches) -> list[Finding]
 
 
 def build_from(
-    start: Loaded[TrackModel], config: TrackModelConfig, matches: Matches, seed: int
+    start: Loaded[TrackModel],
+    config: TrackModelConfig,
+    matches: Matches,
+    means: Sequence[np.ndarray],
+    seed: int,
 ) -> TrackModel:
-    """Build the model with the weights of its start, and then give it any adapter that is new."""
+    """Build the model with the weights of its start, and then give it any adapter that is new.
+
+    Args:
+        means: For each data set, the mean of each track. A new track starts by predicting it,
+            since the large errors of random weights would spoil the trunk in the first steps.
+    """
     own, wanted = start.model.config.adapter_in_trunk(), config.adapter_in_trunk()
     model = cast(TrackModel, build(config.with_adapter(own), seed))
+    for head, own_means in enumerate(means):
+        model.start_tracks(head, own_means)
     _copy_weights(start, model, matches)
     if wanted.adapter and not own.adapter:
         with drawing_weights(seed, 1):

@@ -35,10 +35,6 @@ _WRITTEN = {"seq_length", "l1_scale", *BlockConfig.model_fields, *AdapterKeys.mo
 #: The keys of a block that Baskerville lacks, and the values that it lacks under any key.
 _OUR_KEYS = "use_bias", "conv_padding", "dense_activation"
 _OUR_VALUES = "norm_act", "silu", "elu"
-_EXACT_GELU = (
-    "With Houlsby's adapter Baskerville computes GELU exactly, so its predictions will differ by "
-    "about 1 in 2,000."
-)
 
 
 def export(model: SeqNN, source: str, out: Path) -> Export:
@@ -61,17 +57,11 @@ def export(model: SeqNN, source: str, out: Path) -> Export:
         advice += f" It holds head 0. The others are in {listing(beside)}."
     params = {"train": _train_section(model), "model": _model_section(config) | _adapter(model)}
     beside[_PARAMS] = f"{json.dumps(params, indent=4)}\n".encode()
-    warnings = [_EXACT_GELU] if config.adapter and config.gelu_form == "tanh" else []
-    return Export(first, advice, warnings, beside=beside)
+    return Export(first, advice, beside=beside)
 
 
 def _unknown_settings(config: SeqNNConfig) -> Iterator[str]:
-    known = {
-        "trunk",
-        "heads",
-        *["gelu_form"] * bool(config.adapter and config.gelu_form == "exact"),
-    }
-    for key, value in config.model_dump(exclude_defaults=True, exclude=known).items():
+    for key, value in config.model_dump(exclude_defaults=True, exclude={"trunk", "heads"}).items():
         if key not in _WRITTEN or value in _OUR_VALUES:
             yield f"model.{key} {value}"
     parts = {"trunk": config.trunk} | {f"heads.{name}": b for name, b in config.heads.items()}

@@ -87,10 +87,8 @@ def load_keras(
     if head is not None and not 0 <= head < len(heads):
         raise InputError(f"there is no head {head}: the params have {len(heads)}, counted from 0.")
     stored, strand_pair, gelu_form = _read(path)
-    if (adapter := _adapter_in(stored)).adapter:
-        gelu_form = "exact"  # Baskerville loses `approximate=True` as it inserts the adapter.
     own = {"gelu_form": gelu_form or config.gelu_form, "norm_epsilon": EPSILON}
-    config = config.model_copy(update=own).with_adapter(adapter)
+    config = config.model_copy(update=own).with_adapter(_adapter_in(stored))
     candidates = range(len(heads)) if head is None else [head]
     numbers = [*candidates, None]  # None stands for a file with only a trunk.
     models = {n: _build_on_meta(config, [] if n is None else [heads[n]]) for n in numbers}
