@@ -67,6 +67,12 @@ def test_a_missing_split_is_named(folder, tmp_path):
     assert "valid_seqs is 3, but examples/valid.zarr hold 0" in dataset.findings[0].message
 
 
+def test_a_split_whose_targets_were_never_written_is_refused(folder, tmp_path):
+    shutil.rmtree(folder / "examples/valid.zarr/target/c")
+    with pytest.raises(InputError, match=r"valid\.zarr has no chunk of its targets"):
+        opened(folder, tmp_path / "cache").split("valid")
+
+
 def test_arrays_that_differ_from_the_statistics_are_refused(tmp_path):
     folder = write_zarr_folder(tmp_path / "data", target_length=4)
     with pytest.raises(InputError, match=r"target is \(7, 3, 8\) .* it is \(7, 3, 4\)"):

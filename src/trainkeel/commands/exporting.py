@@ -56,9 +56,9 @@ def export(
         file = out / exported.name if exported.name else out
         outputs.claim(file).write_bytes(exported.content)
         for sibling, content in exported.beside.items():
-            if not overwrite:
-                _require_unshared(file.with_name(sibling), content, file)
             outputs.claim(file.with_name(sibling)).write_bytes(content)
+        if not overwrite:
+            _require_unshared(file, exported.beside)
     if (state := RunFolder(loaded.path.parent).status().get("state", "done")) != "done":
         log.warning("The state of the run is %s, so this is its best model so far.", state)
     for warning in exported.warnings:
@@ -66,13 +66,18 @@ def export(
     return exported.advice
 
 
-def _require_unshared(sibling: Path, content: bytes, file: Path) -> None:
-    """Refuse to change a file, such as params.json, on which another export may depend."""
-    if sibling.is_file() and not file.exists() and sibling.read_bytes() != content:
-        raise InputError(
-            f"{file} needs its own {sibling.name}, but that of another model is there. "
-            "Export into another folder, or add --overwrite."
-        )
+def _require_unshared(file: Path, beside: Mapping[str, bytes]) -> None:
+    """Refuse to change a file, such as params.json, on which another model there may depend."""
+    models = {path.name for path in file.parent.glob(f"[!.]*{file.suffix}")}
+    others = models - {file.name, *beside}
+    for name, content in beside.items():
+        shared = file.with_name(name)
+        is_changed = shared.is_file() and shared.read_bytes() != content
+        if is_changed and shared.suffix != file.suffix and (others or not file.exists()):
+            raise InputError(
+                f"{file} needs its own {name}, but that of {min(others, default='another model')} "
+                "is there. Export into another folder, or add --overwrite."
+            )
 
 
 def _require_room(

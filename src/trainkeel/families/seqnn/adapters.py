@@ -126,6 +126,12 @@ def trained_weights(trunk: nn.Module, keys: AdapterKeys) -> list[nn.Parameter]:
     return [weight for layer in (*layers, *_unfrozen(trunk, keys)) for weight in layer.parameters()]
 
 
+def has_place_in(layers: nn.Module, keys: AdapterKeys) -> bool:
+    """Tell whether an adapter that stays as layers could have any among these."""
+    has_convolutions = keys.adapter == "houlsby_se" and bool(_convolutions(layers))
+    return keys.adapter in HOULSBY and (has_convolutions or bool(list(_branches(layers))))
+
+
 def _adapt(layer: Kernel, change: nn.Module) -> None:
     register_parametrization(layer, "weight", change, unsafe=True)
 

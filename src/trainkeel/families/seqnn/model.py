@@ -95,17 +95,25 @@ class SeqNN(TrackModel):
     def adapter_weights(self) -> list[nn.Parameter]:
         return adapters.trained_weights(self.trunk, self.config)
 
-    @torch.no_grad()
     def merged(self) -> Self:
         if not self.config.adapter or self.config.adapter in adapters.HOULSBY:
             return self
+        return self._as(self.config.with_adapter(AdapterKeys()))
+
+    def first_heads(self, count: int) -> Self:
+        """Give the model with only so many of its heads. It shares their weights."""
+        return self._as(self.config.select_heads(self.config.head_names[:count]))
+
+    @torch.no_grad()
+    def _as(self, config: SeqNNConfig) -> Self:
+        """Build another model from those of these tensors that it has names for."""
         with torch.device("meta"):
-            plain = type(self)(self.config.with_adapter(AdapterKeys()))
+            other = type(self)(config)
         # To read an adapted weight computes it. The others are shared, and not copied.
-        tensors = {name: attrgetter(name)(self).detach() for name in plain.state_dict()}
-        plain.load_state_dict(tensors, assign=True)
-        plain.record, plain.fast = self.record, self.fast
-        return plain.train(self.training)
+        tensors = {name: attrgetter(name)(self).detach() for name in other.state_dict()}
+        other.load_state_dict(tensors, assign=True)
+        other.record, other.fast = self.record, self.fast
+        return other.train(self.training)
 
     def output_shape(self, head: int = 0) -> tuple[int, int]:
         self._head(head)

@@ -29,13 +29,13 @@ def with_tracks(head: Head, names: Sequence[str] | None, both_strands: bool = Fa
 
 def untransformed(head: Head, config: GenomeConfig, unscale: bool, otherwise: str) -> Head:
     """Make the head give coverage. `otherwise` says how to do without, for a message."""
-    tracks, recorded = head.tracks, head.model.record.data
+    tracks, knows_tracks = head.tracks, head.model.trained_tracks()[head.number].named
     if not (tracks.named or any(tracks.transforms or ())):
         raise InputError(
             "the model does not know how its targets were transformed. Give its table with "
             f"--targets, or {otherwise}."
         )
-    if not (recorded or any(tracks.transforms or ())):
+    if not (knows_tracks or any(tracks.transforms or ())):
         log.warning("The table has no sum_stat, clip_soft or scale, so no transform is undone.")
     learnt = head.old_transform
     old = learnt if config.data.old_transform is None else config.data.old_transform

@@ -90,4 +90,6 @@ def _arrays(path: Path, layout: Layout) -> tuple[Any, Any]:
                 f"{path}: {name} is {actual[0]} of {actual[1]}, but by statistics.json it is "
                 f"{shape} of {dtype}. Use the statistics.json that was written with it."
             )
+    if count and not targets.nchunks_initialized:
+        raise InputError(f"{path} has no chunk of its targets. Copy it again, or make it again.")
     return sequences, targets

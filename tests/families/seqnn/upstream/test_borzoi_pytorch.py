@@ -50,6 +50,20 @@ def test_a_file_alone_has_its_sizes_read_from_its_tensors(model, folder, tmp_pat
     assert read.output_shape() == (6144, 2608)
 
 
+@pytest.mark.parametrize("key", ["state_dict", "model_state_dict"])
+def test_a_checkpoint_of_a_wrapping_module_is_read(model, folder, tmp_path, key):
+    tensors = {f"net.borzoi.{k}": v for k, v in load_file(folder / "model.safetensors").items()}
+    tensors["net.borzoi.human_head_bak.bias"] = torch.ones(3)
+    torch.save({"epoch": 3, key: tensors}, path := tmp_path / "last.ckpt")
+    assert same(trainkeel.load(path).state_dict(), model.state_dict())
+    torch.save({key: tensors | {"net.own_head.bias": torch.ones(1)}}, path)
+    with pytest.raises(InputError, match=r"net\.own_head\.bias is left over"):
+        trainkeel.load(path)
+    torch.save({"epoch": 3, "net": {FIRST: torch.ones(1)}}, path)
+    with pytest.raises(InputError, match="holds 'epoch', which is no tensor"):
+        trainkeel.load(path)
+
+
 def test_it_is_the_network_of_borzois_own_params(shared):
     files = (json.loads(p.read_text())["model"] for p in shared.glob("data/seqnn-params/*.json"))
     full = [SeqNNConfig(**from_baskerville(m)) for m in files if m["seq_length"] == 524_288]

@@ -167,6 +167,15 @@ def test_compiled_and_older_checkpoints_are_read(tmp_path):
     assert model.record.data == [{"old_transform": True}] * 2
 
 
+def test_weights_do_without_their_starting_model_and_their_heads_for_genes(tmp_path, caplog):
+    state = Reference().state | {"heads_gene.0.0.conv.bias": torch.ones(1)}
+    keys = {"pretrained_model": "a.pth", "pretrained_model_trunk_only": True, "heads_gene": [{}]}
+    path = saved(tmp_path, state)
+    write_json(tmp_path / "params.json", {"train": {"patience": None}, "model": MODEL | keys})
+    assert trainkeel.load(path).record.data == [{"old_transform": False}] * 2
+    assert "heads for whole genes, which are left out" in caplog.text
+
+
 def test_it_is_scored_and_fine_tuned(tmp_path):
     reference, data = Reference(), str(write_learnable(tmp_path / "data"))
     reference.state = {}
@@ -216,6 +225,11 @@ def test_weights_and_params_must_be_one_models(tmp_path):
         (1, {"kernel": 3}, "unknown key 'kernel'"),
         (0, {"pool_size": 3}, "padded on the right alone"),
         (0, {"name": "Conv1D"}, "not supported. .*ConvDNA"),
+        (
+            None,
+            {"trunk": [*MODEL["trunk"], TOWER | {"in_channels": 12}]},
+            "it follows a U-net block",
+        ),
         (None, {"heads_gene": [{}]}, "model.heads_gene: heads that sum the bins of each gene"),
         (None, {"pretrained_model": "a.pth"}, "give --init"),
     ],

@@ -200,6 +200,23 @@ def test_a_tensor_that_does_not_fit_is_named(borzoi, edit, head, message):
         load_keras(borzoi / "model0.h5", config_in(borzoi, edit), head)
 
 
+def rename(file, layer, old, new):
+    group = file["model_weights"][layer]
+    group.move(f"{layer}/{old}", f"{layer}/{new}")
+    group.attrs["weight_names"] = [name.replace(old, new) for name in group.attrs["weight_names"]]
+
+
+def test_lora_is_read_once_it_is_merged(borzoi, copy):
+    with h5py.File(copy, "r+") as file:
+        rename(file, "multihead_attention", "r_w_bias:0", "r_w_bias:0:0")
+    merged, whole = (load_keras(p, config_in(borzoi)) for p in (copy, borzoi / "model0.h5"))
+    torch.testing.assert_close(merged.model.state_dict(), whole.model.state_dict())
+    with h5py.File(copy, "r+") as file:
+        rename(file, "multihead_attention", "q_layer/kernel:0", "q_layer/lora_a/kernel:0")
+    with pytest.raises(InputError, match=r"not merged.*model_best\.mergeW\.h5"):
+        load_keras(copy, config_in(borzoi))
+
+
 def test_damage_is_refused(borzoi, copy):
     with h5py.File(copy, "r+") as file:
         file["model_weights/conv1d_2/conv1d_2/kernel:0"][0, 0, 0] = np.nan

@@ -9,6 +9,7 @@ from trainkeel.base.documents import read_document
 from trainkeel.base.errors import InputError
 from trainkeel.base.record import Record
 from trainkeel.base.settings import Layer, Tree, lookup, parse
+from trainkeel.base.words import listing
 from trainkeel.families.seqnn.config import SeqNNConfig
 from trainkeel.families.seqnn.model import SeqNN
 from trainkeel.families.seqnn.upstream import keras_export
@@ -93,7 +94,14 @@ class Baskerville(Upstream):
     def exporter(self, format_name: str) -> Exporter:
         def export(model: Model, source: str, out: Path, allow: Sequence[str]) -> Export:
             assert isinstance(model, SeqNN)
-            return _EXPORTS[format_name](model, source, out)
+            if not model.heads:
+                raise InputError(f"{source} holds only a trunk. Give it a head with train --init.")
+            count, model = len(model.trained_tracks()), model.merged()
+            if not (idle := model.config.head_names[count:]):
+                return _EXPORTS[format_name](model, source, out)
+            exported = _EXPORTS[format_name](model.first_heads(count), source, out)
+            warning = f"Left out, as it was given no data to train on: the head {listing(idle)}."
+            return replace(exported, warnings=[*exported.warnings, warning])
 
         return export
 
@@ -116,10 +124,11 @@ def _load_with_params(
     config = parse(SeqNNConfig, baskerville.from_baskerville(tree["model"]), f"{params}, in model")
     loaded = load_keras(path, config, head, first_fit=first_fit)
     heads = []
-    if loaded.model.heads:
+    if loaded.head is not None:
         tracks = Tracks.unnamed(loaded.model.output_shape()[1])
-        if len(pairs := tuple(loaded.strand_pair or ())) == len(tracks):
-            tracks = replace(tracks, strand_pair=pairs)
+        pairs = loaded.strand_pair or baskerville.strand_pair(tree, loaded.head, str(params))
+        if len(pairs) == len(tracks):
+            tracks = replace(tracks, strand_pair=tuple(pairs))
         heads.append(tracks.to_dict())
     loaded.model.record = Record(tracks=heads, loss=baskerville.loss_section(tree, str(params)))
     return loaded.model

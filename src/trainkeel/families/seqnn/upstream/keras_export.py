@@ -21,6 +21,7 @@ from trainkeel.families.seqnn.upstream.keras_layers import (
     KerasLayer,
     counted_name,
     keras_layers,
+    require_adapter_in_trunk,
     to_keras_layout,
 )
 from trainkeel.genome.adapters import AdapterKeys
@@ -41,10 +42,8 @@ def export(model: SeqNN, source: str, out: Path) -> Export:
     """Write the trunk and the first head for `out`, and a file beside it for each other head."""
     if out.suffix != ".h5":
         raise InputError(f"--out is {out}, but Keras tells the format by its suffix. Use .h5.")
-    model = model.merged()
-    config, layers = model.config, list(_in_loading_order(model))
-    if not config.heads:
-        raise InputError(f"{source} holds only a trunk. Give it a head with train --init.")
+    require_adapter_in_trunk(model, source)
+    config, layers = model.config, _in_loading_order(model)
     if lacking := [*_unknown_settings(config), *_unknown_tensors(model, layers)]:
         raise InputError(
             f"{source} has {listing(lacking)}, which a Keras export cannot hold. "
@@ -55,7 +54,13 @@ def export(model: SeqNN, source: str, out: Path) -> Export:
     advice = f"Give it to Baskerville with the {_PARAMS} beside it."
     if beside:
         advice += f" It holds head 0. The others are in {listing(beside)}."
-    params = {"train": _train_section(model), "model": _model_section(config) | _adapter(model)}
+    if any(keys.get("old_transform") for keys in model.record.data):
+        advice += (
+            " The files do not say that its tracks have Borzoi's older transform, so give hound_snp"
+            " -u, and trainkeel --set data.old_transform=true."
+        )
+    section = _model_section(config) | _adapter(model) | _strands(model)
+    params = {"train": _train_section(model), "model": section}
     beside[_PARAMS] = f"{json.dumps(params, indent=4)}\n".encode()
     return Export(first, advice, beside=beside)
 
@@ -78,7 +83,7 @@ def _unknown_tensors(model: SeqNN, layers: list[KerasLayer]) -> list[str]:
     return [f"the tensor {name}" for name, _ in model.named_parameters() if name not in placed]
 
 
-def _in_loading_order(model: SeqNN) -> Iterator[KerasLayer]:
+def _in_loading_order(model: SeqNN) -> list[KerasLayer]:
     """Order the layers as Keras does, which loads them by position and ignores their names.
 
     That is by falling distance from the output. Only the two branches of a U-net stage lie side by
@@ -91,7 +96,7 @@ def _in_loading_order(model: SeqNN) -> Iterator[KerasLayer]:
         distances |= {layer: len(stage.fine) - n for n, layer in enumerate(stage.fine)}
         in_order = sorted(distances, key=distances.__getitem__, reverse=True)
         places |= dict(zip(in_order, [places[layer] for layer in distances], strict=True))
-    return iter(sorted(keras_layers(model), key=lambda layer: places[layer.module]))
+    return sorted(keras_layers(model), key=lambda layer: places[layer.module])
 
 
 def _weight_file(model: SeqNN, layers: list[KerasLayer], head: int) -> bytes:
@@ -127,7 +132,7 @@ def _model_section(config: SeqNNConfig) -> Tree:
 
 
 def _adapter(model: SeqNN) -> Tree:
-    """Give the keys of a Houlsby adapter. Baskerville needs the strands to insert one."""
+    """Give the keys of a Houlsby adapter. Baskerville inserts one only with `augment_rc`."""
     if not (config := model.config).adapter:
         return {}
     branches = [
@@ -140,8 +145,15 @@ def _adapter(model: SeqNN) -> Tree:
     keys = {"adapter": config.adapter, "adapter_latent": config.adapter_latent, "augment_rc": True}
     if count := sum(isinstance(layer, Excitation) for layer in model.modules()):
         keys |= {"conv_select": count, "se_rank": config.conv_latent}
-    pairs = [list(own.strand_pair or range(len(own))) for own in model.trained_tracks()]
-    return keys | {"strand_pair": pairs}
+    return keys
+
+
+def _strands(model: SeqNN) -> Tree:
+    """Give the strand pairs, unless Baskerville would apply those of head 0 to another head."""
+    heads = model.trained_tracks()
+    if model.config.adapter or (len(heads) == 1 and heads[0].strand_pair):  # An adapter needs them.
+        return {"strand_pair": [list(own.strand_pair or range(len(own))) for own in heads]}
+    return {}
 
 
 def _block(config: SeqNNConfig, block: AnyBlock) -> Tree:

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from trainkeel.families.seqnn.adapters import Excitation, Houlsby
+from trainkeel.base.errors import InputError
+from trainkeel.families.seqnn.adapters import Excitation, Houlsby, has_place_in
 from trainkeel.families.seqnn.attention import Attention
 from trainkeel.families.seqnn.layers import Conv, Dense, Scale, Separable, WheezeExcite
+from trainkeel.families.seqnn.model import SeqNN
 from trainkeel.families.seqnn.norms import BatchNorm, LayerNorm
 from trainkeel.families.seqnn.pooling import SoftmaxPool
 
@@ -77,6 +79,16 @@ def keras_layers(model: nn.Module) -> Iterator[KerasLayer]:
         weights = {new: f"{path}.{old}" for old, new in kind.weights.items() if old in present}
         yield KerasLayer(module, kind.name, ranks[kind.name], weights)
         ranks[kind.name] += 1
+
+
+def require_adapter_in_trunk(model: SeqNN, source: str) -> None:
+    """Refuse a model whose adapter Baskerville would put into a head too."""
+    if has_place_in(model.heads, model.config):
+        raise InputError(
+            f"{source} has the adapter {model.config.adapter}, and a head with a convolution or a "
+            "residual block. Baskerville adapts those too, and trainkeel only the trunk, so they "
+            "cannot share this model. Move those blocks to the trunk."
+        )
 
 
 def counted_name(kind: str, rank: int) -> str:

@@ -1,6 +1,6 @@
 """A Baskerville `params.json`, translated into the native config."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from functools import partial
 from typing import Annotated
@@ -28,14 +28,7 @@ _ELSEWHERE = (
 #: Baskerville's transformer swallows these. Its adapters come from `model.adapter`.
 _IDLE_IN_TRANSFORMER = "adapter", "latent"
 #: Baskerville takes a null, a 0 or a false in these as not given.
-_OPTIONAL = (
-    "norm_type",
-    "bn_momentum",
-    "l2_scale",
-    "l1_scale",
-    "kernel_initializer",
-    "padding",
-)
+_OPTIONAL = "norm_type", "bn_momentum", "l2_scale", "l1_scale", "kernel_initializer", "padding"
 
 
 class _Train(Section):
@@ -69,6 +62,10 @@ class _Document(Section):
     train: _Train  # With this, a message says `train.loss`.
 
 
+class _Strands(Section):
+    strand_pair: list[list[NonNegativeInt]]
+
+
 _TRAIN_KEYS = (*_Train.model_fields, *OPTIMIZER_KEYS)
 
 
@@ -78,12 +75,12 @@ def is_baskerville_params(tree: Tree) -> bool:
     return isinstance(model, Mapping) and "trunk" in model and not model.keys() & {"name", "heads"}
 
 
-def is_baskerville_key(key: str) -> bool:
-    """Tell whether a dotted key of `--set` is one of a params.json."""
+def is_baskerville_key(key: str, train_keys: Collection[str] = _TRAIN_KEYS) -> bool:
+    """Tell whether a dotted key of `--set` is one of a params.json with these keys in `train`."""
     section, _, rest = key.partition(".")
     if section == "model":
         return rest.partition(".")[0] not in ("name", "heads")
-    return section == "train" and rest in _TRAIN_KEYS
+    return section == "train" and rest in train_keys
 
 
 def translate(tree: Tree, source: str) -> Tree:
@@ -93,7 +90,7 @@ def translate(tree: Tree, source: str) -> Tree:
             raise InputError(f"{source}: unknown section '{key}'. {suggest(key, _SECTIONS)}")
         log.warning("%s: the section %r is not read, as in Baskerville.", source, key)
     model = from_baskerville(tree["model"])
-    train, section = _train(tree, source), tree.get("train", {})
+    train, section = _train(tree, source, _Train.model_fields), tree.get("train", {})
     for key in sorted(section.keys() - set(_TRAIN_KEYS)):
         if get_close_matches(key, _TRAIN_KEYS, cutoff=_MISSPELT):
             raise InputError(f"{source}: unknown key 'train.{key}'. {suggest(key, _TRAIN_KEYS)}")
@@ -157,16 +154,29 @@ def unwritten_keys(tree: Tree) -> list[str]:
     return [*keys, "loss.lopsided_weights"]
 
 
-def _train(tree: Tree, source: str) -> _Train:
+def strand_pair(tree: Tree, head: int, source: str) -> list[int]:
+    """Give a head's strand pairs, if the params list them. Baskerville's own seldom do."""
+    given = {"strand_pair": tree["model"].get("strand_pair") or []}
+    by_head = parse(_Strands, given, f"{source}, in model").strand_pair
+    pairs = by_head[head] if head < len(by_head) else []
+    if any(j >= len(pairs) or pairs[j] != i for i, j in enumerate(pairs)):
+        raise InputError(
+            f"{source}: in model.strand_pair, {pairs!s:.60} does not pair each track with one "
+            "that is paired with it. Correct it, or remove the key."
+        )
+    return pairs
+
+
+def _train(tree: Tree, source: str, keys: Collection[str]) -> _Train:
     if not isinstance(section := tree.get("train", {}), Mapping):
         raise InputError(f"{source}: train is {section!r:.60}. It should be a section of keys.")
-    known = {key: value for key, value in section.items() if key in _Train.model_fields}
+    known = {key: value for key, value in section.items() if key in keys}
     return parse(_Document, {"train": known}, source).train
 
 
 def loss_section(tree: Tree, source: str) -> Tree:
     """Translate the loss, and warn of any setting that it does not read."""
-    train = _train(tree, source)
+    train = _train(tree, source, ("loss", *LOSS_OPTIONS))
     loss = {"kind": train.loss} | {key: getattr(train, key) for key in READS[train.loss]}
     for key in sorted(set(LOSS_OPTIONS) - loss.keys()):
         if getattr(train, key) != 1:

@@ -1,7 +1,6 @@
 """The state dicts of PyTorch programs that have our layers under other names."""
 
 import pickle
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,22 +18,37 @@ from trainkeel.registry.weight_files import DAMAGE, misfit, require_modest_archi
 
 #: Both programs call attention's biases what enformer-pytorch does.
 _BIASES = {"r_w_bias": "rel_content_bias", "r_r_bias": "rel_pos_bias"}
-#: What `torch.compile` and `DistributedDataParallel` put before each name.
-_WRAPPERS = re.compile(r"^((_orig_mod|module)\.)+")
+#: Where a checkpoint usually has the weights, beside its optimizer.
+_WITHIN = "model", "state_dict", "model_state_dict"
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
+def read_tensors(path: Path, first: str) -> dict[str, Tensor]:
+    """Read a model's tensors, without the prefix of any module that wraps it.
+
+    Args:
+        first: The name of the tensor by which the model is found.
+    """
+    state = _read(path)
+    state = next((state[key] for key in _WITHIN if isinstance(state.get(key), Mapping)), state)
+    if others := [name for name, value in state.items() if not isinstance(value, Tensor)]:
+        raise InputError(
+            f"{path} holds {others[0]!r:.60}, which is no tensor. Save the model's state_dict() "
+            "alone, and give that."
+        )
+    prefixes = (name.removesuffix(first) for name in state if name.endswith(first))
+    prefix = min(prefixes, key=len, default="")
+    return {name.removeprefix(prefix): tensor.detach() for name, tensor in state.items()}
+
+
+def _read(path: Path) -> dict[str, Any]:
     """Read a safetensors file, or one of `torch.save` that holds nothing but plain data."""
     inputs.note(path)
     require_modest_archive(path)
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
-        state: Any = (
-            load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
-        )
-        state = state.get("model", state)  # A checkpoint has the optimizer beside it.
-        return {_WRAPPERS.sub("", name): tensor.detach() for name, tensor in state.items()}
+        state = load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
+        return {str(name): value for name, value in state.items()}
     except pickle.UnpicklingError:
         raise InputError(
             f"{path} is damaged, or holds Python objects beside its weights, which are never "

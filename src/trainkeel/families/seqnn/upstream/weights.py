@@ -26,12 +26,14 @@ from trainkeel.families.seqnn.upstream.keras_layers import (
     counted_name,
     from_keras_layout,
     keras_layers,
+    require_adapter_in_trunk,
 )
 from trainkeel.genome.adapters import AdapterKeys
 from trainkeel.registry.weight_files import DAMAGE, misfit
 
 #: Basenji had a layer of its own for GELU until April 2022, and then took TensorFlow's.
 _GELU_FORMS: dict[str, GeluForm] = {"gelu": "sigmoid", "tf.nn.gelu": "tanh"}
+_UNMERGED = re.compile(r"/(lora_a|locon_down|ia3)\b")
 
 
 @dataclass
@@ -94,6 +96,8 @@ def load_keras(
     models = {n: _build_on_meta(config, [] if n is None else [heads[n]]) for n in numbers}
     mismatches = {n: list(_mismatches(model, stored)) for n, model in models.items()}
     fitting = [n for n in numbers if not mismatches[n]]
+    for number in fitting[:1] or candidates:
+        require_adapter_in_trunk(models[number], str(path))
     if not fitting:
         # On a tie, a head of the wrong width says more than a head that is left over.
         other = "" if head is None else f", or a --head other than {head}"
@@ -118,13 +122,12 @@ def last_width(path: Path) -> int:
 
 def _adapter_in(stored: dict[_Key, _Stored]) -> AdapterKeys:
     """Tell the adapter by the weights, as Baskerville fails to write the params after `houlsby`."""
-    houlsby, excitations = (
-        [len(s.values) for key, s in stored.items() if (key.kind, key.weight) == wanted]
-        for wanted in [
-            ("adapter_houlsby", "adapter_down/kernel"),
-            ("squeeze_excite", "dense/kernel"),
-        ]
-    )
+
+    def widths(kind: str, weight: str) -> list[int]:
+        return [len(s.values) for k, s in stored.items() if (k.kind, k.weight) == (kind, weight)]
+
+    houlsby = widths("adapter_houlsby", "adapter_down/kernel")
+    excitations = widths("squeeze_excite", "dense/kernel")
     if not houlsby:
         return AdapterKeys()
     if not excitations:
@@ -165,6 +168,11 @@ def _read(path: Path) -> _Contents:
             f"({type(error).__name__}: {error!s:.100}). Copy it again."
         ) from None
     for name, values in contents.tensors.values():
+        if _UNMERGED.search(name):
+            raise InputError(
+                f"{path} has an adapter that is not merged ({name:.80}). Give the "
+                "model_best.mergeW.h5 that hound_transfer writes beside it."
+            )
         if not values.isfinite().all():
             raise InputError(f"{path}: {name} holds NaN or Inf. Use an earlier model of that run.")
     return contents
@@ -185,7 +193,8 @@ def _within_layer(names: list[str]) -> Iterator[str]:
     """Strip the layer's name from its weights', and count any Dense within it from 0."""
     inner: dict[str, str] = {}
     for name in names:
-        first, slash, rest = re.sub(r"^[^/]*/|:0$", "", name).partition("/")
+        # A tensor that LoRA has made anew ends in `:0:0`.
+        first, slash, rest = re.sub(r"^[^/]*/|(:0)+$", "", name).partition("/")
         if _kind_and_counter(first)[0] == "dense":
             first = inner.setdefault(first, counted_name("dense", len(inner)))
         yield f"{first}{slash}{rest}"

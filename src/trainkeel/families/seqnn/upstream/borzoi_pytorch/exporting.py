@@ -22,14 +22,13 @@ from trainkeel.families.seqnn.upstream.borzoi_pytorch import network
 from trainkeel.families.seqnn.upstream.state_dicts import foreign_names
 from trainkeel.registry.spec import Export
 
-_CURE = "borzoi-pytorch has only Borzoi's architecture. For any other, use --format keras."
+_CURE = "borzoi-pytorch has only Borzoi's architecture. --format keras holds many others."
 
 
 def export(model: SeqNN, source: str, out: Path) -> Export:
     """Write the folder `out`, or if that ends in .safetensors, the file and its config.json."""
     if (length := model.config.seq_length) != network.SEQ_LENGTH:
         raise InputError(f"{source} takes {length:,} bases, not {network.SEQ_LENGTH:,}. {_CURE}")
-    model = model.merged()
     heads, settings = _head_names(model, source), _settings(model, source)
     tracks = {head: network.TRACKS[head] for head in heads}
     with torch.device("meta"):
@@ -56,7 +55,7 @@ def _head_names(model: SeqNN, source: str) -> list[str]:
     """Tell by its width which of the package's heads each of ours is."""
     by_width = {width: head for head, width in network.TRACKS.items()}
     widths = [model.output_shape(head)[1] for head in range(len(model.heads))]
-    if not widths or len(by_width.keys() & widths) < len(widths):
+    if len(by_width.keys() & widths) < len(widths):
         raise InputError(
             f"{source} has heads of {widths} tracks, but borzoi-pytorch has room only for one of "
             f"{' and one of '.join(map(str, by_width))}. Use --format keras."

@@ -16,6 +16,7 @@ from trainkeel.registry.weight_files import head_contains
 
 #: In a folder, the first of these that is there counts.
 FILES = network.WEIGHTS, "pytorch_model.bin"
+_FIRST = "conv_dna.conv_layer.weight"
 #: The package's other networks, by a part of a tensor's name that only they have.
 _OTHERS = {
     ".mha.": "Flashzoi, whose rotary attention is not supported",
@@ -27,13 +28,14 @@ def owns(path: Path) -> bool:
     """Tell whether a path is the package's weight file, or a folder of one of its models."""
     if path.is_dir():
         return any(owns(path / name) for name in FILES) or _has_config(path)
-    return head_contains(path, b"conv_dna.conv_layer.weight")
+    return head_contains(path, _FIRST.encode())
 
 
 def load(path: Path) -> SeqNN:
     """Load the trunk with every head that the file has: human, mouse or both."""
     file = _weight_file(path)
-    tensors = read_tensors(file)
+    # `set_track_subset` keeps the whole head as a spare, which the package does not predict with.
+    tensors = {k: v for k, v in read_tensors(file, _FIRST).items() if "_head_bak." not in k}
     for mark, other in _OTHERS.items():
         if any(mark in name for name in tensors):
             raise InputError(f"{path} holds {other}. Give the weights of Borzoi itself.")
@@ -49,7 +51,8 @@ def load(path: Path) -> SeqNN:
     tracks = {head: bias.numel() for head, bias in biases.items() if bias is not None}
     config = network.config_of(settings, tracks, source)
     layers = network.layer_names(settings.depth, list(tracks))
-    return load_tensors(config, layers, tensors, file, f"Give it the {network.CONFIG} of its own.")
+    cure = f"Give the weights of the package's own layers alone, with their {network.CONFIG}."
+    return load_tensors(config, layers, tensors, file, cure)
 
 
 def _has_config(folder: Path) -> bool:

@@ -40,6 +40,8 @@ class _Model(Section):
     num_species: PositiveInt = 2
     untransform: str | None = None
     verbose: bool = True
+    pretrained_model_strict: bool = True
+    pretrained_model_trunk_only: bool = True
 
 
 def is_successor(model: object) -> bool:
@@ -145,6 +147,12 @@ class _Translator:
         self._pool(block.pool_size)
 
     def _convtower(self, block: config.ConvTower, at: str) -> None:
+        # The successor's later U-net blocks would then skip some of its tensors, and ours do not.
+        if any(earlier["name"] == "unet_conv" for earlier in self.blocks):
+            raise InputError(
+                "it follows a U-net block, which trainkeel cannot compute. Run this model in "
+                "Baskerville."
+            )
         ratio = math.exp(math.log(block.out_channels / block.in_channels) / block.repeat)
         width: float = block.in_channels
         for number in range(block.repeat):

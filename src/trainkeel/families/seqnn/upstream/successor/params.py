@@ -15,7 +15,7 @@ from pydantic import (
 from trainkeel.base.console import log
 from trainkeel.base.errors import InputError
 from trainkeel.base.settings import Section, Tree, parse
-from trainkeel.families.seqnn.upstream.params import loss_section
+from trainkeel.families.seqnn.upstream.params import is_baskerville_key, loss_section
 from trainkeel.families.seqnn.upstream.successor import network
 
 #: It always trains on both strands, and shifts by up to one base.
@@ -74,10 +74,7 @@ class _Document(Section):
 
 def is_key(key: str) -> bool:
     """Tell whether a dotted key of `--set` is one of its params.json."""
-    section, _, rest = key.partition(".")
-    if section == "model":
-        return rest.partition(".")[0] not in ("name", "heads")
-    return section == "train" and rest in (*_Train.model_fields, *_UNSUPPORTED)
+    return is_baskerville_key(key, (*_Train.model_fields, *_UNSUPPORTED))
 
 
 def translate(tree: Tree, source: str) -> Tree:

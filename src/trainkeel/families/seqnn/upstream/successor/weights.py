@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from trainkeel.base.console import log
 from trainkeel.base.documents import read_document
 from trainkeel.base.errors import InputError
 from trainkeel.base.record import Record
@@ -14,10 +15,12 @@ from trainkeel.families.seqnn.upstream.state_dicts import load_tensors, read_ten
 from trainkeel.families.seqnn.upstream.successor import network
 from trainkeel.registry.weight_files import head_contains
 
+_FIRST = "trunk.0.conv.weight"
+
 
 def owns(path: Path) -> bool:
     """Tell whether a file is a state dict whose trunk starts as the successor's do."""
-    return head_contains(path, b"trunk.0.conv.weight", b"trunk.0.borzoi.")
+    return head_contains(path, _FIRST.encode(), b"trunk.0.borzoi.")
 
 
 def load(path: Path, params: Path | None) -> SeqNN:
@@ -28,12 +31,19 @@ def load(path: Path, params: Path | None) -> SeqNN:
             f"{path} is from Baskerville's PyTorch version, but {params} has none of its blocks, "
             "such as ConvDNA. Name the params that it was trained with, with --params."
         )
-    section, layers, old_transform = network.translate(tree["model"], str(params))
+    if tree["model"].get("heads_gene"):
+        log.warning("%s also has heads for whole genes, which are left out.", path)
+    trained = tree["model"] | {"heads_gene": None, "pretrained_model": None}
+    section, layers, old_transform = network.translate(trained, str(params))
     config = parse(SeqNNConfig, section, f"{params}, as translated")
     # Its heads were called `heads` before it had any for genes.
-    tensors = {re.sub(r"^heads\.", "heads_cov.", k): v for k, v in read_tensors(path).items()}
+    tensors = {
+        re.sub(r"^heads\.", "heads_cov.", name): tensor
+        for name, tensor in read_tensors(path, _FIRST).items()
+        if not (tree["model"].get("heads_gene") and name.startswith("heads_gene."))
+    }
     model = load_tensors(config, layers, tensors, path, "Give the params that it was trained with.")
-    data = [{"old_transform": True} for _ in config.heads] if old_transform else []
+    data = [{"old_transform": old_transform} for _ in config.heads]
     model.record = Record(data=data, loss=loss_section(tree, str(params)))
     return model
 
