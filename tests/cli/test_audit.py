@@ -8,6 +8,7 @@ from pathlib import Path
 import ase.io
 import numpy as np
 import pytest
+from ase.calculators.singlepoint import SinglePointCalculator
 from support import (
     TINY,
     cells,
@@ -22,6 +23,8 @@ from support import (
 )
 
 import trainkeel
+from trainkeel.atoms.config import DataConfig
+from trainkeel.atoms.readers import read
 from trainkeel.base import formats
 from trainkeel.engine import shutdown
 
@@ -177,6 +180,91 @@ def test_systems_are_written_in_our_units_with_validation_apart(run):
     assert ase.io.read("clean.xyz").info["source"].endswith("s1")
 
 
+def cleaned(run, data, *options, out="clean.extxyz"):
+    """Too few frames for any to be a suspect, so that the file must read as the data did."""
+    status, _, error = run(
+        "train", "--data", data, *flags(TINY), *options, "--steps=1", "--out=run"
+    )
+    assert status == 0, error
+    return run("audit", "run", "--out", out)
+
+
+@pytest.mark.parametrize("out", ["clean.extxyz", "clean.traj"])
+def test_the_clean_file_has_the_labels_and_weights_that_the_run_read(run, out):
+    frames = cells(10)
+    for i, atoms in enumerate(frames):
+        results = atoms.calc.results
+        virial = np.diag([1.0, 2, i])
+        atoms.info |= {"cc": results["energy"] + 1, "dft_energy": i, "REF_virials": virial}
+        atoms.info |= {"virials_weight": 3, "stress_weight": 0, "weight": i, "job": f"00{i}"}
+        results["magmoms"] = np.arange(len(atoms)) / 2
+    frames[-1].pbc, frames[-1].cell = False, None
+    frames[-1].calc = SinglePointCalculator(frames[-1], energy=1.0)
+    frames[-1].info["cc"] = 2.0
+    data, keys = written("data.extxyz", frames), {"energy": "cc", "group": "job"}
+    assert "1 sample of weight 0" in cleaned(run, data, *flags({"data.keys": keys}), out=out)[1]
+
+    theirs = read([data], DataConfig(keys=keys)).structures.subset(range(1, 10))
+    ours = read([out], DataConfig(keys={"group": "job"})).structures
+    for a, b in zip(ours, theirs, strict=True):
+        for name in ("energy", "forces", "virial", "weights"):
+            assert getattr(a, name) == pytest.approx(getattr(b, name))
+        assert a.group == b.group
+    atoms = ase.io.read(out, 0)
+    assert atoms.info["input_energy"] == pytest.approx(atoms.get_potential_energy() - 1)
+    assert atoms.info["input_dft_energy"] == 1
+    assert (atoms.calc.results | atoms.info)["magmoms"][3] == 1.5
+
+
+def test_a_systems_copies_become_weights(run):
+    system = write_system("s", sorted_cells(8, 0), ["Ni", "Pd"])
+    np.save(f"{system}/set.000/numb_copy.npy", [5, 0, 1, 1, 1, 1, 1, 2])
+    assert cleaned(run, system)[0] == 0
+    assert frames_of("clean.extxyz").weight.tolist() == [5, 1, 1, 1, 1, 1, 2]
+
+
+def test_types_that_are_no_elements_are_not_written_as_one(run):
+    system = write_system("s", sorted_cells(8, 0), ["Ni", "Pd"])
+    Path(system, "type_map.raw").write_text("Ni1\nPd_x\n")
+    status, _, error = cleaned(run, system)
+    assert (status, "the types Ni1" in error, Path("clean.extxyz").exists()) == (2, True, False)
+
+
+def test_a_tables_ids_are_kept_and_its_columns_may_have_any_name(run):
+    rows = ["file,stress,Lattice"]
+    for i, atoms in enumerate(cells(10)):
+        ase.io.write(f"{i}.cif", atoms)
+        rows.append(f"{i}.cif,{i / 2},{i}")
+    Path("t.csv").write_text("\n".join(rows))
+    trainkeel.train(data="t.csv", target="stress", steps=1, settings=MEGNET, out="run")
+    assert "End --out in .traj" in run("audit", "run", "--out", "clean.extxyz")[2]
+    assert run("audit", "run", "--out", "clean.traj")[0] == 0
+    ours = read(["clean.traj"], DataConfig(keys={"targets": ["stress"]})).structures
+    assert [(f.id, *f.targets) for f in ours] == [(f"{i}.cif", i / 2) for i in range(10)]
+    assert run("predict", "run", "t.csv", "--out", "p.extxyz")[0] == 0
+    assert ase.io.read("p.extxyz").info["input_stress"] == 4.5
+
+    kept = Path("clean.traj").read_bytes(), Path("run/audit.json").read_bytes()
+    for file in Path().glob("[1-9].cif"):
+        file.unlink()
+    status, _, error = run("audit", "run", "--out", "clean.traj")
+    assert (status, "only 1 sample can be judged, and 9 have errors" in error) == (2, True)
+    assert (Path("clean.traj").read_bytes(), Path("run/audit.json").read_bytes()) == kept
+
+
+def test_a_frame_that_its_own_fold_cannot_predict_is_judged_by_another(run, caplog):
+    data = written("t.extxyz", [*cells(24, guests=range(1, 7)), *cells(4, guest="Au", guests=[2])])
+    settings = flags(TINY | {"data.split.by_composition": True, "data.valid_fraction": 0})
+    assert (
+        run("train", "--data", data, *settings, "--steps", 1, "--folds", 2, "--out", "cv")[0] == 0
+    )
+    assert trainkeel.audit("cv")["total"] == 28
+    shutil.rmtree("cv/fold-1")
+    assert "only 1 of the 2 folds" in run("audit", "cv")[1]
+    trainkeel.predict("cv", cells(1))
+    assert "cv holds only one run" in caplog.text
+
+
 def table():
     frames = cells(96, guests=range(1, 8))
     for i, atoms in enumerate(frames):
@@ -191,7 +279,8 @@ def test_a_table_in_memory(tmp_path):
     run = trainkeel.train(data=table(), target="gap", epochs=20, settings=MEGNET, out=tmp_path).out
     with pytest.raises(trainkeel.InputError, match="data="):
         trainkeel.audit(run)
-    found = trainkeel.audit(run, data=table(), out=tmp_path / "clean.extxyz")["suspects"]
+    results = trainkeel.audit(run, data=table(), out=tmp_path / "clean.extxyz")
+    found, [_] = results["suspects"], results["notes"]
     assert [suspect["id"] for suspect in found] == ["m10", "m21"]
     assert "eV against hartree" in found[0]["reason"]
     kept = [a.info for i, a in enumerate(table()) if i not in (10, 21)]
@@ -224,6 +313,8 @@ def test_refusals(run, dirty_run, arguments, message):
 def test_what_it_lacks_is_said(run, alloy_file):
     trainkeel.train(data=alloy_file, steps=1, settings=TINY, out="weak")
     assert "learnt little" in run("audit", "weak")[1]
+    trainkeel.train(data=table(), target="gap", steps=1, lr=1e-9, settings=MEGNET, out="flat")
+    assert "learnt little" in trainkeel.audit("flat", data=table())["notes"][0]
     shutil.copy(alloy_file, "mine.extxyz")
     units = {"data.units.files": {"mine.extxyz": {"energy": "eV", "forces": "meV/Angstrom"}}}
     trainkeel.train(

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from trainkeel.base.console import log
 from trainkeel.base.errors import InputError
 from trainkeel.base.paths import expanded, split_head
 from trainkeel.engine.run_folder import BEST
@@ -62,7 +63,10 @@ def mean_and_spread(each: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def _members(model: str) -> list[str]:
-    return [*numbered(model, SEED).values(), *numbered(model, FOLD).values()] or [model]
+    runs = [*numbered(model, SEED).values(), *numbered(model, FOLD).values()]
+    if len(runs) == 1:
+        log.warning("%s holds only one run, so there is no spread.", model)
+    return runs or [model]
 
 
 def _require_distinct(paths: Sequence[str]) -> None:

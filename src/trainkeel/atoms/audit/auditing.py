@@ -77,11 +77,13 @@ def audit_frames(examiner: Examiner, witnesses: Witnesses, deadline: Deadline) -
         place = frame.origin.file, frame.origin.index
         suspects.append(Suspect(*place, score, "; ".join(own), id=frame.id, trained=trained))
     turned_down = list(_turned_down(examiner, witnesses))
-    notes = ["The model has learnt little, so it may miss much and accuse some."] * (weakness > 1)
+    notes = []
+    if weakness > 1 or examiner.is_near_a_constant(observed):
+        notes.append("The model has learnt little, so it may miss much and accuse some.")
     if others := len(witnesses.record.turned_down) - len(turned_down):
         notes.append(
-            f"Training also turned down {counted(others, 'sample')} that the audit does not "
-            "judge, such as replayed ones. Its log names them."
+            f"Training also turned down {counted(others, 'sample')} that the model does not "
+            "judge here, as they are replayed or set aside. Its log names them."
         )
     return Audit("sample", len(data), suspects, turned_down, notes, figures)
 

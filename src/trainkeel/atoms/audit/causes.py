@@ -55,7 +55,7 @@ def _of_forces(frame: Frame, forces: np.ndarray, usual: float) -> str:
     if len(atoms) > 4 and squares.max() > squares.sum() / 2:
         worst = f"{atoms[squares.argmax()]} is off by {squares.max() ** 0.5:.3g} eV/Å"
         return f"the force on atom {worst}, which is most of the frame's error"
-    if len(atoms) > 3 and _rms(label - model @ _rotation(model, label)) < _EXPLAINED * error:
+    if len(atoms) > 4 and _rms(label - model @ _rotation(model, label)) < _EXPLAINED * error:
         return "forces are the model's in other axes, as a rotated cell or swapped columns give"
     if _is_reordered(label, model, error):
         return "forces are the model's with the atoms in another order"

@@ -49,6 +49,10 @@ class Examiner(ABC):
         """Give what training divides the scores by, while the model has much left to learn."""
         return 1.0
 
+    def is_near_a_constant(self, observed: Observed) -> bool:
+        """Tell whether the model does little better than one that ignores the atoms."""
+        return False
+
     @abstractmethod
     def explain(
         self,

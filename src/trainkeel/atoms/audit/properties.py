@@ -24,6 +24,8 @@ _LEARNT_BY_HEART = 1.6
 _UNLIKELY = 0.1
 #: From a quartile to the last twentieth, once tamed. A normal distribution has 0.55.
 _TAIL = 0.65
+#: A model with this share of a constant's error has learnt little.
+_UNLEARNT = 0.5
 _TARGETS_DRAWN = 9
 
 
@@ -47,6 +49,16 @@ class PropertyExaminer(Examiner):
         columns = zip(self.data.targets.T, predicted.T, has_mean.T, strict=True)
         scores = np.column_stack([self._scores(*own, observed.is_trained) for own in columns])
         return scores / len(self.labels) ** 0.1  # each target is one more chance to be far out
+
+    def is_near_a_constant(self, observed: Observed) -> bool:
+        is_known = np.isfinite(observed.marks).any(axis=0)
+        labels, errors = self.data.targets[:, is_known], observed.marks[:, is_known]
+        of_model, of_constant = (
+            np.nanquantile(np.abs(own), 0.75, axis=0)
+            for own in (errors, labels - np.nanmedian(labels, axis=0))
+        )
+        # A target that is mostly one value gives a constant no error to compare with.
+        return bool(np.all((of_model > _UNLEARNT * of_constant) & (of_constant > 0)))
 
     def _expected(self, observed: Observed) -> np.ndarray:
         errors = np.where(np.isfinite(observed.mean), observed.mean, observed.marks)

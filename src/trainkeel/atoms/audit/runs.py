@@ -8,7 +8,7 @@ import numpy as np
 
 from trainkeel.atoms import checks, matching
 from trainkeel.atoms.audit.auditing import Witnesses, audit_frames, examiner_for
-from trainkeel.atoms.audit.cleaning import clean_writer
+from trainkeel.atoms.audit.cleaning import Cleaner
 from trainkeel.atoms.checks.codes import CODES
 from trainkeel.atoms.neighbours import NeighbourCache
 from trainkeel.atoms.nn.model import AtomicModel
@@ -21,7 +21,7 @@ from trainkeel.atoms.structures import Structures
 from trainkeel.atoms.training.task import checksums
 from trainkeel.atoms.units import FileSelector
 from trainkeel.base.errors import InputError
-from trainkeel.base.findings import Finding, Origin, allowing, refuse
+from trainkeel.base.findings import Finding, Origin, allowing, refuse, render
 from trainkeel.base.words import counted
 from trainkeel.engine.audit import Audit, Deadline, Suspect
 from trainkeel.engine.outputs import Outputs
@@ -37,8 +37,10 @@ Run = StoredRun[AtomsConfig, AtomicModel]
 def audit(runs: Sequence[Run], tables: Tables, out: Path | None, outputs: Outputs) -> Audit:
     """Check and predict all of the data, and with `out` write it without the suspects."""
     config = runs[0].config
-    write = clean_writer(config, out, outputs) if out else None
+    cleaner = Cleaner(config, tables, out, outputs) if out else None
     results, neighbours = read_all(config, tables)
+    if cleaner:
+        cleaner.require_elements(results)
     unread = allowing((f for result in results for f in result.findings), config.check.allow)
     refuse([found for found in unread if found.bars_set], CODES)
     checked = _check(results, config, neighbours)
@@ -49,22 +51,22 @@ def audit(runs: Sequence[Run], tables: Tables, out: Path | None, outputs: Output
         notes.append("The data has changed, or its files' order, so the model alone judges it.")
     elif len(runs) == 1 and not runs[0].has_checkpoint:
         notes.append("The run has no intact checkpoint, so the model alone judges the data.")
-    if len(runs) > 1 and len(runs) < (folds := config.data.split.folds or 0):
-        notes.append(f"Only {len(runs)} of the {folds} folds are here to judge the data.")
+    if len(runs) < (folds := config.data.split.folds or 0):
+        notes.append(f"The data is judged by only {len(runs)} of the {folds} folds.")
     if n := len({(f.file, f.index) for f in checked if f.code == "label-zero" and not f.allowed}):
         notes.append(f"The check masks labels that are all zero in {counted(n, 'sample')}.")
 
     whole = _joined(results)
     suspects = {suspect.origin: suspect for suspect in _by_check([*unread, *checked])}
     data = checks.masked(whole.where((whole.weight > 0) & ~whole.is_among(suspects)), checked)
-    data, unknown = _predictable(data, runs)
+    _require_most(data, [*unread, *checked], len(suspects))
+    data, is_able, unknown = _predictable(data, runs)
     if unknown:
-        notes.append(
-            f"Not judged, as a model never learnt their kind: {counted(unknown, 'sample')}."
-        )
+        notes.append(f"Not judged, as no model learnt their kind: {counted(unknown, 'sample')}.")
     total = len(data) + len(suspects)
     examiner = examiner_for(data, neighbours, runs[0].model.config, config.loss)
-    found = audit_frames(examiner, _witnesses(runs, data, results, is_unchanged), Deadline())
+    witnesses = _witnesses(runs, data, is_able, results, is_unchanged)
+    found = audit_frames(examiner, witnesses, Deadline())
     suspects |= {suspect.origin: suspect for suspect in found.suspects}
     files = [file for result in results for file in result.files]
     for suspect in (own for run in runs if is_unchanged for own in run.quarantined(files)):
@@ -72,8 +74,8 @@ def audit(runs: Sequence[Run], tables: Tables, out: Path | None, outputs: Output
         known = suspects.get(suspect.origin, suspect)
         suspects[suspect.origin] = replace(suspect, reason=known.reason, trained=known.trained)
     ids = {frame.origin: frame.id for frame in whole.where(whole.is_among(suspects))}
-    if write:
-        notes += write(results, tables, suspects)
+    if cleaner:
+        notes += cleaner.write(results, suspects)
     listed = [replace(suspect, id=ids.get(origin)) for origin, suspect in suspects.items()]
     return replace(found, total=total, suspects=listed, notes=notes + found.notes)
 
@@ -87,6 +89,16 @@ def _require_units_apply(config: AtomsConfig, results: Sequence[ReadResult]) -> 
                 f"the run's data.units.files has {key!r:.80}, which matches none of these files. "
                 "Give that file under its old name."
             )
+
+
+def _require_most(usable: Structures, findings: list[Finding], n_faulty: int) -> None:
+    """Refuse what can hardly be the run's data, before its audit takes the place of a good one."""
+    if (count := int(usable.labelled.sum())) <= n_faulty:
+        problem = (
+            f"only {counted(count, 'sample')} can be judged, and {n_faulty:,} have errors. "
+            "Give the data that the run has learnt."
+        )
+        raise InputError("\n".join(filter(None, [problem, render(findings)])))
 
 
 def _joined(results: Sequence[ReadResult]) -> Structures:
@@ -116,21 +128,30 @@ def _by_check(findings: Iterable[Finding]) -> list[Suspect]:
     ]
 
 
-def _predictable(data: Structures, runs: Sequence[Run]) -> tuple[Structures, int]:
-    """Leave out the frames that a model cannot predict, and mask its undetermined energies."""
-    total = len(data)
-    for run in runs if data else ():
+def _predictable(data: Structures, runs: Sequence[Run]) -> tuple[Structures, np.ndarray, int]:
+    """Leave out the frames that no model can predict, and mask the undetermined energies.
+
+    Returns:
+        The rest, which model can predict which as (n_runs, n_frames), and how many are left out.
+    """
+    able = []
+    for run in runs:
         errors, partial = matching.unlearnt(run.model, data, run.config.check.allow)
-        data = data.where(~data.is_among({Origin(f.file, f.index) for f in errors}))
+        able.append(~data.is_among({Origin(f.file, f.index) for f in errors}))
         data = checks.masked(data, partial)
-    return data.where(data.labelled), total - int(np.count_nonzero(data.labelled))
+    is_kept = data.labelled & np.any(able, axis=0)
+    return data.where(is_kept), np.array(able)[:, is_kept], int(np.count_nonzero(~is_kept))
 
 
 def _witnesses(
-    runs: Sequence[Run], data: Structures, results: Sequence[ReadResult], is_unchanged: bool
+    runs: Sequence[Run],
+    data: Structures,
+    is_able: np.ndarray,
+    results: Sequence[ReadResult],
+    is_unchanged: bool,
 ) -> Witnesses:
     """Give each frame the model that kept it for its test, or else one that never trained on it."""
-    ranks = np.array([_familiarity(run, data, results) for run in runs])
+    ranks = np.where(is_able, [_familiarity(run, data, results) for run in runs], np.inf)
     chosen, is_trained = ranks.argmin(axis=0), ranks.min(axis=0) == 2
     witnesses = Witnesses([run.model for run in runs], chosen, is_trained, np.full(len(data), -1))
     stored = stored_selection(runs[0].folder, results)

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import ase.io
 import numpy as np
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
+from numpy.typing import ArrayLike
 
 from trainkeel.atoms.calculator import ENERGIES, Results
 from trainkeel.atoms.readers import Sample
@@ -19,8 +20,12 @@ from trainkeel.base.files import write_table
 from trainkeel.registry.ensembles import STD
 
 _STRESS = [f"stress_{axes}" for axes in ("xx", "yy", "zz", "yz", "xz", "xy")]
-#: In an XYZ file's comment, these are the structure's own.
-_RESERVED = ("lattice", "properties", "pbc")
+#: In an XYZ file's comment, the first are the structure's own, and the second have nine numbers.
+_RESERVED, _TENSORS = ("lattice", "properties", "pbc"), ("stress", "virial")
+_TRAJECTORY_ARRAYS = (
+    *("numbers", "positions", "tags", "masses", "momenta"),
+    *("initial_magmoms", "initial_charges"),
+)
 
 
 class Prediction(NamedTuple):
@@ -58,6 +63,11 @@ def writer_for(out: Path) -> Writer:
     if not (writer := writers.get(out.suffix.lower())):
         raise InputError(f"--out is {out}. Give a name that ends in {', '.join(writers)}.")
     return writer
+
+
+def is_reserved(key: str) -> bool:
+    """Tell whether an XYZ file's comment has no room for a scalar under this key."""
+    return key.lower() in _RESERVED or key in _TENSORS
 
 
 def with_extras(
@@ -101,7 +111,8 @@ def _row(prediction: Prediction, suffixes: Sequence[str]) -> list[object]:
 
 
 def _write_frames(form: str, path: Path, predictions: Iterable[Prediction], layout: Layout) -> None:
-    frames = (_labelled(prediction, form, layout) for prediction in predictions)
+    frames: Iterable[Atoms] = (_labelled(prediction, form, layout) for prediction in predictions)
+    frames = map(_for_trajectory, frames) if form == "traj" else frames
     ase.io.write(path, frames, format=form)  # type: ignore[arg-type]
 
 
@@ -129,16 +140,26 @@ def _labelled(prediction: Prediction, form: str, layout: Layout) -> Atoms:
         atoms.arrays.pop(name, None)
     own = {name: results[name] for name in labels if name in results and name != "free_energy"}
     atoms.calc = SinglePointCalculator(atoms, **own)
-    atoms.info |= {key: results[key] for key in ("energy" + STD, "stress" + STD) if key in results}
-    if (key := "forces" + STD) in results:  # a trajectory keeps only ASE's own arrays
-        (atoms.info if form == "traj" else atoms.arrays)[key] = results[key]
+    in_info = "virial", "energy" + STD, "stress" + STD
+    atoms.info |= {key: results[key] for key in in_info if key in results}
+    if (key := "forces" + STD) in results:
+        atoms.arrays[key] = results[key]
+    return atoms
+
+
+def _for_trajectory(atoms: Atoms) -> Atoms:
+    """Move to `info` the arrays that a trajectory would drop."""
+    for key in [key for key in atoms.arrays if key not in _TRAJECTORY_ARRAYS]:
+        values = atoms.arrays.pop(key)
+        atoms.info[key] = values if values.dtype.kind in "biuf" else values.tolist()
     return atoms
 
 
 def _for_comment(info: Mapping[str, object]) -> Iterator[tuple[str, object]]:
     """Make keys and values safe. ASE reads an empty value as the key that follows it."""
     for key, value in info.items():
-        name = f"input_{key}" if key.lower() in _RESERVED else key
+        is_tensor = key in _TENSORS and np.size(cast(ArrayLike, value)) == 9
+        name = f"input_{key}" if is_reserved(key) and not is_tensor else key
         if not isinstance(value, str):
             yield name, value
         elif value.strip():
