@@ -108,6 +108,14 @@ def test_a_leap_of_the_rate_makes_a_mild_setback_count():
     assert ruling(compared(0.4), 48, has_leapt=True) == "worse"
 
 
+def test_a_run_that_was_thrown_far_must_win_half_of_it_back():
+    assert ruling(compared(0.8), 48, peak=2.0) == "wait"
+    assert ruling(compared(0.8), 32, peak=6.0) == "wait"
+    after_trial = {"peak": 6.0, "trial": Trial(0.01), "has_long_trial": True}
+    assert ruling(compared(0.8), 48, **after_trial) == "collapsed"
+    assert ruling(compared(0.4), 48, **after_trial) == "wait"
+
+
 def test_a_setback_with_a_cause_outside_the_weights_is_no_fault():
     assert ruling(compared(3.0), 48) == "worse"
     assert ruling(compared(3.0, drift=0.5), 48) == "healed"

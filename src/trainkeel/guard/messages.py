@@ -70,7 +70,7 @@ def event_of(incident: Incident) -> str:
     if incident.alarm == "divergence":
         return f"the loss rose to about {present}, and stayed high."
     if incident.alarm == "collapse":
-        return f"the loss stayed flat near {level}, no better than a model that has learnt nothing."
+        return f"the loss stayed near {level}, little better than that of an untrained model."
     if "loss" not in details:
         return "the training state held a wild value."
     usual = f", where the loss had been near {level}" if "level" in details else ""
