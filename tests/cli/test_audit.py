@@ -252,6 +252,16 @@ def test_a_tables_ids_are_kept_and_its_columns_may_have_any_name(run):
     assert (Path("clean.traj").read_bytes(), Path("run/audit.json").read_bytes()) == kept
 
 
+def test_the_callers_atoms_stay_as_they_are_and_a_result_can_be_the_property(tmp_path):
+    frames, run, out = cells(10), tmp_path / "run", tmp_path / "clean.extxyz"
+    trainkeel.train(data=frames, model="megnet", target="energy", steps=1, settings=MEGNET, out=run)
+    trainkeel.audit(run, data=frames, out=out)
+    for given, before, after in zip(frames, cells(10), ase.io.read(out, ":"), strict=True):
+        assert (given.info, given.calc.results.keys()) == (before.info, before.calc.results.keys())
+        assert after.get_potential_energy() == pytest.approx(before.get_potential_energy())
+        assert after.get_forces() == pytest.approx(before.get_forces(), abs=1e-7)
+
+
 def test_a_frame_that_its_own_fold_cannot_predict_is_judged_by_another(run, caplog):
     data = written("t.extxyz", [*cells(24, guests=range(1, 7)), *cells(4, guest="Au", guests=[2])])
     settings = flags(TINY | {"data.split.by_composition": True, "data.valid_fraction": 0})

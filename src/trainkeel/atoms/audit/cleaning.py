@@ -7,7 +7,7 @@ from typing import cast
 import numpy as np
 from ase import Atoms
 from ase.data import atomic_numbers
-from ase.outputs import all_outputs
+from ase.io.extxyz import per_atom_properties
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from trainkeel.atoms.calculator import Results
@@ -86,21 +86,19 @@ class Cleaner:
 
 def _clear_labels(atoms: Atoms, read: ReadResult, keys: LabelKeys) -> None:
     """Remove the labels and weights that were read, and rename what could pass for a label."""
-    is_potential, taken = not keys.targets, [*keys.targets, *keys.state, keys.weight or ""]
-    weights = stated_weights(Entries(Row(atoms)), taken, is_potential, bool(keys.weight)).keys
-    was_read = {*weights, *(key for names in read.keys.values() for key in names)}
-    for name, value in getattr(atoms.calc, "results", {}).items():
-        is_per_atom = name in all_outputs and "natoms" in getattr(
-            all_outputs[name], "shapespec", ()
-        )
-        (atoms.arrays if is_per_atom else atoms.info).setdefault(name, value)
-    atoms.calc = None
+    is_potential, named = not keys.targets, [*keys.targets, *keys.state, keys.weight or ""]
+    weights = stated_weights(Entries(Row(atoms)), named, is_potential, bool(keys.weight)).keys
+    results = getattr(atoms.calc, "results", {})
+    for key in *weights, *(key for names in read.keys.values() for key in names):
+        for place in results, atoms.info, atoms.arrays:
+            place.pop(key, None)
+    if not is_potential:
+        return
+    for key, value in results.items():  # the writer replaces the calculator
+        (atoms.arrays if key in per_atom_properties else atoms.info).setdefault(key, value)
     for place in atoms.info, atoms.arrays:
-        for key in list(place):
-            if key in was_read:
-                del place[key]
-            elif is_potential and is_label_key(key):
-                place[f"input_{key.replace('.', '_')}"] = place.pop(key)
+        for key in [key for key in place if is_label_key(key) and key not in named]:
+            place[f"input_{key.replace('.', '_')}"] = place.pop(key)
 
 
 def _restate(atoms: Atoms, frame: Frame, keys: LabelKeys) -> None:

@@ -85,7 +85,7 @@ class SeqNN(TrackModel):
             self._make_gelu_exact()
 
     def _make_gelu_exact(self) -> None:
-        """Baskerville loses `approximate=True` as it inserts the adapter. Weights go both ways."""
+        """Follow Baskerville, which loses `approximate=True` as it inserts Houlsby's adapter."""
         for layer in self.modules():
             if isinstance(layer, Activate) and layer.name == "gelu":
                 layer.name = "exact_gelu"
