@@ -114,6 +114,7 @@ def test_a_run_that_was_thrown_far_must_win_half_of_it_back():
     after_trial = {"peak": 6.0, "trial": Trial(0.01), "has_long_trial": True}
     assert ruling(compared(0.8), 48, **after_trial) == "collapsed"
     assert ruling(compared(0.4), 48, **after_trial) == "wait"
+    assert ruling(compared(0.8, known_noise=0.5), 48, **after_trial) == "wait"
 
 
 def test_a_setback_with_a_cause_outside_the_weights_is_no_fault():

@@ -8,7 +8,15 @@ from typing import Literal, NamedTuple
 
 from trainkeel.guard.cap import Trial
 from trainkeel.guard.history import LEVEL
-from trainkeel.guard.thresholds import DRIFT, HEALED, OPENING, PATIENCE, SPIKE, THROWN
+from trainkeel.guard.thresholds import (
+    DRIFT,
+    HEALED,
+    OPENING,
+    PATIENCE,
+    SPIKE,
+    THROWN,
+    THROWN_ONCE_LEARNT,
+)
 
 Ruling = Literal["healed", "wait", "worse", "collapsed"]
 
@@ -124,6 +132,8 @@ class _Case:
         #: Whether the model is no better than an untrained one, and the harm at its worst step.
         self.is_blank = found.gap - found.learnt > -HEALED * unit
         self.throw = (watch.peak - fmean(found.snapshot)) / unit if unit else 0.0
+        had_learnt = found.learnt > SPIKE * found.doubt
+        self.was_thrown = self.throw > (THROWN_ONCE_LEARNT if had_learnt else THROWN)
         self.is_stuck = watch.is_flat or watch.has_grown or watch.has_died
 
     def is_worse(self) -> bool:
@@ -143,7 +153,7 @@ class _Case:
         found, watch = self.found, self.watch
         if self.is_stuck:
             is_overdue = watch.age >= OPENING
-        elif self.throw > THROWN:
+        elif self.was_thrown:
             is_overdue = watch.age >= self.patience
         else:
             is_overdue = self.is_blank and watch.age >= self.collapse_steps
@@ -162,6 +172,6 @@ class _Case:
         has_moved = age >= self.patience and DRIFT * found.drift > abs(found.gap + self.gain)
         if has_moved or age >= self.collapse_steps:
             return True
-        is_early = age < self.patience and (watch.has_leapt or self.throw > THROWN)
+        is_early = age < self.patience and (watch.has_leapt or self.was_thrown)
         is_early |= self.is_stuck and age < OPENING
         return not (self.harm > HEALED or is_early or (self.is_blank and self.throw > SPIKE))

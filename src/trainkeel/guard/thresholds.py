@@ -42,7 +42,9 @@ PATIENCE = 48
 #: Harm below this has healed. It is also how far a trial's rate may fall short of the best.
 HEALED = 0.1
 #: A run that was thrown to this harm must show after the patience that it still learns.
-THROWN = 3.0
+THROWN = 30.0
+#: The same for a run that had clearly learnt. Otherwise one rare label can throw it this far.
+THROWN_ONCE_LEARNT = 3.0
 #: Weights that grow this much between two snapshots are a witness too. Recipes reach about 2.
 GROWN = 3.0
 #: A sudden rise of the rate by more than this is itself a witness. Recipes go up to tenfold.
