@@ -60,7 +60,7 @@ def write_variants(path: Path, fasta: Path, count: int, seed: int) -> None:
     genome, random = Genome(fasta, Cache(None)), np.random.default_rng(seed)
     (name, size), lines = next(iter(genome.sizes.items())), []
     for start in random.permutation(size - 3).tolist():
-        ref = "".join("ACGTN"[code] for code in genome.read(Interval(name, start, start + 3)))
+        ref = genome.letters(Interval(name, start, start + 3))
         if "N" not in ref:
             alleles = {9: (ref, ref[0]), 19: (ref[0], ref)}.get(len(lines) % 20)
             alleles = alleles or (ref[0], random.choice(sorted(set("ACGT") - {ref[0]})))

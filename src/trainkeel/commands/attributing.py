@@ -55,8 +55,7 @@ def attribute(models: Models, job: Job, request: Request) -> None:
             values = np.mean([own.gradient() for own in each], axis=0)
         if not np.isfinite(values).all():
             raise InputError("the model's gradient is not finite here. Try --mutate.")
-        codes = genome.read(interval)
-        bases, heights = "".join("ACGTN"[code] for code in codes), importance(values, codes)
+        bases, heights = genome.letters(interval), importance(values, genome.read(interval))
         for path in paths:
             if _is_page(path, interval):
                 tracks, where = listing(heads[0].tracks.identifiers), job.over or "all bins"

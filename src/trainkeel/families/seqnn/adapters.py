@@ -114,8 +114,9 @@ def insert(trunk: nn.Module, keys: AdapterKeys) -> None:
         more = [layer.k_layer, layer.embedding_layer] if keys.adapter == "lora_full" else []
         for kernel in map(_last_kernel, [layer.q_layer, layer.v_layer, *more]):
             _adapt(kernel, LowRank(kernel.weight, rank, alpha))
+    unfrozen = _unfrozen(trunk, keys)
     for _, conv in convolutions:
-        if conv not in _unfrozen(trunk, keys):
+        if conv not in unfrozen:
             _adapt(conv, LowRank(conv.weight, keys.conv_latent, keys.locon_alpha))
 
 
@@ -172,7 +173,8 @@ def _unfrozen(trunk: nn.Module, keys: AdapterKeys) -> list[Conv]:
     """List the convolutions that train whole. The first is too small for `locon` to save any."""
     selected = [conv for _, conv in _selected_convolutions(trunk, keys)]
     if keys.adapter == "locon":
-        return [conv for conv in selected if conv is _convolutions(trunk)[0][1]]
+        _, first = _convolutions(trunk)[0]
+        return [first] if first in selected else []
     return selected if keys.adapter == "lora_conv" else []
 
 

@@ -26,7 +26,7 @@ from trainkeel.families.seqnn.layers import (
     Separable,
     WheezeExcite,
 )
-from trainkeel.families.seqnn.norms import EPSILON, BatchNorm, LayerNorm
+from trainkeel.families.seqnn.norms import BatchNorm, LayerNorm
 from trainkeel.families.seqnn.pooling import MaxPool, SoftmaxPool
 from trainkeel.families.seqnn.stages import Location, Stage, Unet
 
@@ -69,7 +69,7 @@ class Builder:
         kept: The tensors that a later `unet_conv` may add, with their shapes.
     """
 
-    def __init__(self, shape: Shape, gelu: str, epsilon: float = EPSILON) -> None:
+    def __init__(self, shape: Shape, gelu: str, epsilon: float) -> None:
         self.shape, self.gelu, self.epsilon = shape, gelu, epsilon
         self.stages: list[Stage] = []
         self.kept: list[tuple[Location, Shape]] = []

@@ -35,8 +35,8 @@ def check_strands(tracks: Tracks, file: str, fix: Mapping[str, bool]) -> list[Fi
 
 def forward_strands(tracks: Tracks) -> set[int]:
     """Find the positions of the tracks whose names, or whose column `strand`, say forward."""
-    signs = next((v for k, v in tracks.extras.items() if k.lower() == "strand"), None)
-    by_sign = {i for i, name in enumerate(signs or tracks.identifiers) if name.endswith("+")}
+    names = _strand_column(tracks) or tracks.identifiers
+    by_sign = {i for i, name in enumerate(names) if name.endswith("+")}
     return by_sign | {i for i, _ in _strand_names(tracks.identifiers)}
 
 
@@ -48,10 +48,14 @@ def _unpaired(tracks: Tracks) -> Iterator[str]:
             yield f"{tracks.label(i)} and {tracks.label(j)} look like two strands, and are no pair"
     if pairs is not None:
         return
-    strands = next((v for k, v in tracks.extras.items() if k.lower() == "strand"), None)
+    strands = _strand_column(tracks)
     for i, name in enumerate(tracks.identifiers):
         if (sign := strands[i] if strands else name[-1:]) in ("+", "-"):
             yield f"{tracks.label(i)} may be the {sign} strand of a signal, and has no pair"
+
+
+def _strand_column(tracks: Tracks) -> Sequence[str] | None:
+    return next((cells for name, cells in tracks.extras.items() if name.lower() == "strand"), None)
 
 
 def _strand_names(names: Sequence[str]) -> Iterator[tuple[int, int]]:

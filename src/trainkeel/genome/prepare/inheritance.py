@@ -11,7 +11,7 @@ from trainkeel.genome.data_config import GenomeDataConfig, SourceConfig, folds_o
 from trainkeel.genome.footprints import split_as_recorded
 from trainkeel.genome.matching import Match
 from trainkeel.genome.readers import open_dataset
-from trainkeel.genome.readers.chromosomes import other_spelling
+from trainkeel.genome.readers.chromosomes import spelling
 from trainkeel.genome.windows import Dataset, Geometry
 from trainkeel.registry.paths import PATH_KEYS
 
@@ -109,7 +109,7 @@ def _held_out_chromosomes(
     taken = (given.valid_chromosomes or []) + (given.test_chromosomes or [])
     chosen = {}
     for key in _CHROMOSOME_KEYS:
-        names = [n if n in sizes else other_spelling(n, sizes) for n in keys.get(key, ())]
+        names = [spelling(name, sizes) for name in keys.get(key, ())]
         if kept := [name for name in names if name and name not in taken]:
             chosen[key] = kept
     return chosen

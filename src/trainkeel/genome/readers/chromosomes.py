@@ -9,6 +9,11 @@ from trainkeel.genome.readers.bed import Bed
 from trainkeel.genome.windows import Interval
 
 
+def spelling(name: str, sizes: Mapping[str, int]) -> str | None:
+    """Give a chromosome's name among `sizes`, with or without `chr`, if it is there."""
+    return name if name in sizes else other_spelling(name, sizes)
+
+
 def other_spelling(name: str, sizes: Mapping[str, int]) -> str | None:
     """Give the name's spelling among `sizes`, such as `chr1` for `1`, if it has one there."""
     bare = name.removeprefix("chr")

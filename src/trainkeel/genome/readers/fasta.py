@@ -16,7 +16,7 @@ from trainkeel.base.errors import InputError
 from trainkeel.base.limits import READ_ERRORS
 from trainkeel.base.text import is_ascii, open_text
 from trainkeel.genome.readers.cache import Add, Cache, Pack, key_of, read_at, reading
-from trainkeel.genome.readers.chromosomes import other_spelling
+from trainkeel.genome.readers.chromosomes import spelling
 from trainkeel.genome.readers.watched import WatchedFile
 from trainkeel.genome.window_stats import N
 from trainkeel.genome.windows import Interval
@@ -31,6 +31,7 @@ _BLANKS = b" \t\r\n\x1a"
 _INVALID = 255
 _LETTERS = {"A": 0, "C": 1, "G": 2, "T": 3, "U": 3} | dict.fromkeys("NRYSWKMBDHVX-.", N)
 _CODES = bytes(_LETTERS.get(chr(b).upper(), _INVALID) if b < 128 else _INVALID for b in range(256))
+_BY_CODE = np.frombuffer(b"ACGTN", np.uint8)
 
 
 class Genome:
@@ -65,7 +66,11 @@ class Genome:
 
     def spelling(self, name: str) -> str | None:
         """Give a chromosome's name here, with or without `chr`, if there is such a chromosome."""
-        return name if name in self.sizes else other_spelling(name, self.sizes)
+        return spelling(name, self.sizes)
+
+    def letters(self, interval: Interval) -> str:
+        """Read an interval as text, in upper case."""
+        return _BY_CODE[self.read(interval)].tobytes().decode()
 
     def read(self, interval: Interval) -> np.ndarray:
         """Read an interval as base codes, with N wherever it is past an end of its chromosome."""

@@ -4,7 +4,6 @@ It is a zarr group with the arrays `sequence`, (windows, bases) of codes, and `t
 tracks, bins). Like a .tfr file, it is decoded once into the cache.
 """
 
-import hashlib
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +16,7 @@ from trainkeel.base.errors import InputError
 from trainkeel.base.extras import import_extra
 from trainkeel.base.files import file_checksum
 from trainkeel.base.wire import Malformed
-from trainkeel.genome.readers.cache import Cache, reading
+from trainkeel.genome.readers.cache import Cache, key_of, reading
 from trainkeel.genome.readers.shards import Decoded, Layout, Shard, to_codes
 from trainkeel.genome.readers.watched import WatchedFile
 
@@ -36,7 +35,7 @@ class _WatchedFolder(WatchedFile):
 
     def _checksum(self) -> str:
         sums = [(f.relative_to(self.path).as_posix(), file_checksum(f)) for f in self._files()]
-        return hashlib.sha256(repr(sums).encode()).hexdigest()
+        return key_of(sums)
 
     def _files(self) -> list[Path]:
         return sorted(path for path in self.path.rglob("*") if path.is_file())

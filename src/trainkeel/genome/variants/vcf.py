@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from trainkeel.base.numerals import whole_number
 from trainkeel.base.text import read_lines
 from trainkeel.genome.readers.fasta import Genome
@@ -14,7 +12,6 @@ from trainkeel.genome.windows import Interval
 
 _BASES = re.compile(r"[ACGT]+")
 _CONTIG = re.compile(r"##contig=<(?=.*\bID=([^,>]+))(?=.*\blength=(\d{1,18}))")
-_LETTERS = np.frombuffer(b"ACGTN", np.uint8)
 
 
 class Variant(NamedTuple):
@@ -84,7 +81,7 @@ def _alleles(
     if not usable:
         return
     site = Interval(chromosome, position - 1, position - 1 + max(map(len, [ref, *usable])))
-    found = _LETTERS[genome.read(site)].tobytes().decode()
+    found = genome.letters(site)
     # Among swapped alleles, a short one may be the start of the one that is there.
     candidates = ref, *sorted(usable, key=len, reverse=True)
     if present := next((allele for allele in candidates if found.startswith(allele)), None):

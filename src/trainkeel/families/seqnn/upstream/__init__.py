@@ -50,7 +50,7 @@ class Baskerville(Upstream):
                 f"{source} is for Saluki, a recurrent network of RNA, which is not supported. "
                 "Give the params of a SeqNN, which have model.trunk."
             )
-        if is_successor(document.get("model")):
+        if is_successor(document):
             put_over(document, take(settings, successor.is_key))
             tree = successor.translate(document, source)
             return Translation(tree, split_off(tree, successor.unwritten_keys(document)))
@@ -116,7 +116,7 @@ def _load_with_params(
             raise InputError(f"{path} has no params.json beside it. Name that file with --params.")
     if not baskerville.is_baskerville_params(tree := read_document(params)):
         raise InputError(f"{params} is not a Baskerville params.json: it has no model.trunk.")
-    if is_successor(tree["model"]):
+    if is_successor(tree):
         raise InputError(
             f"{params} is for Baskerville's PyTorch version, but {path} holds Keras weights. "
             "Name the params that it was trained with, with --params."

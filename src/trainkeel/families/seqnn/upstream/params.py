@@ -95,8 +95,7 @@ def translate(tree: Tree, source: str) -> Tree:
         if get_close_matches(key, _TRAIN_KEYS, cutoff=_MISSPELT):
             raise InputError(f"{source}: unknown key 'train.{key}'. {suggest(key, _TRAIN_KEYS)}")
         log.warning("%s: train.%s is no key of Baskerville's, and has no effect.", source, key)
-    if train.batch_size is None:
-        raise InputError(f"{source}: train.batch_size is missing. Add it, or give --batch-size.")
+    require_batch_size(train.batch_size, source)
     if train.train_epochs == train.epochs:
         text = "%s: train.train_epochs limits the run to %g epochs. Today's Basenji ignores it."
         log.info(text, source, train.epochs)
@@ -167,10 +166,21 @@ def strand_pair(tree: Tree, head: int, source: str) -> list[int]:
     return pairs
 
 
-def _train(tree: Tree, source: str, keys: Collection[str]) -> _Train:
+def train_section(tree: Tree, source: str) -> Mapping[str, object]:
+    """Give the `train` section, which is empty if the params have none."""
     if not isinstance(section := tree.get("train", {}), Mapping):
         raise InputError(f"{source}: train is {section!r:.60}. It should be a section of keys.")
-    known = {key: value for key, value in section.items() if key in keys}
+    return section
+
+
+def require_batch_size(size: int | None, source: str) -> None:
+    """Refuse to train without one. Weights can be loaded without it."""
+    if size is None:
+        raise InputError(f"{source}: train.batch_size is missing. Add it, or give --batch-size.")
+
+
+def _train(tree: Tree, source: str, keys: Collection[str]) -> _Train:
+    known = {key: value for key, value in train_section(tree, source).items() if key in keys}
     return parse(_Document, {"train": known}, source).train
 
 

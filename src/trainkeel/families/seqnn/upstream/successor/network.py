@@ -9,6 +9,7 @@ from pydantic import Field, PositiveInt
 from trainkeel.base.errors import InputError, suggest
 from trainkeel.base.settings import Section, Tree, parse
 from trainkeel.base.words import natural
+from trainkeel.families.seqnn.upstream.params import is_baskerville_params
 from trainkeel.families.seqnn.upstream.successor import block_config as config
 
 #: PyTorch's GELU and momentum, and the successor's epsilon. No activation ends its trunk.
@@ -44,10 +45,11 @@ class _Model(Section):
     pretrained_model_trunk_only: bool = True
 
 
-def is_successor(model: object) -> bool:
-    """Tell its `model` section from that of the original, by `act_func` or by a block's name."""
-    if not isinstance(model, Mapping) or "trunk" not in model or model.keys() & {"name", "heads"}:
+def is_successor(tree: Tree) -> bool:
+    """Tell its params from those of the original, by `act_func` or by a block's name."""
+    if not is_baskerville_params(tree):
         return False
+    model = tree["model"]
     trunk = model["trunk"] if isinstance(model["trunk"], list) else []
     names = {str(block.get("name")) for block in trunk if isinstance(block, Mapping)}
     return "act_func" in model or not names.isdisjoint([*config.BLOCKS, *config.UNSUPPORTED])

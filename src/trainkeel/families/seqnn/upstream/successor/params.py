@@ -1,6 +1,5 @@
 """A params.json of the successor, translated into the native config."""
 
-from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from pydantic import (
@@ -15,7 +14,12 @@ from pydantic import (
 from trainkeel.base.console import log
 from trainkeel.base.errors import InputError
 from trainkeel.base.settings import Section, Tree, parse
-from trainkeel.families.seqnn.upstream.params import is_baskerville_key, loss_section
+from trainkeel.families.seqnn.upstream.params import (
+    is_baskerville_key,
+    loss_section,
+    require_batch_size,
+    train_section,
+)
 from trainkeel.families.seqnn.upstream.successor import network
 
 #: It always trains on both strands, and shifts by up to one base.
@@ -102,8 +106,7 @@ def unwritten_keys(tree: Tree) -> list[str]:
 
 
 def _train(tree: Tree, source: str) -> _Train:
-    if not isinstance(section := tree.get("train", {}), Mapping):
-        raise InputError(f"{source}: train is {section!r:.60}. It should be a section of keys.")
+    section = train_section(tree, source)
     for key, instead in _UNSUPPORTED.items():
         if section.get(key) is not None:
             raise InputError(
@@ -117,8 +120,7 @@ def _train(tree: Tree, source: str) -> _Train:
             f"{source}: train.schedule is 'free', but schedule-free AdamW is not supported. "
             "Choose cosine or constant."
         )
-    if train.batch_size is None:
-        raise InputError(f"{source}: train.batch_size is missing. Add it, or give --batch-size.")
+    require_batch_size(train.batch_size, source)
     if (train.learning_rate_min is None) != (train.learning_rate_max is None):
         raise InputError(
             f"{source}: train.learning_rate_min and learning_rate_max go together. "

@@ -26,7 +26,7 @@ def owns(path: Path) -> bool:
 def load(path: Path, params: Path | None) -> SeqNN:
     """Load the model, with its loss and the form of its tracks in its record."""
     params = params or _params_near(path)
-    if not network.is_successor((tree := read_document(params)).get("model")):
+    if not network.is_successor(tree := read_document(params)):
         raise InputError(
             f"{path} is from Baskerville's PyTorch version, but {params} has none of its blocks, "
             "such as ConvDNA. Name the params that it was trained with, with --params."
